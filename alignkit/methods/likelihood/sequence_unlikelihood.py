@@ -31,9 +31,9 @@ class SequenceUnlikelihood(Unlikelihood):
 
     alpha: NonNegativeFloat = 0.0
     """The weight of token-level unlikelihood in the other rounds; at 0 they are SFT."""
-    sequence_rate: float = Field(0.5, gt=0, le=1)
+    sequence_rate: float = Field(0.75, gt=0, le=1)
     """The share of rounds that train on continuations. A round of prompts without answers always does."""
-    sequence_weight: PositiveFloat = 4.0
+    sequence_weight: PositiveFloat = 16.0
     """The weight of the loss on continuations."""
     prefix_tokens: PositiveInt = 50
     """Tokens of a `text` row that are continued; of a shorter row, half. Other rows have their prompt answered."""
