@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 from pydantic_core import to_jsonable_python
 
 from alignkit.config import schema
-from alignkit.config.comparison import Comparison, Contender
+from alignkit.config.comparison import BaseJudge, Comparison, Contender
 from alignkit.config.options import Options
 from alignkit.config.preparation import Audit, Card, Prepare, Reading
 from alignkit.config.source import Source
@@ -96,6 +96,9 @@ def page() -> str:
         "A system under `models`:",
         "",
         *table(Contender),
+        "Under `base_judge`:",
+        "",
+        *table(BaseJudge),
     ]
     preparation = [
         "## `data prepare` and `data audit`",

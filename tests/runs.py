@@ -14,11 +14,15 @@ from safetensors.torch import load_file
 from alignkit.engine.loop import Loop
 from alignkit.engine.player import Player
 from alignkit.engine.tracking import Tracker
+from alignkit.methods import METHODS
+
+GANS = [name for name in METHODS if METHODS[name]().needed_rival]
 
 
 def weights(run):
-    (path,) = Path(run).glob("*/*model.safetensors")
-    return load_file(path)
+    """With a GAN's discriminator's, if there is one."""
+    own, *rivals = sorted(Path(run).glob("*/*model.safetensors"), key=lambda path: path.parent.name == "discriminator")
+    return load_file(own) | {f"discriminator/{k}": v for path in rivals for k, v in load_file(path).items()}
 
 
 def metrics(run):
@@ -80,3 +84,14 @@ def recorded():
 
     with patch.object(Player, "learn", record_update), patch.object(Loop, "train", record_run):
         yield seen
+
+
+def small_gan(name, reward):
+    """A GAN's part of a recipe, with short answers and small searches."""
+    options = {"num_rollouts": 2} if "num_rollouts" in METHODS[name].model_fields else {}
+    options |= {"replay_rate": 0.5, "nucleus_rate": 0.5} if name == "coldgan" else {}
+    return {
+        "method": {"name": name, "discriminator_learning_rate": 5e-3, **options},
+        "decoder": {"max_new_tokens": 4} | ({"num_simulations": 4} if name == "selfgan" else {}),
+        "reward": reward if METHODS[name].online else None,
+    }

@@ -23,7 +23,7 @@ OPTIONS = {
 
 
 def every_method(reward):
-    for name in METHODS:
+    for name in (name for name in METHODS if name not in (*runs.GANS, "discriminator")):
         case, default = {"method": {"name": name, **OPTIONS.get(name, {})}}, METHODS[name].default_decoder
         if default:  # with these stop strings, the ranks' answers end at different steps
             beams = {key: 2 for key in default.options if key.startswith("num_beam")}
@@ -54,6 +54,16 @@ def test_two_processes_give_the_one_process_result(backend, recipe, online, tmp_
         "critic": cases["ppo"] | {"method": {"name": "ppo", "value_model": "rm"}, "reward": [online["reward"], "rm"]},
         "new_tokens": {"method": "sft", "model.name": base, "model.chat_template": tiny.TEMPLATE},
     }
+    if backend in ("zero1", "zero2"):  # what differs from method to method is the same there as under the others
+        cases = {name: cases[name] for name in ("dpo", "kto", "ppo", "grpo", "full", "critic")}
+    else:
+        cases |= {
+            name: runs.small_gan(name, online["reward"]) for name in ("selfgan", "seqgan", "fm_gan", "reward_gan")
+        }
+        cases["discriminator"] = {
+            "method": {"name": "discriminator", "generator": "start"},
+            "decoder.max_new_tokens": 4,
+        }
     for name, overrides in cases.items():
         alignkit.train(recipe, overrides | {"output_dir": f"one/{name}"})
     with runs.stopped_after(2):

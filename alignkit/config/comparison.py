@@ -6,11 +6,11 @@ from itertools import count
 from pathlib import PurePath
 from typing import Annotated, Any
 
-from pydantic import Field, model_validator
+from pydantic import Field, PositiveFloat, model_validator
 
-from alignkit.config.fields import Location, TokenBudget
+from alignkit.config.fields import Location, OneOrMore, TokenBudget
 from alignkit.config.options import Options
-from alignkit.config.schema import Eval
+from alignkit.config.schema import Eval, Rewards
 from alignkit.config.source import Source
 
 
@@ -19,11 +19,27 @@ class Contender(Options):
     """A model, or a file of ready generations."""
     decoder: dict[str, Any] | str = Field(default_factory=dict)
     """Its own decoder options, over the common ones."""
+    reward: Rewards | None = None
+    """What guides its decoder, in place of the common `reward`."""
 
     @model_validator(mode="before")
     @classmethod
     def _from_name(cls, value: Any) -> Any:
         return value if isinstance(value, Mapping | Contender) else {"name": value}
+
+
+class BaseJudge(Options):
+    data: Source
+    """Rows with answers, on which the judges are trained. Those that the evaluation has too are left out."""
+    model: Location | None = None
+    """The model that they start from; by default, the first system's base model."""
+    train: dict[str, Any] = Field(default_factory=dict)
+    """A recipe's `train` keys, for their runs of `discriminator`."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_data(cls, value: Any) -> Any:
+        return value if isinstance(value, Mapping | BaseJudge) else {"data": value}
 
 
 class Comparison(Eval):
@@ -36,6 +52,11 @@ class Comparison(Eval):
     """For `kl` and `preference_accuracy`. By default a run's own, an adapter's base, or else the first model."""
     max_length: Annotated[int, Field(ge=2)] | None = None
     """Tokens of prompt plus answer, if fewer than a model's context. A row whose prompt fills them is left out."""
+    base_judge: BaseJudge | None = None
+    """Training rows for the judges of `base` and `base_plus`, or a mapping with the keys below. It asks for both,
+    unless `metrics` names one."""
+    temperatures: Annotated[list[PositiveFloat], OneOrMore] = Field(default_factory=list)
+    """Sample each model at each of these, and plot BLEU against Self-BLEU."""
     seed: int = 0
     """With a row's place, decides its sample. All models draw with the same noise."""
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)

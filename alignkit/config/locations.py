@@ -9,7 +9,8 @@ from typing import Any
 
 #: Keys whose text may be a local path. An item of a list counts as the list's key.
 PATH_KEYS = re.compile(
-    r"model\.(name|chat_template)|method\.value_model|(data\.train|data\.eval|label\.prompts)(\.path|\.join\.path)?"
+    r"model\.(name|chat_template)|method\.(value_model|discriminator|generator)|"
+    r"(data\.train|data\.eval|label\.prompts)(\.path|\.join\.path)?"
     r"|prepare\.(sources|test_sources|exclude)(\.path|\.join\.path)?|prepare\.join\.path"
     r"|(reward|label\.judge|eval\.reward|eval\.judge)(\.source)?|label\.models(\..+)?|eval\.(coherence|mauve)_model"
 )

@@ -40,7 +40,12 @@ class Stage:
 
     def with_outputs(self, outputs: Mapping[str, str]) -> dict[str, Any]:
         """The values, with each reference replaced by that stage's folder."""
-        values: dict[str, Any] = _replace(self.values, lambda reference: [outputs[reference]])
+
+        def folder(reference: str) -> list[str]:
+            name, slash, inner = reference.partition("/")
+            return [f"{outputs[name]}{slash}{inner}"]
+
+        values: dict[str, Any] = _replace(self.values, folder)
         return values
 
 
@@ -110,12 +115,17 @@ def _lookup(values: Any, path: str) -> Any:
 
 
 def _resolve(where: str, history: Mapping[str, list[str]], reference: str) -> list[str]:
-    """`NAME` is the newest stage of that name, `NAME*` all of them, and `NAME-2` one round's."""
+    """`NAME` is the newest stage of that name, `NAME*` all of them, and `NAME-2` one round's.
+
+    `NAME/discriminator` is a folder in that stage's.
+    """
+    reference, slash, inner = reference.partition("/")
     known = {flat: [flat] for names in history.values() for flat in names} | dict(history)
     if (wanted := reference.removesuffix("*")) not in known:
         advice = suggest(wanted, known) if known else "It is the first."
         raise UserError(f"{where}: no stage `{wanted}` runs before it. {advice}")
-    return [PREFIX + flat for flat in (known[wanted] if reference.endswith("*") else known[wanted][-1:])]
+    stages = known[wanted] if reference.endswith("*") else known[wanted][-1:]
+    return [f"{PREFIX}{flat}{slash}{inner}" for flat in stages]
 
 
 def _replace(value: Any, resolve: Callable[[str], list[str]]) -> Any:

@@ -96,7 +96,7 @@ def merge(base: Any, change: Any, key: str = "", adjusting: bool = False) -> Any
     identity = SHORTHANDS.get(key, "name")
     if identity in merged and identity in change and change[identity] != merged[identity]:
         if key == "model":
-            merged.pop("revision", None)
+            merged = {name: value for name, value in merged.items() if name not in ("revision", "from_config")}
         elif key in SHORTHANDS and (identity == "name" or not adjusting):
             merged = {}  # another method's options mean something else
     for name, value in change.items():

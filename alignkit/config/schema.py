@@ -63,6 +63,9 @@ class Model(Options):
     """A Hub id, a model folder, an adapter folder or a run folder. An adapter is trained further."""
     revision: str | None = None
     """The Hub branch, tag or commit."""
+    from_config: dict[str, Any] | None = None
+    """In a recipe: start from random weights, with these changes to the named model's config. With `vocab_size`, its
+    tokenizer is trained anew on `data.train`."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """`auto` is bfloat16 on a GPU that has it, and float32 elsewhere. Trained weights stay in float32."""
     quantization: Literal["nf4", "int8"] | None = None
@@ -75,9 +78,11 @@ class Model(Options):
     """Run code from the model's repository."""
 
     @model_validator(mode="after")
-    def _quantized_weights_are_frozen(self) -> Self:
+    def _lora_suits_the_weights(self) -> Self:
         if self.quantization and self.lora is None:
             raise ValueError("quantised weights cannot be trained. Set model.lora, or model.quantization to null.")
+        if self.from_config is not None and self.lora is not None:
+            raise ValueError("the random weights of from_config must all be trained. Set model.lora to null.")
         return self
 
 

@@ -24,10 +24,21 @@ class ClassifierEncoder(Encoder):
 
     def group(self, example: Example) -> tuple[Group, bool]:
         if self.flatten and not self.tokenizer.chat_template and not isinstance(example.prompt, str):
-            lead = _flat(example.prompt)
-            example = replace(example, prompt=lead and f"{lead}\n\n", answers=[_flat(a) for a in example.answers])
+            example = _flattened(example)
         group, has_control_token = super().group(example)
         return replace(group, answers=tuple(replace(answer, mask=None) for answer in group.answers)), has_control_token
+
+    def left_open(self, group: Group) -> Group:
+        """Without what closes its answer, which a causal model would take for the text's end."""
+        (answer,) = group.answers
+        closing = () if self.bidirectional else (self.tokenizer.eos_token_id, self.chat.end_of_turn)
+        end = max((i for i, token in enumerate(answer.tokens) if token in closing), default=0)
+        return replace(group, answers=(replace(answer, tokens=answer.tokens[: end or None]),))
+
+    def prompt(self, example: Example) -> Tokens:
+        if self.flatten and not self.tokenizer.chat_template and not isinstance(example.prompt, str):
+            example = _flattened(example)
+        return super().prompt(example)
 
     def _render(self, example: Example, answer: Content) -> list[Rendered]:
         if isinstance(example.prompt, str):
@@ -46,6 +57,11 @@ class ClassifierEncoder(Encoder):
         tokens, ends = super()._encode(text, plain)
         closing = self._closing if plain and self.bidirectional else ()
         return tokens + closing, ends + [len(text)] * len(closing)
+
+
+def _flattened(example: Example) -> Example:
+    lead = _flat(example.prompt)
+    return replace(example, prompt=lead and f"{lead}\n\n", answers=[_flat(answer) for answer in example.answers])
 
 
 def _flat(content: Content) -> str:

@@ -11,6 +11,9 @@ from alignkit.data.encoder import Encoder
 from alignkit.data.readers import Row
 from alignkit.data.shapes import Example, parse_row, prompt_of, text_of
 
+#: The shapes in which a prompt has an answer.
+ANSWERED: tuple[Shape, ...] = ("unpaired", "prompt_completion", "messages", "preference", "ranking")
+
 
 @dataclass(frozen=True)
 class RowNeeds:

@@ -15,4 +15,9 @@ DECODERS: "Registry[type[Decoder]]" = Registry(
     beam="beam:Beam",
     best_of_n="best_of_n:BestOfN",
     cont="cont:ContRerank",
+    das_local="das_local:DASLocal",
+    das_global="das_global:DASGlobal",
+    cooperative_beam="cooperative_beam:CooperativeBeam",
+    coop_mcts="coop_mcts:CoopMCTS",
+    chunked="chunked:Chunked",
 )

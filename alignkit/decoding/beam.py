@@ -68,8 +68,7 @@ class Beam(Decoder):
                     row, token = rows[index // logp.shape[1]], index % logp.shape[1]
                     taken[i, token] += 1
                     new = Hypothesis(i, group, (*live[row].tokens, token), float(totals[row, token]), row)
-                    ended = len(new.tokens) >= self.room(request) or self.finished(context, request, new.tokens)
-                    (done[i][group] if ended else going).append(new)
+                    (done[i][group] if self.ended(context, request, new.tokens) else going).append(new)
                 survivors += going if len(done[i][group]) < size else []
             if live := survivors:
                 session.select([h.parent for h in live])

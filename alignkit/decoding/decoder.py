@@ -1,12 +1,13 @@
 """What every decoder is given and returns, and the loop of those that choose one token at a time."""
 
+import logging
 import re
 from abc import abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import pairwise
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Self
 
 import torch
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
@@ -21,10 +22,15 @@ from transformers import (
 from alignkit.config.fields import OneOrMore
 from alignkit.config.options import Options
 from alignkit.core.groups import Tokens
+from alignkit.data.encoder import Encoder
 from alignkit.decoding.session import Session
+from alignkit.models.executor import Executor
 from alignkit.models.locate import ModelFiles
 from alignkit.models.policy import Policy
+from alignkit.rewards.classifiers import ClassifierScorer
 from alignkit.rewards.combined import Rewards
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -92,6 +98,8 @@ class Context:
 class Decoder(Options):
     #: Whether it consults the `reward`.
     guided: ClassVar[bool] = False
+    #: Whether it does so on unfinished answers.
+    asks_prefixes: ClassVar[bool] = False
 
     max_new_tokens: PositiveInt = 128
     """The longest answer. It ends sooner at an end token, or where the model's context is full."""
@@ -108,6 +116,24 @@ class Decoder(Options):
 
     def check(self, files: ModelFiles) -> None:
         """Refuse a model that it cannot work with, before weights load."""
+
+    def check_reward(self, reward: Rewards) -> None:
+        for name, scorer in reward.scorers.items():
+            if self.asks_prefixes and isinstance(scorer, ClassifierScorer) and not scorer.prefixes:
+                logger.warning(
+                    "The decoder scores unfinished answers, and %s was trained on whole texts only, so it may mislead. "
+                    "Train a `discriminator` with prefixes=true, or use `das_global`.",
+                    name,
+                )
+
+    def fitted(self, policy: Executor, encoder: Encoder, context: Context) -> Self:
+        """The decoder, once it has learnt what it needs to about this model."""
+        return self
+
+    @property
+    def inputs(self) -> str | None:
+        """Stands for the content of any file that its options name."""
+        return None
 
     @property
     def width(self) -> int:
@@ -128,6 +154,14 @@ class Decoder(Options):
         # A token has at least one byte, so a stop string that has just appeared lies within this many.
         reach = max((len(stop.encode()) + 1 for stop in self.stop_strings), default=0)
         return bool(reach) and self._stop_at(context.text(request.prompt, answer[-reach:])) is not None
+
+    def ended(self, context: Context, request: Request, answer: Sequence[int]) -> bool:
+        """By itself, or at the limit."""
+        return bool(answer) and (len(answer) >= self.room(request) or self.finished(context, request, answer))
+
+    def cut(self, context: Context, request: Request, answer: Tokens) -> Tokens:
+        """Someone else's answer, as far as this decoder would have written it."""
+        return next((answer[:i] for i in range(1, len(answer)) if self.ended(context, request, answer[:i])), answer)
 
     def completion(self, context: Context, request: Request, answer: Sequence[int]) -> Completion:
         text = context.text(request.prompt, answer[:-1] if answer[-1] in context.stop_tokens else answer)
@@ -156,16 +190,12 @@ class StepwiseDecoder(Decoder):
         generators = [torch.Generator(policy.device).manual_seed(request.seed) for request in requests]
         answers: list[list[int]] = [[] for _ in requests]
         active = list(range(len(requests)))
-
-        def goes_on(i: int) -> bool:
-            return len(answers[i]) < self.room(requests[i]) and not self.finished(context, requests[i], answers[i])
-
         while True:
             logits = self.penalised(session.logits, ([*requests[i].prompt, *answers[i]] for i in active))
             tokens = self.choose(logits, [generators[i] for i in active]).tolist()
             for i, token in zip(active, tokens, strict=True):
                 answers[i].append(token)
-            rows = [row for row, i in enumerate(active) if goes_on(i)]
+            rows = [row for row, i in enumerate(active) if not self.ended(context, requests[i], answers[i])]
             if not rows:
                 return [self.completion(context, *pair) for pair in zip(requests, answers, strict=True)]
             active = [active[row] for row in rows]

@@ -6,7 +6,11 @@ from torch import Tensor
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from alignkit.config.fields import Share
-from alignkit.decoding.decoder import StepwiseDecoder
+from alignkit.core.errors import UserError
+from alignkit.decoding.decoder import Decoder, StepwiseDecoder
+
+TRUNCATIONS = ("top_k", "top_p", "min_p")
+PENALTIES = ("repetition_penalty", "no_repeat_ngram_size")
 
 
 class Sample(StepwiseDecoder):
@@ -22,6 +26,12 @@ class Sample(StepwiseDecoder):
     """Keep tokens that are at least this share as likely as the likeliest."""
 
     def choose(self, logits: Tensor, generators: Sequence[torch.Generator]) -> Tensor:
+        # Gumbel-max. Sampling by cumulative sums would let rounding flip about one token in a thousand.
+        uniform = torch.stack([torch.rand(logits.shape[1], generator=g, device=logits.device) for g in generators])
+        return (self.warped(logits) - uniform.log_().neg_().log_()).argmax(-1)
+
+    def warped(self, logits: Tensor) -> Tensor:
+        """The logits of the distribution that it draws from."""
         logits = logits / self.temperature
         if self.top_k:
             logits = TopKLogitsWarper(self.top_k)(None, logits)
@@ -29,6 +39,17 @@ class Sample(StepwiseDecoder):
             logits = TopPLogitsWarper(self.top_p)(None, logits)
         if self.min_p:
             logits = MinPLogitsWarper(self.min_p)(None, logits)
-        # Gumbel-max. Sampling by cumulative sums would let rounding flip about one token in a thousand.
-        uniform = torch.stack([torch.rand(logits.shape[1], generator=g, device=logits.device) for g in generators])
-        return (logits - uniform.log_().neg_().log_()).argmax(-1)
+        return logits
+
+
+def require_on_policy(decoder: Decoder, reason: str) -> None:
+    """Refuse all under which answers no longer follow the model's distribution."""
+    if type(decoder) is not Sample:
+        raise UserError(f"decoder.name: {reason}. Use `sample`.")
+    require_defaults(decoder, (*TRUNCATIONS, *PENALTIES), reason)
+
+
+def require_defaults(decoder: Decoder, keys: Sequence[str], reason: str) -> None:
+    for key in keys:
+        if getattr(decoder, key) != Sample.model_fields[key].default:
+            raise UserError(f"decoder.{key}: {reason}. Remove it; `temperature` is allowed.")

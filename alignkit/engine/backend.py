@@ -24,6 +24,8 @@ class Backend(Host):
     def __init__(self, network: Network, options: Train, accelerator: Accelerator) -> None:
         super().__init__(network)
         self._options, self._accelerator = options, accelerator
+        assert options.learning_rate is not None, "the method's default is filled in before the run"
+        self.peak_learning_rate = options.learning_rate
         self.trainable = {name: p for name, p in network.named_parameters() if p.requires_grad}
         self.state_kinds = (WEIGHTS, "exp_avg", "exp_avg_sq") if options.optim == "adamw_torch" else (WEIGHTS,)
         self.steps = 0

@@ -23,7 +23,7 @@ from alignkit.engine.method import Method
 from alignkit.engine.preemption import Preemption
 from alignkit.engine.rollouts import CALIBRATION_SAMPLES
 from alignkit.engine.run import Round, Run
-from alignkit.engine.schedule import learning_rates, total_rounds
+from alignkit.engine.schedule import rate_factors, total_rounds
 from alignkit.engine.tracking import ProgressBar, Tracker
 
 logger = logging.getLogger(__name__)
@@ -68,7 +68,7 @@ class Loop:
         if not self._resume():
             self._start()
         self.tracker.cut_back(self.progress.step - bool(self.progress.unreported))
-        learning_rate, self._saved_at = learning_rates(self.options, self.total), time.monotonic()
+        factor, self._saved_at = rate_factors(self.options, self.total), time.monotonic()
         bar = ProgressBar(self.progress.step, self.total, self.ranks.is_main)
 
         def farewell() -> None:
@@ -81,23 +81,24 @@ class Loop:
             elif self._finished and self.evaluator:  # killed between the last checkpoint and the summary
                 self.figures = self._evaluate()
             while not self._finished:
-                self._report(self._round(learning_rate(self.progress.step), bar))
+                self._report(self._round(factor(self.progress.step), bar))
         if self.progress.stop_reason:
             logger.warning(
                 "Stopped after round %d of %d: %s", self.progress.step, self.total, self.progress.stop_reason
             )
 
-    def _round(self, learning_rate: float, bar: ProgressBar) -> Snapshot:
+    def _round(self, factor: float, bar: ProgressBar) -> Snapshot:
         progress = self.progress
-        current = self.run.round = Round(derive_seed(self.options.seed, progress.step), progress.step, training=True)
+        seed, elapsed = derive_seed(self.options.seed, progress.step), progress.step / max(self.total - 1, 1)
+        current = self.run.round = Round(seed, progress.step, training=True, progress=elapsed)
         torch.manual_seed(self.run.seed("dropout", self.ranks.rank))
         with self._timed():
-            metrics, tokens = self._learn(self.rounds[progress.step], learning_rate)
+            metrics, tokens = self._learn(self.rounds[progress.step], factor)
         progress.step += 1
         progress.num_tokens += tokens
         progress.stop_reason = current.stop_reason
         metrics |= current.metrics | {
-            "learning_rate": learning_rate,
+            "learning_rate": factor * self.run.policy.backend.peak_learning_rate,
             "epoch": progress.step / self.rounds.per_epoch,
             "num_tokens": progress.num_tokens,
         }
@@ -134,18 +135,20 @@ class Loop:
     def _snapshot(self) -> Snapshot:
         return self.checkpoints.snapshot(self.progress.step, asdict(self.progress) | {"state": self.run.state})
 
-    def _learn(self, batch: Batch, learning_rate: float) -> tuple[Metrics, int]:
+    def _learn(self, batch: Batch, factor: float) -> tuple[Metrics, int]:
         """Make the method's updates. Returns their mean metrics, and the tokens that they read."""
         history: list[Metrics] = []
-        tokens = 0
+        tokens, prefixes = 0, {player: f"{name}/" for name, player in self.run.rivals.items()}
         updates = self.method.updates(batch, self.run)
         with suppress(StopIteration):
             update = next(updates)
             self._warn_of_idle_ranks(len(update.batch))
             while True:
-                history.append(update.player.learn(update, learning_rate, self._preemption.before_step))
+                player = update.player
+                result = player.learn(update, factor * player.backend.peak_learning_rate, self._preemption.before_step)
+                history.append({prefixes.get(player, "") + name: value for name, value in result.items()})
                 tokens += sum(len(s) for part, _ in update.parts for group in part.groups for s in group.sequences)
-                update = updates.send(history[-1])
+                update = updates.send(result)
         names = dict.fromkeys(chain.from_iterable(history))
         return {name: fmean(metrics[name] for metrics in history if name in metrics) for name in names}, tokens
 

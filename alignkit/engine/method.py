@@ -3,13 +3,14 @@
 from abc import abstractmethod
 from collections.abc import Generator
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 from alignkit.config.options import Options
 from alignkit.config.schema import Named
 from alignkit.core.batch import Batch
 from alignkit.core.terms import Terms
 from alignkit.data.selection import RowNeeds
+from alignkit.decoding.decoder import Decoder
 from alignkit.engine.means import Metrics
 from alignkit.engine.player import Update
 from alignkit.engine.run import Run
@@ -28,6 +29,20 @@ class Critic:
     start: str | None = None
 
 
+@dataclass(frozen=True)
+class Rival:
+    """A discriminator that is trained against the policy."""
+
+    #: The model that it starts from, if not the policy's.
+    start: str | None
+    learning_rate: float | None
+    #: What the method needs of it: a verdict on text, a causal model's last state, or to read the policy's tokens.
+    reads: Literal["text", "features", "tokens"] = "text"
+    #: Whether `run.rivals` also has `rollout`, a copy of the policy; and `reward_net`, one of the discriminator.
+    rollout: bool = False
+    reward_net: bool = False
+
+
 class Method(Options):
     """A method's fields are its options in the recipe. It knows nothing of devices, ranks or files."""
 
@@ -44,6 +59,8 @@ class Method(Options):
     trains_projection: ClassVar[bool] = False
     #: Whether it trains a model that scores text, instead of one that writes.
     trains_classifier: ClassVar[bool] = False
+    #: The spread of such a model's new head; None for 1 / sqrt(hidden + 1).
+    head_std: ClassVar[float | None] = None
     #: The evaluation metrics that come from its own terms. They are reported by default.
     metrics: ClassVar[tuple[str, ...]] = ()
     #: The term whose sign says whether a pair is ranked right.
@@ -57,6 +74,28 @@ class Method(Options):
     @property
     def needed_critic(self) -> Critic | None:
         return None
+
+    @property
+    def needed_rival(self) -> Rival | None:
+        return None
+
+    @property
+    def scores_prefixes(self) -> bool:
+        """Whether the classifier or discriminator that it trains learns to judge unfinished texts too."""
+        return False
+
+    @property
+    def other_writer(self) -> str | None:
+        """A frozen model that writes in the place of the one that is trained."""
+        return None
+
+    @property
+    def writes(self) -> bool:
+        """Whether it takes `decoder`."""
+        return self.default_decoder is not None
+
+    def check(self, decoder: Decoder) -> None:
+        """Refuse a decoder's options under which it would be wrong."""
 
     @property
     def needs_reference(self) -> bool:

@@ -61,6 +61,11 @@ class Player(Executor):
             raise _diverged("gradient", [group.origin for group in update.batch.groups])
         return means.metrics() | {"grad_norm": norm}
 
+    def follow(self, leader: "Player", share: float) -> None:
+        """Move the trained weights this share of the way to those of a player of the same shape."""
+        for name, weights in leader.backend.weights():
+            self.backend.trainable[name].data.lerp_(weights.to(self.network.device), share)
+
     def _accumulate(self, batch: Batch, objective: Objective, last: bool) -> Terms:
         count = cache(batch.count)
         parts: list[Part] = []

@@ -8,6 +8,7 @@ from alignkit.core.batch import Batch
 from alignkit.core.hashing import derive_seed
 from alignkit.data.encoder import Encoder
 from alignkit.decoding.decoder import Completion, Context
+from alignkit.engine.arena import Arena
 from alignkit.engine.means import Metrics
 from alignkit.engine.player import Player
 from alignkit.engine.reference import Reference
@@ -24,6 +25,8 @@ class Round:
     #: Rounds trained before it.
     step: int = 0
     training: bool = False
+    #: From 0 in the first round to 1 in the last.
+    progress: float = 1.0
     #: Logged beside the metrics of its updates.
     metrics: Metrics = field(default_factory=dict)
     samples: list[dict[str, Any]] = field(default_factory=list)
@@ -44,13 +47,17 @@ class Run:
     #: Only a method with a decoder has the first, and only an online one the second.
     writer: Writer | None = None
     rollouts: Rollouts | None = None
+    #: Only a method that sets generated text against human text has it.
+    arena: Arena | None = None
+    #: A GAN's other players.
+    rivals: dict[str, Player] = field(default_factory=dict)
     #: What is carried from round to round, as JSON values. It goes into the checkpoint.
     state: dict[str, Any] = field(default_factory=dict)
     round: Round = field(default_factory=lambda: Round(0))
 
     @property
     def players(self) -> dict[str, Player]:
-        return {"policy": self.policy}
+        return {"policy": self.policy} | self.rivals
 
     @property
     def temperature(self) -> float:

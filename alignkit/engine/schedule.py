@@ -16,13 +16,11 @@ def total_rounds(options: Train, rounds_per_epoch: int) -> int:
     return options.max_steps or math.ceil(round(options.num_train_epochs * rounds_per_epoch, 9)) or 1
 
 
-def learning_rates(options: Train, rounds: int) -> Callable[[int], float]:
-    """transformers' schedule as a function of the round, from 0. It has no state to save."""
+def rate_factors(options: Train, rounds: int) -> Callable[[int], float]:
+    """transformers' schedule, as the share of the peak rate in each round from 0. It has no state to save."""
     warmup = math.ceil(options.warmup_steps * (rounds if options.warmup_steps < 1 else 1))
     if warmup >= rounds > 1:
         logger.warning("train.warmup_steps: the run ends after %d rounds, before its warm-up does.", rounds)
     stand_in = torch.optim.SGD([torch.zeros(())], lr=1.0)
     (factor,) = get_scheduler(options.lr_scheduler_type, stand_in, warmup, rounds).lr_lambdas
-    peak = options.learning_rate
-    assert peak is not None, "the method's default is filled in before the run"
-    return lambda index: peak * float(factor(index))
+    return lambda index: float(factor(index))

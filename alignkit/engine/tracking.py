@@ -24,7 +24,7 @@ FORMAT_VERSION = 1
 #: Without a terminal, progress is a log line at most this often.
 LOG_SECONDS = 30
 #: The metrics that the bar shows, where a method has them.
-HEADLINE = ("loss", "reward", "objective/kl")
+HEADLINE = ("loss", "reward", "objective/kl", "discriminator/accuracy")
 
 
 class Tracker:

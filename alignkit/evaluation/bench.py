@@ -35,6 +35,8 @@ class Bench:
         self._loader = Loader(Model(name="-"), device)
         #: Of the judges and embedders that have been asked for.
         self.models: list[ModelFiles] = []
+        #: By their metric's name, once they are trained.
+        self.base_judges: dict[str, ScorerJudge] = {}
 
     @cached_property
     def bootstrap(self) -> Bootstrap:
@@ -50,14 +52,20 @@ class Bench:
 
     @cached_property
     def reward(self) -> ScorerJudge:
-        return self._scorer(self.options.reward, "reward")
+        return self.scorer(self.options.reward, "reward")
 
     @cached_property
     def judge(self) -> ScorerJudge | ModelJudge:
         sources = [option.source for option in self.options.judge or ()]
         if len(sources) == 1 and not names_function(sources[0]) and not (files := self._locate(sources[0])).has_head:
             return ModelJudge(files, self._loader)
-        return self._scorer(self.options.judge, "judge")
+        return self.scorer(self.options.judge, "judge")
+
+    @property
+    def base_judge(self) -> object:
+        if (options := getattr(self.options, "base_judge", None)) is None:
+            raise UserError("its judge is trained by `alignkit eval`, on the rows of base_judge=FILE. Set that there.")
+        return options
 
     @cached_property
     def sentence_embedder(self) -> Embedder:
@@ -77,7 +85,7 @@ class Bench:
         table[list(places)] = values
         return table
 
-    def _scorer(self, sources: Rewards | None, key: str) -> ScorerJudge:
+    def scorer(self, sources: Rewards | None, key: str) -> ScorerJudge:
         if not sources:
             raise UserError(f"`{key}` is not set. Name a reward model, a classifier, or file.py:function.")
         rewards = combined.Rewards(sources, self._trusted, key)

@@ -1,8 +1,9 @@
-"""The metrics of runs, drawn over their rounds."""
+"""Plots: the metrics of runs over their rounds, and an evaluation's temperature sweep."""
 
 import io
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -46,5 +47,31 @@ def draw_curves(runs: Sequence[Results]) -> bytes | None:
         axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
         axes.yaxis.set_major_locator(MaxNLocator(4))
         axes.spines[["top", "right"]].set_visible(False)
+    return _svg(figure)
+
+
+def draw_sweep(systems: Mapping[str, Any]) -> bytes | None:
+    """An SVG of quality against sameness, with a line for each system that has a `sweep`."""
+    sweeps = {name: system["sweep"] for name, system in systems.items() if "sweep" in system}
+    if not sweeps:
+        return None
+    figure = Figure(figsize=(3 * COLUMNS, 5), layout="constrained")
+    axes, lines = figure.add_subplot(), []
+    for i, points in enumerate(sweeps.values()):
+        x, y = ([point[name]["value"] for point in points] for name in ("self_bleu", "pooled_bleu"))
+        style = {"color": COLOURS[i % len(COLOURS)], "linestyle": ("-", "--", ":")[i // len(COLOURS) % 3]}
+        lines += axes.plot(x, y, marker=".", linewidth=1.2 if i else 2.5, **style)  # type: ignore[arg-type]
+        for point, *place in zip(points, x, y, strict=True) if i == 0 else ():
+            axes.annotate(
+                f"T = {point['temperature']:g}", tuple(place), (-4, 6), textcoords="offset points", ha="right"
+            )
+    axes.set(xlabel="Self-BLEU (lower is more diverse)", ylabel="BLEU against all references (higher is better)")
+    axes.spines[["top", "right"]].set_visible(False)
+    for text in figure.legend(lines, list(sweeps), loc="outside right upper", frameon=False).get_texts():
+        text.set_parse_math(False)
+    return _svg(figure)
+
+
+def _svg(figure: Figure) -> bytes:
     figure.savefig(file := io.BytesIO(), format="svg", metadata={"Date": None})
     return file.getvalue()

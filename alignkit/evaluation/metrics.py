@@ -64,6 +64,8 @@ METRICS = {
     "bleu": Metric(quality.bleu, CANDIDATES, "references"),
     "self_bleu": Metric(quality.self_bleu, least=2),
     "rouge": Metric(quality.rouge, CANDIDATES, "references", module="rouge_score"),
+    "base": Metric(quality.base, tool="base_judge"),
+    "base_plus": Metric(quality.base_plus, tool="base_judge"),
     "preference_accuracy": Metric(alignment.preference_accuracy, MODEL, "pairs", needs_start=True),
     "reward": Metric(alignment.reward, tool="reward"),
     "kl": Metric(alignment.kl, LANGUAGE_MODEL, needs_start=True),

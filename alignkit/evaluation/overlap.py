@@ -1,7 +1,7 @@
 """BLEU, chrF and ROUGE, by sacrebleu and rouge-score, from 0 to 1."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
@@ -51,6 +51,12 @@ def self_bleu(texts: Sequence[str]) -> list[float]:
     """Each text against the next ones, in a circle."""
     peers = range(1, min(len(texts), SELF_BLEU_PEERS + 1))
     return [sentence_score("bleu", text, [texts[(i + k) % len(texts)] for k in peers]) for i, text in enumerate(texts)]
+
+
+def pooled_bleu(references: Sequence[str]) -> Callable[[str], float]:
+    """A text's BLEU against all these at once. Their n-grams are counted once."""
+    metric = BLEU(effective_order=True, force=True, references=[[_spaced(text)] for text in references])
+    return lambda text: float(metric.corpus_score([_spaced(text)], None).score) / 100
 
 
 def _spaced(text: str) -> str:

@@ -78,3 +78,19 @@ def rouge(system: System, bench: Bench) -> Figures:
         scores = [overlap.sentence_score(name, text, bench.references[place]) for place, text in texts.items()]
         figures[name] = bench.bootstrap.mean(bench.spread(list(texts), scores))
     return figures
+
+
+def base(system: System, bench: Bench) -> Figures:
+    """The mean probability of "human" from a judge that was trained against the first system (Scialom et al., 2021)."""
+    return _humanness("base", system, bench)
+
+
+def base_plus(system: System, bench: Bench) -> Figures:
+    """The same from a judge that was trained against all the models compared."""
+    return _humanness("base_plus", system, bench)
+
+
+def _humanness(name: str, system: System, bench: Bench) -> Figures:
+    texts = answered(system)
+    scores = bench.base_judges[name].scores([(bench.cases[place], text) for place, text in texts.items()])
+    return {name: bench.bootstrap.mean(bench.spread(list(texts), scores))}

@@ -28,7 +28,6 @@ def write_report(folders: Sequence[Path], path: Path) -> None:
     if path.exists() and not (path.is_file() and MARK in path.read_bytes()):
         raise UserError(f"{path} exists, and is no report of alignkit's. Choose another name with --out.")
     runs = [found for found in results if found.evaluation is None and found.audit is None]
-    drawing = curves.draw_curves(runs)
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "."), autoescape=True, trim_blocks=True, lstrip_blocks=True
     )
@@ -38,7 +37,8 @@ def write_report(folders: Sequence[Path], path: Path) -> None:
         evaluations=[found for found in results if found.evaluation is not None],
         audits=[found for found in results if found.audit is not None],
         audit_tables=audit_tables,
-        curves=drawing and base64.b64encode(drawing).decode(),
+        curves=_encoded(curves.draw_curves(runs)),
+        sweep=lambda systems: _encoded(curves.draw_sweep(systems)),
         colours=curves.COLOURS,
         run_figures=_figures(runs),
         answers=_side_by_side(results),
@@ -55,6 +55,10 @@ def with_repeats(text: str) -> list[tuple[str, bool]]:
     pieces = [text[start:end] for start, end in pairwise(ends)]
     flagged = zip(pieces, in_repeated_ngrams([piece.strip(" ") for piece in pieces], 4), strict=True)
     return [("".join(piece for piece, _ in run), flag) for flag, run in groupby(flagged, key=lambda pair: pair[1])]
+
+
+def _encoded(drawing: bytes | None) -> str | None:
+    return base64.b64encode(drawing).decode() if drawing else None
 
 
 def _figures(runs: Sequence[Results]) -> dict[str, Any]:

@@ -107,6 +107,13 @@ class ModelSystem:
         objective = answer_logp if self.decoder else lambda model, part: {"logp": Term(model.reward(part), answers)}
         return self._measure(batch, objective)["logp"].values.numpy() if batch else np.empty(0)
 
+    def as_written(self, case: Case) -> str:
+        """The case's reference, tokenised and cut as the model's own answer would be."""
+        assert self.decoder is not None and self.context is not None
+        request = Request(self.encoder.prompt(case.asked), 0, self.max_length)
+        own = tuple(self.context.tokenizer(case.references[0], add_special_tokens=False, verbose=False)["input_ids"])
+        return self.decoder.completion(self.context, request, self.decoder.cut(self.context, request, own)).text
+
     def kl(self) -> np.ndarray:
         """Estimated on plain samples, whatever the decoder: on any others, the mean log-ratio is no KL. [cases]"""
         assert self.decoder is not None and self.start is not None
@@ -126,7 +133,8 @@ class ModelSystem:
         def decode() -> list[Completion]:
             assert self.context is not None
             with self.running() as executor:
-                return LocalSampler(executor, decoder, self.context)(self._requests)
+                fitted = decoder.fitted(executor, self.encoder, self.context)
+                return LocalSampler(executor, fitted, self.context)(self._requests)
 
         return self.keep(decoder, self._requests, decode)
 

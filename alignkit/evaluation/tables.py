@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 COLUMNS = 4
+SWEPT = ("pooled_bleu", "self_bleu")
 LEGEND = "Brackets hold 95% intervals, and n the sample count."
 PAIRED = "A row with Δ is the paired difference from {}, and ~ marks one that is within noise."
 
@@ -29,6 +30,8 @@ def tables(systems: Mapping[str, Mapping[str, Any]]) -> Iterator[Table]:
                 if any(name in figures for name in shown):
                     rows.append([title, *(_cell(figures.get(name), counts[name]) for name in shown)])
         yield Table(["", *(f"{name} (n={counts[name]})" if counts[name] else name for name in shown)], rows)
+    if points := {f"{n} at {p['temperature']:g}": p for n, own in systems.items() for p in own.get("sweep", ())}:
+        yield from tables({name: {"figures": {key: point[key] for key in SWEPT}} for name, point in points.items()})
 
 
 def remarks(result: Mapping[str, Any]) -> list[str]:

@@ -7,7 +7,7 @@ from typing import Any
 from alignkit.core.errors import UserError
 from alignkit.core.files import read_versioned
 from alignkit.hub.card import Base
-from alignkit.models.locate import RUN_FORMAT, ModelFiles, locate
+from alignkit.models.locate import DISCRIMINATOR, RUN_FORMAT, ModelFiles, locate
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,10 @@ class FinishedRun:
         summary = Path(str(files)).parent / "summary.json"
         if files.recipe is None or not summary.is_file():
             return None
-        return cls(files, files.recipe, read_versioned(summary, RUN_FORMAT))
+        record = read_versioned(summary, RUN_FORMAT)
+        if Path(str(files)).name == DISCRIMINATOR and DISCRIMINATOR in record:
+            return cls(files, as_discriminator(files.recipe), record | record[DISCRIMINATOR])
+        return cls(files, files.recipe, record)
 
     @property
     def output(self) -> Path:
@@ -32,6 +35,11 @@ class FinishedRun:
     @property
     def base(self) -> Base | None:
         return Base.of(self.summary["base_model"], self.summary["model_revision"])
+
+
+def as_discriminator(recipe: dict[str, Any]) -> dict[str, Any]:
+    """A GAN's recipe, as its discriminator's card should read it."""
+    return recipe | {"method": {"name": DISCRIMINATOR}}
 
 
 def open_run(name: str, trust_remote_code: bool) -> FinishedRun:

@@ -147,11 +147,14 @@ def seed_adapter(model: nn.Module, seed: int) -> None:
 
 
 def draw_head(model: nn.Module, names: Sequence[str], seed: int, std: float | None = None) -> None:
-    """Values for new weights, by name likewise: by default with std 1 / sqrt(inputs + 1), and biases of zero."""
+    """Values for new weights, by name likewise: with std 1 / sqrt(inputs + 1), and biases of zero.
+
+    `std` is for the layer with the one output. Zeros in an encoder's pooler too would stop all gradients.
+    """
     for name in names:
         parameter = model.get_parameter(name)
         with gather_params_ctx(parameter):
-            spread = (parameter.shape[-1] + 1) ** -0.5 if std is None else std
+            spread = (parameter.shape[-1] + 1) ** -0.5 if std is None or len(parameter) > 1 else std
             values = torch.randn(parameter.shape, generator=_generator(seed, name)) * spread
             parameter.data.copy_(values * (parameter.dim() > 1))
 

@@ -18,6 +18,8 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from alignkit.models.layout import PrefixTree
 
 NAME = "alignkit"
+#: Takes queries, keys and values [1, heads, places, dim], the scale, the window and the cap. [1, places, heads, dim]
+Attend = Callable[[Tensor, Tensor, Tensor, float, int | None, float | None], Tensor]
 
 
 class UnsupportedAttention(Exception):
@@ -90,6 +92,13 @@ class FlexTreeAttention:
         q, k = q.to(v.dtype), k.to(v.dtype)
         output = kernel(q, k, v, score_mod=capped, block_mask=self._masks[window], scale=scale, enable_gqa=True)
         return torch.transpose(output, 1, 2)
+
+
+def masked_attention(q: Tensor, k: Tensor, v: Tensor, seen: Tensor, scale: float, cap: float | None) -> Tensor:
+    """[rows, heads, places, dim], and so is the result."""
+    if cap is None:
+        return F.scaled_dot_product_attention(q, k, v, seen, scale=scale, enable_gqa=True)
+    return _capped_attention(q, k, v, _additive(seen, q.dtype), scale, cap)
 
 
 def tree_attention(tree: PrefixTree, device: torch.device) -> BranchAttention | FlexTreeAttention:

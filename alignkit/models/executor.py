@@ -58,6 +58,10 @@ class Executor:
         executor._out_of_memory = self._out_of_memory
         return executor
 
+    def solo(self) -> "Executor":
+        """For a replicated network: the same on this rank alone, whatever the others do."""
+        return Executor(self.host, self.network, Ranks(), self.budget)
+
     def call(self, function: Callable[..., T], *args: Any) -> T:
         """`function(network, *args)` without gradients. All ranks must call it together."""
         self.host.network.eval()

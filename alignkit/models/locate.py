@@ -21,6 +21,8 @@ from alignkit.core.hashing import file_fingerprint, fingerprint
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 PROJECTION = "projection.safetensors"
+#: The folder beside a GAN's adapter, and the key of its entries in the run's records.
+DISCRIMINATOR = "discriminator"
 PIPELINE_RECORD, RUN_RECORD, RUN_FORMAT = "pipeline.json", "run.json", 1
 HEAD_WEIGHT = re.compile(r"\.(score|classifier|classifier\.out_proj)\.weight$")
 
@@ -91,7 +93,7 @@ class ModelFiles:
         if not self.has_head or not self.labels:
             raise UserError(
                 f"{self} has no head that scores text, so its rewards would be random. "
-                "Name a run of the method `reward_model`, or a sequence classifier."
+                "Name a run of the method `reward_model` or `discriminator`, or a sequence classifier."
             )
 
     def require_language_model(self) -> None:
@@ -169,7 +171,8 @@ def run_record(run: Path) -> dict[str, Any]:
 
 def _recorded_base(adapter: Path, named: str) -> str:
     """A local base may have moved with the run, or have been set aside when a pipeline redid its stage."""
-    if not (base := run_record(adapter.parent).get("base")):
+    record = run_record(adapter.parent)
+    if not (base := (record.get(DISCRIMINATOR) or {} if adapter.name == DISCRIMINATOR else record).get("base")):
         return named
     beside = (adapter.parent / base["path"]).resolve()
     for folder in (Path(named), beside, *beside.parent.parent.glob(f"*.replaced-*/{escape(beside.name)}")):

@@ -1,7 +1,8 @@
 """A transformers model that takes token sequences in whichever layout is exact for its architecture."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, Self, TypeVar
 
 import numpy as np
@@ -9,6 +10,7 @@ import torch
 from peft import PeftModel
 from torch import Tensor, nn
 from torch._dynamo.exc import ShortenTraceback
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import PreTrainedModel
 
 from alignkit.core.batch import Batch
@@ -67,17 +69,35 @@ class Network(nn.Module):
         # Quantised kernels round their inputs, and a last-bit difference can change the rounded value.
         return TOLERANCE[torch.bfloat16 if getattr(self.transformer, "is_quantized", False) else self.dtype]
 
-    def hidden_states(self, sequences: Sequence[Tokens]) -> States:
+    def hidden_states(self, sequences: Sequence[Tokens], soft: Tensor | None = None) -> States:
+        """A negative token `~i` stands for the embedding `soft[i]`."""
         layout = prefix_tree(sequences) if self.packed else padded(sequences)
-        inputs: dict[str, Any] = {"input_ids": self.tensor(layout.tokens), "use_cache": False}
         if isinstance(layout, Padded):
-            inputs["attention_mask"] = self.tensor(layout.real).long()
-        else:
-            inputs["position_ids"] = self.tensor(layout.positions)
-            inputs["tree_attention"] = attention.tree_attention(layout, self.device)
-            # transformers passes a 4D mask on as it is, instead of building one over the whole row.
-            inputs["attention_mask"] = torch.ones(1, 1, 1, 1, dtype=torch.bool, device=self.device)
-        return self.transformer.base_model(**inputs).last_hidden_state.flatten(0, 1), layout.paths
+            return self._read(layout.tokens, soft, attention_mask=self.tensor(layout.real).long()), layout.paths
+        attend = attention.tree_attention(layout, self.device)
+        return self.read_packed(layout.tokens, layout.positions, attend, soft), layout.paths
+
+    def read_packed(
+        self, tokens: np.ndarray, positions: np.ndarray, attend: attention.Attend, soft: Tensor | None = None
+    ) -> Tensor:
+        """One row of tokens, of which `attend` knows what each sees. [1, places] -> [places, hidden]"""
+        # transformers passes a 4D mask on as it is, instead of building one over the whole row.
+        mask = torch.ones(1, 1, 1, 1, dtype=torch.bool, device=self.device)
+        return self._read(tokens, soft, attention_mask=mask, position_ids=self.tensor(positions), tree_attention=attend)
+
+    def embed(self, ids: Tensor) -> Tensor:
+        embedded: Tensor = self.transformer.get_input_embeddings()(ids)
+        return embedded
+
+    def embed_soft(self, weights: Tensor) -> Tensor:
+        """Mixtures of tokens. Some architectures scale what they look up. [places, vocabulary] -> [places, hidden]"""
+        table = self.embed(torch.arange(min(weights.shape[1], self.config.vocab_size), device=self.device))
+        return weights[:, : len(table)].to(table.dtype) @ table
+
+    def last_states(self, sequences: Sequence[Tokens], soft: Tensor | None = None) -> Tensor:
+        """[sequences, hidden]"""
+        hidden, paths = self.hidden_states(sequences, soft)
+        return hidden[self.tensor(np.array([path[-1] for path in paths]))]
 
     def tensor(self, values: np.ndarray) -> Tensor:
         return torch.from_numpy(values).to(self.device)
@@ -106,6 +126,16 @@ class Network(nn.Module):
         places = [path[len(group.prompt) - 1 + scored] for path, (group, _, scored) in zip(paths, answers, strict=True)]
         targets = [np.array(answer.tokens)[scored] for _, answer, scored in answers]
         return hidden, np.concatenate(places), np.concatenate(targets)
+
+    def _read(self, tokens: np.ndarray, soft: Tensor | None, **inputs: Any) -> Tensor:
+        ids = self.tensor(tokens)
+        if soft is None:
+            inputs["input_ids"] = ids
+        else:
+            hard = self.embed(ids.clamp(min=0))
+            inputs["inputs_embeds"] = torch.where(ids[..., None] < 0, soft[(~ids).clamp(min=0)].to(hard.dtype), hard)
+        hidden: Tensor = self.transformer.base_model(**inputs, use_cache=False).last_hidden_state
+        return hidden.flatten(0, 1)
 
     def _obstacle(self) -> str | None:
         kinds = set(getattr(self.config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
@@ -141,6 +171,18 @@ class Network(nn.Module):
 class Bidirectional(Network):
     def choose_layout(self) -> None:
         """Every token's state depends on all others, so no prefix can be shared."""
+
+
+@contextmanager
+def plain_kernels(network: Network) -> Iterator[None]:
+    """Inside, a pass has a second derivative: it is not packed, fused or recomputed."""
+    packed, training, onednn = network.packed, network.training, torch.backends.mkldnn.enabled
+    network.eval().packed = torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
+    try:
+        with sdpa_kernel(SDPBackend.MATH):
+            yield
+    finally:
+        network.train(training).packed, torch.backends.mkldnn.enabled = packed, onednn
 
 
 def relative_error(actual: Tensor, expected: Tensor) -> float:

@@ -53,6 +53,11 @@ class Policy(Network):
         hidden, places, _ = self.predictors(batch)
         return self.head().read(hidden[self.tensor(places)], reading)
 
+    def logits(self, batch: Batch, temperature: float = 1.0) -> Tensor:
+        """The whole distribution that each scored token was drawn from. [tokens, vocabulary]"""
+        hidden, places, _ = self.predictors(batch)
+        return self.head(temperature).logits(hidden[self.tensor(places)])
+
     def head(self, temperature: float = 1.0) -> Head:
         return Head.of(self.transformer, temperature)
 

@@ -13,6 +13,8 @@ from alignkit.data.chat import Chat
 from alignkit.data.classifier_encoder import ClassifierEncoder
 from alignkit.models.locate import ModelFiles, locate
 
+#: A key of a scorer's tokenizer config, which travels with it through merging and the Hub.
+_PREFIXES = "alignkit_scores_prefixes"
 _EXCHANGE = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
 
 
@@ -50,6 +52,16 @@ def classifier_encoder(
     return ClassifierEncoder(
         tokenizer, {**trained_with, **template_defaults}, (), files.is_encoder, flatten or files.is_encoder
     )
+
+
+def scores_prefixes(tokenizer: PreTrainedTokenizerBase) -> bool:
+    """Whether its model was trained on unfinished texts too."""
+    return bool(tokenizer.init_kwargs.get(_PREFIXES))
+
+
+def mark_scorer(tokenizer: PreTrainedTokenizerBase, prefixes: bool) -> None:
+    tokenizer.init_kwargs.pop(_PREFIXES, None)
+    tokenizer.init_kwargs |= {_PREFIXES: True} if prefixes else {}
 
 
 def stop_tokens(files: ModelFiles, tokenizer: PreTrainedTokenizerBase) -> set[int]:

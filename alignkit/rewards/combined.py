@@ -50,7 +50,9 @@ class Rewards:
         for option in options:
             is_function = names_function(option.source)
             scorer = (
-                FunctionScorer(option.source, modules) if is_function else ClassifierScorer(option, trust_remote_code)
+                FunctionScorer(option.source, modules)
+                if is_function
+                else ClassifierScorer.named(option, trust_remote_code)
             )
             if is_function and (option.label or option.probability):
                 raise UserError(f"{key}: `label` and `probability` are for models, and {scorer.name} is a function.")
@@ -59,6 +61,13 @@ class Rewards:
                 raise UserError(f"{key}: two sources are called `{name}`. Give one a `name` of its own.")
             self.scorers[name], self.options[name] = scorer, option
         self._warned = False
+
+    @classmethod
+    def of(cls, scorer: ClassifierScorer) -> "Rewards":
+        """One model that is loaded already."""
+        rewards = cls([])
+        rewards.scorers[scorer.name], rewards.options[scorer.name] = scorer, Reward(source=scorer.name)
+        return rewards
 
     @property
     def fingerprint(self) -> str:
@@ -88,6 +97,11 @@ class Rewards:
         """Load the models, once, for inference on this process alone."""
         if not self._connected:
             self.connect(lambda name: loader.alone(loader.classifier(self.models[name]), budget), Ranks())
+
+    def unload(self) -> None:
+        for scorer in self.scorers.values():
+            vars(scorer).pop("executor", None)
+        self._connected = False
 
     def connect(self, executor_of: Callable[[str], Executor], ranks: Ranks) -> None:
         """`executor_of` gives the loaded network for each name in `models`."""

@@ -18,6 +18,8 @@ class Sample:
     #: In the vocabulary of the model that wrote it.
     tokens: Tokens = ()
     origin: str = ""
+    #: Whether a search may yet add to it.
+    partial: bool = False
 
     @property
     def completion(self) -> Content:

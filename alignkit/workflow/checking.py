@@ -79,7 +79,7 @@ def check_job(job: Job, hardware: Hardware) -> CheckReport:
     model = job.skeleton(new_tokens)
     memory, data = estimate_memory(job, model, groups, hardware), {key: sample[0] for key, sample in samples.items()}
     warnings = list(_warnings(job, model, new_tokens, memory, hardware))
-    return CheckReport(plan, data, _marked(groups[0], job.tokenizer), memory, warnings)
+    return CheckReport(plan, data, _marked(groups[0], job.context.tokenizer), memory, warnings)
 
 
 def _warnings(job: Job, model: Any, new_tokens: list[int], memory: Memory, hardware: Hardware) -> Iterator[str]:

@@ -3,7 +3,7 @@
 import gc
 import logging
 from collections.abc import Iterator
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -21,10 +21,13 @@ from alignkit.evaluation import metrics
 from alignkit.evaluation.bench import Bench, Figures
 from alignkit.evaluation.bootstrap import FEWEST_PROMPTS
 from alignkit.evaluation.cases import Case, Splitter, read_cases
+from alignkit.evaluation.judges import ScorerJudge
 from alignkit.evaluation.report import REPORT, write_report
 from alignkit.evaluation.results import ANSWERS, FORMAT_VERSION, RESULT
+from alignkit.evaluation.sweep import sweep
 from alignkit.evaluation.systems import ModelSystem, ReadyAnswers, System, writes
-from alignkit.workflow import provenance
+from alignkit.rewards.combined import Rewards
+from alignkit.workflow import base_judges, provenance
 from alignkit.workflow.generations import Kept, read_ready
 from alignkit.workflow.runner import Runner
 
@@ -63,6 +66,7 @@ class Contest:
         self._writers = {name: runner for name, runner in self._runners.items() if not runner.files.has_head}
         self._about: dict[str, dict[str, Any]] = {name: {"source": c.name} for name, c in options.models.items()}
         self._starts: dict[str, Runner] = {}
+        self._guides: dict[str, ScorerJudge] = {}
         split = Splitter(next((runner.encoder.tokenizer for runner in self._writers.values()), None))
         cases = read_cases([source], split, options.prefix_tokens, self._decoder({})[1].max_new_tokens)
         models = {name: self._model(name, runner) for name, runner in self._runners.items()}
@@ -83,28 +87,33 @@ class Contest:
             bench.opponent = opponent
         allowed = (n for n in metrics.DEFAULTS if not metrics.METRICS[n].obstacle(bench, self.systems))
         named = allowed if options.metrics is None else options.metrics
-        self.metrics = list(dict.fromkeys([*named, *metrics.implied_metrics(options)]))
+        named = [*named, *metrics.implied_metrics(options)]
+        implied = base_judges.NAMES if options.base_judge and not set(base_judges.NAMES) & set(named) else ()
+        self.metrics = list(dict.fromkeys([*named, *implied]))
         metrics.check_metrics(self.metrics, bench, self.systems)
         for system in self.systems:
             if isinstance(system, ModelSystem) and system.decoder and system.context:
-                if system.decoder.guided:
-                    system.context = replace(system.context, reward=bench.reward.rewards)
+                system.context = replace(system.context, reward=self._guide(system.name, system.decoder))
                 if any(metrics.METRICS[name].needs_start for name in self.metrics):
                     system.start = self._start(system)
+        first = next((runner.files for runner in self._writers.values()), None)
+        self._judges = base_judges.BaseJudges(options, bench, self.systems, first) if options.base_judge else None
+        if options.temperatures and (not first or sum(bool(case.references) for case in bench.cases) < 2):
+            raise UserError("temperatures: the sweep needs a model, and at least two rows with references.")
         if opponent and any(case.references for case in bench.cases):
             texts = [next(iter(case.references), None) for case in bench.cases]
             self.systems.append(ReadyAnswers(REFERENCES, texts, is_reference=True))
 
     def run(self) -> dict[str, Any]:
         measured: dict[str, Figures] = {}
+        if self._judges is not None:
+            self._train_judges(self._judges)
         for system in self.systems:
-            if isinstance(system, ModelSystem) and system.decoder and system.decoder.guided:
-                self.bench.reward.rewards.load(self.bench.reward.loader)
             logger.info("Measuring %s.", system.name)
-            measured[system.name] = metrics.measure(system, self.metrics, self.bench)
-            for runner in (*self._runners.values(), *self._starts.values()):  # one model in memory at a time
-                runner.unload()
-            gc.collect()
+            with self._alone_in_memory(system):
+                measured[system.name] = metrics.measure(system, self.metrics, self.bench)
+                if self._options.temperatures and isinstance(system, ModelSystem) and system.decoder:
+                    self._about[system.name]["sweep"] = sweep(system, self._options.temperatures, self.bench)
         first, prompts = self.systems[0].name, self.bench.bootstrap.prompts
         systems = {
             name: self._about.get(name, {}) | _estimates(figures, {} if name == first else measured[first], prompts)
@@ -118,6 +127,36 @@ class Contest:
         texts = {s.name: s.texts for s in self.systems if isinstance(s, ReadyAnswers) or s.has_written}
         for i, case in enumerate(self.bench.cases):
             yield {"prompt": case.asked.prompt, "answers": {name: own[i] for name, own in texts.items()}}
+
+    @contextmanager
+    def _alone_in_memory(self, system: System) -> Iterator[None]:
+        if guide := self._guides.get(system.name):
+            guide.rewards.load(guide.loader)
+        yield
+        for runner in (*self._runners.values(), *self._starts.values()):
+            runner.unload()
+        if guide and self._options.models[system.name].reward:
+            guide.rewards.unload()
+        gc.collect()
+
+    def _train_judges(self, judges: base_judges.BaseJudges) -> None:
+        for name in (name for name in base_judges.NAMES if name in self.metrics):
+            rows = []
+            for system, cases in judges.rows(name):
+                with self._alone_in_memory(system):
+                    rows += base_judges.labelled(system, cases)
+            logger.info("Training the judge of %s.", name)
+            self.bench.base_judges[name] = self.bench.scorer([judges.train(name, rows, self._out / "judges")], name)
+
+    def _guide(self, name: str, decoder: Decoder) -> Rewards | None:
+        own = self._options.models[name].reward
+        if not decoder.guided:
+            if own:
+                raise UserError(f"models.{name}.reward: its decoder takes none. Remove it, or name a guided decoder.")
+            return None
+        guide = self._guides[name] = self.bench.scorer(own, f"models.{name}.reward") if own else self.bench.reward
+        decoder.check_reward(guide.rewards)
+        return guide.rewards
 
     def _runner(self, model: dict[str, Any], beside: Runner | None = None) -> Runner:
         options = self._options
@@ -145,7 +184,8 @@ class Contest:
         self._about[name]["decoder"] = {"name": decoder_name, **decoder.model_dump()}
 
         def settings() -> object:
-            guide = (self.bench.reward.rewards.fingerprint, self.bench.reward.rewards.code) if decoder.guided else None
+            judge = self._guides.get(name)
+            guide = judge and (judge.rewards.fingerprint, judge.rewards.code, *filter(None, [decoder.inputs]))
             return runner.files.fingerprint, options.model, sorted(runner.context.stop_tokens), guide
 
         keep = Kept(self._out / "generations", name, settings)
@@ -184,6 +224,8 @@ class Contest:
         for name, key in (("reward", "reward"), ("win_rate", "judge")):
             if name in self.metrics and not any(name in figures for figures in measured.values()):
                 yield f"There is no {name}: the {key} applies to no row."
+        if self._judges is not None:
+            yield f"The judges of base and base_plus were trained on {len(self._judges)} other rows."
         if self.bench.split.tokenizer is None:
             yield "No model is compared, so a token is a word, a mark or a line break."
         elif len({len(runner.encoder.tokenizer) for runner in self._writers.values()}) > 1:

@@ -1,14 +1,11 @@
 """A recipe with every default filled in, and checked as far as that goes without weights."""
 
-from copy import deepcopy
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import torch
 from accelerate.tracking import LOGGER_TYPE_TO_CLASS, get_available_trackers
 from torch import nn
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from alignkit.config.schema import Lora, MethodDecoder, Named, Recipe
 from alignkit.core.errors import UserError, require, suggest
@@ -22,8 +19,18 @@ from alignkit.engine.evaluator import OWN_METRICS
 from alignkit.evaluation.metrics import METRICS, implied_metrics
 from alignkit.methods import METHODS
 from alignkit.models import adapters
+from alignkit.models.fresh import fresh_model
 from alignkit.models.locate import ModelFiles, locate, run_record
-from alignkit.models.tokenizer import classifier_encoder, context_length, load_tokenizer, stop_tokens, untrained_tokens
+from alignkit.models.skeleton import skeleton
+from alignkit.models.tokenizer import (
+    classifier_encoder,
+    context_length,
+    load_tokenizer,
+    mark_scorer,
+    stop_tokens,
+    untrained_tokens,
+)
+from alignkit.workflow.adversary import Adversary
 from alignkit.workflow.held_out import HeldOut
 from alignkit.workflow.online import Online
 
@@ -34,13 +41,18 @@ class Job:
         _check_trackers(recipe.train.report_to)
         if recipe.model.quantization:
             require("bitsandbytes", "quantization", "model.quantization")
-        self.files = locate(
-            recipe.model.name, recipe.model.revision or _commit_begun_on(recipe), recipe.model.trust_remote_code
-        )
+        self.files = self._starting_files(recipe)
         if not self.method.trains_classifier:
             self.files.require_language_model()
         self.tokenizer = load_tokenizer(self.files, recipe.model.chat_template)
-        self.context = Context(self.tokenizer, frozenset(stop_tokens(self.files, self.tokenizer)))
+        mark_scorer(self.tokenizer, self.method.trains_classifier and self.method.scores_prefixes)
+        #: The model that the decoder runs on, and whose tokens the rows are kept in.
+        self.writer, tokenizer = self.files, self.tokenizer
+        if other := self.method.other_writer:
+            self.writer = locate(other, trust_remote_code=recipe.model.trust_remote_code)
+            self.writer.require_language_model()
+            tokenizer = load_tokenizer(self.writer)
+        self.context = Context(tokenizer, frozenset(stop_tokens(self.writer, tokenizer)))
         named, self.decoder = self._decoder(recipe)
         if recipe.reward and not self.method.online:
             raise UserError(
@@ -57,6 +69,8 @@ class Job:
             train=_updated(recipe.train, learning_rate=self._learning_rate(recipe)),
             decoder=named,
         )
+        rival, prefixes = self.method.needed_rival, self.method.scores_prefixes
+        self.adversary = rival and Adversary(rival, prefixes, self.recipe, self.files, self.tokenizer)
         self._check_evaluation()
 
     @cached_property
@@ -75,13 +89,20 @@ class Job:
         }
 
     @cached_property
-    def selector(self) -> Selector:
-        data, needs = self.recipe.data, self.method.rows
+    def encoder(self) -> Encoder:
+        """The trained model's."""
+        defaults = self.recipe.data.chat_template_kwargs
         if self.method.trains_classifier:
-            encoder: Encoder = classifier_encoder(self.files, self.tokenizer, data.chat_template_kwargs)
-        else:
-            encoder = Encoder(self.tokenizer, data.chat_template_kwargs, needs.scored_whole)
-        return Selector(encoder, needs, data.max_length, cut_prompts=data.long_prompts == "cut")
+            return classifier_encoder(self.files, self.tokenizer, defaults, flatten=self.method.writes)
+        return Encoder(self.tokenizer, defaults, self.method.rows.scored_whole)
+
+    @cached_property
+    def selector(self) -> Selector:
+        data = self.recipe.data
+        encoder = (
+            Encoder(self.context.tokenizer, data.chat_template_kwargs) if self.method.other_writer else self.encoder
+        )
+        return Selector(encoder, self.method.rows, data.max_length, cut_prompts=data.long_prompts == "cut")
 
     @cached_property
     def held_out(self) -> HeldOut | None:
@@ -89,19 +110,20 @@ class Job:
         names = [*(self.recipe.eval.metrics or ()), *implied_metrics(self.recipe.eval)]
         if others := [name for name in dict.fromkeys(names) if name not in self.method.metrics]:
             writes = None if self.method.trains_classifier else self.context
-            return HeldOut(others, self.recipe, self.sources["eval"], self.selector.encoder, writes, self.files)
+            return HeldOut(others, self.recipe, self.sources["eval"], self.encoder, writes, self.files)
         return None
 
     @property
     def networks(self) -> list[ModelFiles]:
-        """The models that training loads."""
+        """The trained model and its companions."""
         online = [*self.online.rewards.models.values(), self.online.critic_start] if self.online else []
-        return [self.files, *filter(None, online)]
+        return [self.files, *filter(None, online), *[self.writer] * bool(self.method.other_writer)]
 
     @property
     def models(self) -> list[ModelFiles]:
-        """Those, and evaluation's."""
-        return [*self.networks, *(self.held_out.models if self.held_out else ())]
+        """Those, a discriminator, and evaluation's."""
+        rivals = [self.adversary.files] if self.adversary else []
+        return [*self.networks, *rivals, *(self.held_out.models if self.held_out else ())]
 
     @property
     def keeps_start(self) -> bool:
@@ -111,8 +133,10 @@ class Job:
 
     def new_tokens(self, used: set[int]) -> list[int]:
         """The embedding rows that the adapter must train, among the tokens that the rows are seen to use."""
-        if max(used) >= self.files.config.get_text_config().vocab_size:
-            raise UserError(f"{self.files.base}: its tokenizer has more tokens than its embedding has rows. Resize it.")
+        if max(used) >= self.writer.config.get_text_config().vocab_size:
+            raise UserError(
+                f"{self.writer.base}: its tokenizer has more tokens than its embedding has rows. Resize it."
+            )
         if self.method.trains_classifier or not self.recipe.model.lora:
             return []  # a classifier only reads them, and its adapter can learn what they mean
         tokens = [token for token in untrained_tokens(self.files, self.tokenizer) if token in used]
@@ -124,19 +148,7 @@ class Job:
         return tokens
 
     def skeleton(self, new_tokens: list[int]) -> nn.Module:
-        """The model that would be trained, without storage. Building it finds LoRA options that do not fit."""
-        lora, config = self.recipe.model.lora, deepcopy(self.files.config)
-        kind = AutoModelForSequenceClassification if self.method.trains_classifier else AutoModelForCausalLM
-        config.num_labels = 1
-        if self.files.adapter and lora:  # the saved names may be of layers that only the other kind of model has
-            lora = _updated(lora, modules_to_save=None)
-        try:
-            with torch.device("meta"):
-                model: nn.Module = kind.from_config(config, trust_remote_code=self.files.trust_remote_code)
-                heads: list[str] | None = [] if self.method.trains_classifier else None
-                return adapters.create(model, lora, 0, self.files.revision, new_tokens, heads) if lora else model
-        except ValueError:
-            raise UserError(f"{self.files.base}: transformers has no {kind.__name__} for this architecture.") from None
+        return skeleton(self.files, self.recipe.model.lora, self.method.trains_classifier, new_tokens)
 
     def trained_weights(self, new_tokens: list[int]) -> str:
         parameters = list(self.skeleton(new_tokens).parameters())
@@ -155,23 +167,34 @@ class Job:
             raise UserError(f"eval.metrics: {named[0]} needs pairs, and data.eval has none. Give it pairs.")
         return []
 
+    def _starting_files(self, recipe: Recipe) -> ModelFiles:
+        model = recipe.model
+        files = locate(model.name, model.revision or _commit_begun_on(recipe), model.trust_remote_code)
+        if model.from_config is None:
+            return files
+        return fresh_model(
+            files, model.from_config, recipe.train.seed, [OpenSource(s, "train") for s in recipe.data.train]
+        )
+
     def _names(self, tokens: list[int]) -> str:
         return ", ".join(self.tokenizer.convert_ids_to_tokens(tokens))
 
     def _decoder(self, recipe: Recipe) -> tuple[MethodDecoder | None, Decoder | None]:
         """The recipe's over the method's defaults: as the saved recipe has it, and parsed."""
         method, default, asked = recipe.method.name, self.method.default_decoder, recipe.decoder or MethodDecoder()
-        if default is None:
+        if default is None or not self.method.writes:
             if recipe.decoder:
                 raise UserError(f"decoder: `{method}` samples no answers. Remove it, or set eval.decoder instead.")
             return None, None
         name = asked.name or default.name
         kind = DECODERS[name]
-        if kind.guided or name not in (self.method.decoders or [name]):
-            raise UserError(f"decoder.name: `{method}` cannot train with `{name}`. Use `{default.name}`.")
+        if name not in (self.method.decoders or [name] * (not kind.guided)):
+            allowed = "`, `".join(self.method.decoders or [default.name])
+            raise UserError(f"decoder.name: `{method}` cannot train with `{name}`. Use `{allowed}`.")
         defaults = {key: value for key, value in default.options.items() if key in kind.model_fields}
         decoder = kind.parse(defaults | asked.options, "decoder")
-        decoder.check(self.files)
+        decoder.check(self.writer)
+        self.method.check(decoder)
         return MethodDecoder(name=name, **decoder.model_dump()), decoder
 
     def _learning_rate(self, recipe: Recipe) -> float:
@@ -179,7 +202,7 @@ class Job:
         return self.method.learning_rates[recipe.model.lora is None] if rate is None else rate
 
     def _max_length(self, recipe: Recipe) -> int:
-        length, limit = recipe.data.max_length, context_length(self.files, self.tokenizer)
+        length, limit = recipe.data.max_length, context_length(self.writer, self.context.tokenizer)
         if limit and length > limit and "max_length" in recipe.data.model_fields_set:
             raise UserError(f"data.max_length: {length} is past the model's context. Set it to {limit} or less.")
         return min(length, limit or length)
@@ -203,7 +226,7 @@ class Job:
                 raise UserError(f"eval.metrics: unknown metric `{name}`. {suggest(name, METRICS | OWN_METRICS)}")
             if name not in (*METRICS, *self.method.metrics):
                 raise UserError(f"eval.metrics: `{recipe.method.name}` has no {name}. Remove it.")
-        if self.online and recipe.eval.reward:
+        if "reward" in self.method.metrics and recipe.eval.reward:
             raise UserError("eval.reward: the metric `reward` is this method's own reward. Set eval.judge instead.")
         asked = recipe.eval.metrics or implied_metrics(recipe.eval)
         if not recipe.data.eval and (asked or recipe.train.eval_steps or recipe.train.eval_on_start):

@@ -15,16 +15,14 @@ from alignkit.rewards.combined import Rewards
 
 logger = logging.getLogger(__name__)
 
-#: Options of `sample` under which answers no longer follow the policy's distribution.
-OFF_POLICY = ("top_k", "top_p", "min_p", "repetition_penalty", "no_repeat_ngram_size")
-
 
 class Online:
     def __init__(self, recipe: Recipe, method: Method, decoder: Decoder, tokenizer: PreTrainedTokenizerBase) -> None:
         name = recipe.method.name
         if not recipe.reward:
             raise UserError(f"reward: `{name}` needs one. Name a reward model, a classifier, or file.py:function.")
-        self.decoder = _on_policy(decoder, name)
+        assert isinstance(decoder, Sample), "the method has checked it"
+        self.decoder = decoder
         self.rewards = Rewards(recipe.reward, recipe.model.trust_remote_code)
         self.critic = method.needed_critic
         self.critic_start: ModelFiles | None = None
@@ -32,16 +30,6 @@ class Online:
             self.critic_start = _critic_start(self.critic.start, recipe, tokenizer)
         if recipe.model.lora and recipe.model.lora.lora_dropout:
             logger.warning("model.lora.lora_dropout is ignored: `%s` must train the policy that sampled.", name)
-
-
-def _on_policy(decoder: Decoder, method: str) -> Sample:
-    reason = f"`{method}` needs answers drawn from the policy's own distribution, or its ratios and KL are wrong"
-    if type(decoder) is not Sample:
-        raise UserError(f"decoder.name: {reason}. Use `sample`.")
-    for key in OFF_POLICY:
-        if getattr(decoder, key) != Sample.model_fields[key].default:
-            raise UserError(f"decoder.{key}: {reason}. Remove it; `temperature` is allowed.")
-    return decoder
 
 
 def _critic_start(name: str, recipe: Recipe, tokenizer: PreTrainedTokenizerBase) -> ModelFiles:

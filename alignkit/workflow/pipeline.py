@@ -24,7 +24,7 @@ from alignkit.engine.cluster import Cluster
 from alignkit.evaluation.report import REPORT, write_report
 from alignkit.hub.export import write_stand_in
 from alignkit.methods import METHODS
-from alignkit.models.locate import PIPELINE_RECORD, PROJECTION
+from alignkit.models.locate import DISCRIMINATOR, PIPELINE_RECORD, PROJECTION
 from alignkit.workflow.checking import CheckReport, check_job
 from alignkit.workflow.job import Job
 from alignkit.workflow.labelling import Labelling
@@ -78,6 +78,8 @@ class Pipeline:
                     elif state != "finished" and isinstance(work, Job):
                         report.stages[stage.name] = check_job(work, hardware)
                         write_stand_in(work.skeleton([]), work.files, work.tokenizer, output)
+                        if rival := work.adversary:
+                            write_stand_in(rival.skeleton(), rival.files, rival.tokenizer, output / DISCRIMINATOR)
                         if work.method.trains_projection:
                             (output / PROJECTION).touch()
                     elif state != "finished" and isinstance(work, Preparation):  # real rows, for the later stages
@@ -123,8 +125,8 @@ class Pipeline:
         recipe = Recipe.parse(values | {"output_dir": folder})
         if "hub" in stage.inherited and stage.name != self._last:  # the top level's is for the pipeline's result
             recipe = recipe.model_copy(update={"hub": Hub()})
-        method = METHODS[recipe.method.name]
-        takes = {"reward": method.online, "decoder": method.default_decoder}  # the top level holds them for others
+        method = METHODS[recipe.method.name].parse(recipe.method.options, "method")
+        takes = {"reward": method.online, "decoder": method.writes}  # the top level holds them for others
         return Job(recipe.model_copy(update={key: None for key in takes if key in stage.inherited and not takes[key]}))
 
     def _inspect(self) -> None:

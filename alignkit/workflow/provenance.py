@@ -7,13 +7,15 @@ from typing import Any
 
 from alignkit.config.schema import Reward
 from alignkit.core.errors import UserError
-from alignkit.models.locate import ModelFiles, locate
+from alignkit.models.locate import DISCRIMINATOR, ModelFiles, locate
 from alignkit.rewards.functions import names_function
 
 
 def starting_model(files: ModelFiles) -> dict[str, Any] | None:
     """Its `name` and `revision`, as far as they are known."""
     if recipe := files.recipe:
+        if recipe["model"].get("from_config") is not None:
+            return None
         name = Path(recipe["model"]["name"])
         # The stages of a pipeline move together.
         is_stage = name.is_absolute() and name.parent == Path(recipe["output_dir"]).absolute().parent
@@ -32,6 +34,8 @@ def training_rewards(files: ModelFiles) -> list[Any]:
         while (recipe := files.recipe) and str(files) not in seen:
             seen.add(str(files))
             sources += [reward["source"] for reward in recipe.get("reward") or ()]
+            rivals = [Path(str(files)).with_name(DISCRIMINATOR), recipe["method"].get(DISCRIMINATOR)]
+            sources += [str(rival) for rival in rivals if rival and Path(rival).exists()]
             start = starting_model(files)
             if start and Path(start["name"]).is_dir():
                 files = locate(start["name"], trust_remote_code=files.trust_remote_code)

@@ -14,7 +14,7 @@ from alignkit.core.hashing import file_fingerprint, fingerprint
 from alignkit.data.tokenised import tokenizer_fingerprint
 from alignkit.decoding import DECODERS
 from alignkit.methods import METHODS
-from alignkit.models.locate import RUN_FORMAT, RUN_RECORD
+from alignkit.models.locate import DISCRIMINATOR, RUN_FORMAT, RUN_RECORD
 from alignkit.workflow.job import Job
 
 #: NFS may show a new file on another node this much later.
@@ -42,6 +42,8 @@ CONTENT_KEYS = {
     "data.train": "data",
     "reward": "reward",
     "method.value_model": "critic",
+    "method.discriminator": "discriminator",
+    "method.generator": "generator",
 }
 
 
@@ -55,10 +57,12 @@ class RunFolder:
 
     @cached_property
     def fingerprints(self) -> dict[str, str]:
-        online = self._job.online
+        job, online = self._job, self._job.online
         return {
             "reward": fingerprint(online and online.rewards.fingerprint),
             "critic": fingerprint(online and online.critic_start and online.critic_start.fingerprint),
+            "discriminator": fingerprint(job.adversary and job.adversary.files.fingerprint),
+            "generator": fingerprint(job.method.other_writer and job.writer.fingerprint),
             "model": self._job.files.fingerprint,
             "tokenizer": tokenizer_fingerprint(self._job.tokenizer),
             "data": fingerprint([source.fingerprint for source in self._job.sources["train"]]),
@@ -81,7 +85,14 @@ class RunFolder:
     def begin(self) -> None:
         recipe = self._job.recipe.model_dump(mode="json")
         base = self._job.files.base_record(self.path) if self._job.recipe.model.lora else None
-        record = {"fingerprints": self.fingerprints, "reward_code": self._reward_code, "base": base, "recipe": recipe}
+        record: dict[str, Any] = {
+            "fingerprints": self.fingerprints,
+            "reward_code": self._reward_code,
+            "base": base,
+            "recipe": recipe,
+        }
+        if (adversary := self._job.adversary) and adversary.model.lora:
+            record[DISCRIMINATOR] = {"base": adversary.files.base_record(self.path)}
         commit = None if self._job.files.adapter else self._job.files.commit
         write_json(self._record, {"format_version": RUN_FORMAT, "commit": commit, **record})
         write_text(self.path / "recipe.yaml", yaml.safe_dump(recipe, sort_keys=False, allow_unicode=True))

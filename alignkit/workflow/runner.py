@@ -47,6 +47,8 @@ class Runner:
         beside: "Runner | None" = None,
     ) -> None:
         """It shares the base weights that it has in common with the runner `beside` it."""
+        if options.from_config is not None:
+            raise UserError("model.from_config: it starts a run from random weights, and is for recipes. Remove it.")
         self.files = locate(options.name, options.revision, options.trust_remote_code)
         self._loader: Loader = beside._loader if beside else Loader(options, default_device())
         self._budget = budget
@@ -79,9 +81,11 @@ class Runner:
         windows, done = self.prompts(source), 0
         decoder.check(self.files)
         if reward is not None:
+            decoder.check_reward(reward)
             self.executor  # noqa: B018 (the policy loads first, so that a reward adapter finds its base weights)
             reward.load(self._loader, self._budget)
         context = replace(self.context, reward=reward)
+        decoder = decoder.fitted(self.executor, self.encoder, context)
         for window in windows:
             requests = [replace(request, seed=derive_seed(seed, done + i)) for i, (_, request) in enumerate(window)]
             completions = LocalSampler(self.executor, decoder, context)(requests)

@@ -75,6 +75,8 @@ def estimate_memory(job: Job, model: nn.Module, groups: Sequence[Group], hardwar
     share = math.ceil(min(recipe.train.global_batch_size, len(groups)) * count / ranks) * fmean(sizes)
     tokens = max(min(budget, share), max(sizes))
     chunk = min(CHUNK_LOGITS["cuda" if capacity else "cpu"], tokens * config.vocab_size)
+    if job.adversary and job.adversary.rival.reads == "tokens":  # whole distributions, and a pass through both players
+        token, chunk = 2 * token, 2 * tokens * config.vocab_size
     passing = {"activations": tokens * token, "logits": 4 * LOGIT_COPIES * chunk * (not job.method.trains_classifier)}
     if stage == 3:
         largest = max(parameter.numel() for parameter in model.parameters())
@@ -90,6 +92,11 @@ def estimate_memory(job: Job, model: nn.Module, groups: Sequence[Group], hardwar
         passing = max(passing, writing, key=lambda parts: sum(parts.values()))  # they take turns
 
     parts = {"weights": weights, "gradients and optimizer": training}
+    if adversary := job.adversary:  # whole on every rank
+        rival = adversary.skeleton()
+        own = _frozen_bytes(job, rival, dtype) + 16 * sum(p.numel() for p in rival.parameters() if p.requires_grad)
+        copy = _frozen_bytes(job, model, dtype) + 4 * trained
+        parts["the other players"] = own * (1 + adversary.rival.reward_net) + copy * adversary.rival.rollout
     judges = job.held_out.models if job.held_out else []  # each rank loads them whole
     parts["judges and embedders"] = sum(
         dtype.itemsize * sum(map(torch.numel, _skeleton(f).parameters())) for f in judges

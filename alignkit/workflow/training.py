@@ -11,17 +11,22 @@ from typing import Any
 import torch
 
 from alignkit.core.files import locked
+from alignkit.core.hashing import file_fingerprint
 from alignkit.data.rounds import Rounds
 from alignkit.data.tokenised import Tokenised, tokenise
 from alignkit.engine.checkpoints import Checkpoints
 from alignkit.engine.cluster import Cluster, backend_name, peak_memory_mb
 from alignkit.engine.evaluator import Evaluator
 from alignkit.engine.loop import Loop
+from alignkit.engine.run import Run
 from alignkit.engine.tracking import Tracker
 from alignkit.evaluation.report import REPORT, write_report
 from alignkit.hub.card import Base, model_card, write_card
 from alignkit.hub.export import export, write_generation_config
+from alignkit.hub.finished import as_discriminator
 from alignkit.models.loading import compute_dtype
+from alignkit.models.locate import DISCRIMINATOR
+from alignkit.workflow.adversary import Adversary
 from alignkit.workflow.assembly import assemble
 from alignkit.workflow.job import Job
 from alignkit.workflow.publishing import check_push, push_result
@@ -81,10 +86,12 @@ def _train(job: Job, data: dict[str, Tokenised], folder: RunFolder, cluster: Clu
         loop = Loop(job.method, run, options, rounds["train"], evaluator, checkpoints, tracker, cluster)
         loop.train()
 
+        facts = {"examples": len(data["train"]), "steps": loop.progress.step, "eval": loop.figures}
+        rival = job.adversary and _export_rival(job.adversary, run, plain, facts, folder.path / DISCRIMINATOR, cluster)
+
         def add_files(output: Path) -> None:
             if not job.method.trains_classifier:
                 write_generation_config(output, job.files, job.tokenizer)
-            facts = {"examples": len(data["train"]), "steps": loop.progress.step, "eval": loop.figures}
             base = Base.of(job.files.base, job.files.commit)
             write_card(output, model_card(plain, facts, base, is_adapter=recipe.model.lora is not None))
 
@@ -92,6 +99,7 @@ def _train(job: Job, data: dict[str, Tokenised], folder: RunFolder, cluster: Clu
         backend = backend_name(accelerator)
 
     optional = {
+        DISCRIMINATOR: rival,
         "stop_reason": loop.progress.stop_reason,
         "first_rows": data["train"].tally.examples,
         "eval_examples": held_out and len(held_out),
@@ -120,3 +128,18 @@ def _train(job: Job, data: dict[str, Tokenised], folder: RunFolder, cluster: Clu
         "model_revision": job.files.commit,
     }
     return cluster.on_main(lambda: folder.finish(summary))
+
+
+def _export_rival(
+    adversary: Adversary, run: Run, recipe: dict[str, Any], facts: dict[str, Any], output: Path, cluster: Cluster
+) -> dict[str, Any]:
+    """Returns the summary's entries that are other for it than for the generator."""
+    files = adversary.files
+    own: dict[str, Any] = {"base_model": files.base, "model_revision": files.commit, "eval": {}}
+
+    def add_card(folder: Path) -> None:
+        base, is_adapter = Base.of(files.base, files.commit), adversary.model.lora is not None
+        write_card(folder, model_card(as_discriminator(recipe), facts | own, base, is_adapter))
+
+    export(run.rivals[DISCRIMINATOR].backend, adversary.tokenizer, output, cluster, add_card)
+    return own | {"card_fingerprint": cluster.on_main(lambda: file_fingerprint(output / "README.md"))}

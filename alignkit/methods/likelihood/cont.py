@@ -8,13 +8,12 @@ from alignkit.config.schema import Named
 from alignkit.core.batch import Batch
 from alignkit.core.groups import Answer, Group
 from alignkit.core.terms import Loss, Terms, rows
-from alignkit.data.selection import RowNeeds
+from alignkit.data.selection import ANSWERED, RowNeeds
 from alignkit.engine.method import Method, Updates
 from alignkit.engine.player import Update
 from alignkit.engine.run import Run
 from alignkit.evaluation.overlap import token_bleu
 from alignkit.losses.likelihood import ranked_hinge
-from alignkit.methods.likelihood.sft import ANSWERED
 from alignkit.models.policy import Policy
 from alignkit.models.projection import similarities
 

@@ -1,13 +1,12 @@
 from alignkit.config.source import Shape
 from alignkit.core.batch import Batch
 from alignkit.core.terms import Loss, Terms, tokens
-from alignkit.data.selection import RowNeeds
+from alignkit.data.selection import ANSWERED, RowNeeds
 from alignkit.engine.method import Method, Updates
 from alignkit.engine.player import Update
 from alignkit.engine.run import Run
 from alignkit.models.policy import Policy
 
-ANSWERED: tuple[Shape, ...] = ("unpaired", "prompt_completion", "messages", "preference", "ranking")
 SHAPES: tuple[Shape, ...] = (*ANSWERED, "text")
 
 

@@ -10,6 +10,8 @@ from alignkit.core.batch import Batch
 from alignkit.core.terms import Term, Terms, answers, tokens
 from alignkit.data.selection import RowNeeds
 from alignkit.data.shapes import PROMPT_SHAPES
+from alignkit.decoding.decoder import Decoder
+from alignkit.decoding.sample import require_on_policy
 from alignkit.engine.method import Method
 from alignkit.engine.run import Run
 from alignkit.models.policy import token_logp
@@ -32,6 +34,11 @@ class OnlineMethod(Method):
     @property
     def needs_reference(self) -> bool:
         return True
+
+    def check(self, decoder: Decoder) -> None:
+        require_on_policy(
+            decoder, "the method needs answers drawn from the policy's own distribution, or its ratios and KL are wrong"
+        )
 
     def evaluate(self, batch: Batch, run: Run) -> tuple[Batch, Terms]:
         batch = run.sample(batch)

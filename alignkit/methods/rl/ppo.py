@@ -7,12 +7,11 @@ from torch import Tensor
 from alignkit.config.fields import Location, Share
 from alignkit.core.batch import Batch
 from alignkit.core.terms import Loss, Term, Terms, tokens
-from alignkit.data.selection import RowNeeds
+from alignkit.data.selection import ANSWERED, RowNeeds
 from alignkit.engine.method import Critic, Updates
 from alignkit.engine.player import Update
 from alignkit.engine.run import Run
 from alignkit.losses import policy as losses
-from alignkit.methods.likelihood.sft import ANSWERED
 from alignkit.methods.rl.online import OnlineMethod
 from alignkit.models.critics import state_values
 from alignkit.models.policy import Policy

@@ -1,0 +1,1 @@
+"""Language GANs, and the discriminator on its own."""

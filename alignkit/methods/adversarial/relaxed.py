@@ -1,0 +1,94 @@
+"""One mechanism for the relaxed GANs: the discriminator reads soft tokens, and its gradient reaches the generator.
+
+Answers are sampled first, with the cache. One pass over them then draws the Gumbel noise that would have given those
+tokens, which has the same distribution as drawing it first. Later tokens condition on hard ones.
+"""
+
+from abc import abstractmethod
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from pydantic import PositiveFloat
+from torch import Tensor
+
+from alignkit.core.batch import Batch
+from alignkit.core.hashing import derive_seed
+from alignkit.core.terms import Terms
+from alignkit.engine.arena import Arena, generated
+from alignkit.engine.player import Update
+from alignkit.engine.run import Run
+from alignkit.losses.adversarial import gumbels_given, straight_through
+from alignkit.methods.adversarial.gan import GAN
+from alignkit.methods.adversarial.weighted import sampler
+from alignkit.models.classifier import Classifier
+from alignkit.models.network import Network
+from alignkit.models.policy import Policy
+
+
+@dataclass(frozen=True)
+class Relaxation:
+    """Of a micro-batch of generated answers."""
+
+    #: As the discriminator reads it.
+    batch: Batch
+    #: The distributions that its tokens were drawn from. [tokens, vocabulary]
+    logp: Tensor
+    temperature: float
+
+    def given_tokens(self, purpose: str) -> Tensor:
+        """log p plus Gumbel noise under which the tokens win, as a function of log p. [tokens, vocabulary]"""
+        device, width = self.logp.device, self.logp.shape[1]
+        uniform = [
+            torch.rand(
+                length, width, device=device, generator=torch.Generator(device).manual_seed(derive_seed(seed, purpose))
+            )
+            for seed, length in zip(self.batch["seed"].tolist(), self.batch.lengths.tolist(), strict=True)
+        ]
+        return gumbels_given(self.logp, self.batch.targets, torch.cat(uniform))
+
+    def perturbed(self) -> Tensor:
+        """The same with the noise held fixed."""
+        with torch.no_grad():
+            value = self.given_tokens("noise")
+        return straight_through(value, self.logp)
+
+    def soft(self, reader: Network, perturbed: Tensor) -> Tensor:
+        """The Gumbel-softmax sample, in the reader's embeddings. [tokens, hidden]"""
+        return reader.embed_soft((perturbed / self.temperature).softmax(1))
+
+    def embeddings(self, reader: Network) -> Tensor:
+        """Straight-through: the hard tokens' values, and the soft ones' gradient. [tokens, hidden]"""
+        return straight_through(reader.embed(self.batch.targets), self.soft(reader, self.perturbed()))
+
+
+class RelaxedGAN(GAN):
+    reads = "tokens"
+
+    initial_temperature: PositiveFloat = 5.0
+    """Of the Gumbel-softmax, in the first round."""
+    final_temperature: PositiveFloat = 1.0
+    """The same in the last round; between them it changes geometrically."""
+
+    @abstractmethod
+    def generator_terms(self, discriminator: Classifier, relaxation: Relaxation, run: Run) -> Terms:
+        """It runs inside the generator's forward pass. The other players' weights are frozen there."""
+
+    def prepared(self, duels: Batch, run: Run, arena: Arena) -> Batch:
+        """The generated answers, with the fields that `generator_terms` needs."""
+        return generated(duels)
+
+    def logits(self, arena: Arena, model: Policy, batch: Batch, temperature: float) -> Tensor:
+        """[tokens, vocabulary]"""
+        return model.logits(batch, temperature)
+
+    def generator_update(self, duels: Batch, run: Run, arena: Arena) -> Update:
+        temperature = self.initial_temperature ** (1 - run.round.progress) * self.final_temperature**run.round.progress
+        run.log({"gumbel_temperature": temperature})
+        return Update(run.policy, self.prepared(duels, run, arena), partial(self._objective, run, arena, temperature))
+
+    def _objective(self, run: Run, arena: Arena, temperature: float, model: Policy, batch: Batch) -> Terms:
+        logp = self.logits(arena, model, batch, sampler(arena).temperature).log_softmax(1)
+        relaxation = Relaxation(arena.as_tokens(batch), logp, temperature)
+        terms: Terms = arena.discriminator.network(self.generator_terms, relaxation, run)
+        return terms

@@ -1,0 +1,40 @@
+import torch
+
+from alignkit.config.fields import Decay, Share
+from alignkit.core.batch import Batch
+from alignkit.core.terms import Term, tokens
+from alignkit.engine.arena import Arena, generated
+from alignkit.engine.player import Update
+from alignkit.engine.run import Run
+from alignkit.losses.policy import generalized_advantages
+from alignkit.methods.adversarial.gan import GAN
+from alignkit.methods.adversarial.verdicts import prefix_logits
+from alignkit.methods.adversarial.weighted import reinforce, sampler
+
+
+class ScratchGAN(GAN):
+    """ScratchGAN (de Masson d'Autume et al., 2019): a reward for every prefix, and so no rollouts and no warm-up."""
+
+    paper = "1905.09922"
+    reads = "tokens"
+
+    gamma: Share = 0.23
+    """The discount for each token."""
+    baseline_decay: Decay = 0.08
+    """The share of itself that the running mean of returns keeps each round."""
+
+    @property
+    def scores_prefixes(self) -> bool:
+        return True
+
+    def generator_update(self, duels: Batch, run: Run, arena: Arena) -> Update:
+        written = generated(duels)
+        read = arena.discriminator.measure(
+            arena.as_tokens(written), lambda *pair: {"": Term(prefix_logits(*pair), tokens)}
+        )
+        rewards = 2 * read[""].values.sigmoid() - 1  # [tokens]
+        returns = generalized_advantages(rewards, torch.zeros_like(rewards), written.lengths, self.gamma, lam=1)
+        baseline = run.state.get("baseline", 0.0)
+        run.state["baseline"] = self.baseline_decay * baseline + (1 - self.baseline_decay) * float(returns.mean())
+        run.log({"reward": rewards.mean()})
+        return reinforce(run.policy, written, returns - baseline, sampler(arena).temperature)

@@ -1,0 +1,44 @@
+from alignkit.config.schema import Named
+from alignkit.core.batch import Batch
+from alignkit.core.errors import UserError
+from alignkit.core.terms import Loss, Terms, tokens
+from alignkit.decoding.decoder import Decoder
+from alignkit.engine.arena import Arena, generated
+from alignkit.engine.player import Update
+from alignkit.engine.run import Run
+from alignkit.methods.adversarial.gan import GAN
+from alignkit.models.policy import Policy
+
+
+class CooperativeGAN(GAN):
+    """Its decoder may consult the discriminator."""
+
+    prefixes: bool = True
+    """Train the discriminator on every prefix, as all guided decoders but `das_global` and `best_of_n` need."""
+
+    @property
+    def scores_prefixes(self) -> bool:
+        return self.prefixes
+
+    def check(self, decoder: Decoder) -> None:
+        if decoder.asks_prefixes and not self.prefixes:
+            raise UserError(
+                "method.prefixes: the decoder scores unfinished answers, which the discriminator would never see. "
+                "Set it to true, or use another decoder."
+            )
+        if decoder.inputs:
+            raise UserError("decoder.fit_on: the discriminator changes in every round. Set decoder.weights instead.")
+
+
+class SelfGAN(CooperativeGAN):
+    """SelfGAN (Scialom et al., 2021): the generator imitates what it finds with the discriminator's help."""
+
+    paper = "2106.06363"
+    default_decoder = Named.parse({"name": "coop_mcts", "max_new_tokens": 64})
+    decoders = ("coop_mcts", "das_local", "das_global", "cooperative_beam", "best_of_n")
+
+    def generator_update(self, duels: Batch, run: Run, arena: Arena) -> Update:
+        return Update(run.policy, generated(duels), self.objective)
+
+    def objective(self, model: Policy, batch: Batch) -> Terms:
+        return {"generator_loss": Loss(-model.score(batch).token_logp, tokens)}

@@ -1,0 +1,8 @@
+# GCN with nucleus proposals. For the tree search's, set decoder.name=coop_mcts in its stage.
+extends: discriminator.yaml
+stages:
+  gcn:
+    method: {name: gcn, discriminator: "stage:discriminator"}
+    model: {name: "stage:sft"}
+    decoder: {max_new_tokens: 24}
+    train: {global_batch_size: 8, max_steps: 12}

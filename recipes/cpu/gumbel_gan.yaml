@@ -1,0 +1,8 @@
+# A Gumbel-softmax GAN.
+extends: discriminator.yaml
+stages:
+  gumbel_gan:
+    method: {name: gumbel_gan, discriminator: "stage:discriminator"}
+    model: {name: "stage:sft"}
+    decoder: {max_new_tokens: 24}
+    train: {global_batch_size: 8, max_steps: 12}

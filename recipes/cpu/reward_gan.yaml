@@ -1,0 +1,9 @@
+# A whole answer in one pass, after MolGAN. Generate from it with decoder.name=chunked decoder.chunk_size=null.
+extends: discriminator.yaml
+stages:
+  reward_gan:
+    method: {name: reward_gan, discriminator: "stage:discriminator"}
+    model: {name: "stage:sft"}
+    reward: {source: distilbert/distilbert-base-uncased-finetuned-sst-2-english, label: POSITIVE, probability: true}
+    decoder: {max_new_tokens: 24}
+    train: {global_batch_size: 8, max_steps: 12}
