@@ -87,7 +87,8 @@ def test_two_processes_give_the_one_process_result(backend, recipe, online, tmp_
     runs.assert_same_run("two/to_one", "one/dpo")
     assert Path("tokenised_by.txt").read_text().split() == ["0"] * len(list(Path("cold/data").glob("*/")))
     whole = {line.split()[0] for line in Path("loaded.txt").read_text().splitlines() if line.endswith("whole")}
-    assert backend != "zero3" or whole == {"two/new_tokens"}  # on a CPU, PEFT cannot read a sharded embedding's rows
+    # On a CPU, PEFT cannot read a sharded embedding's rows. A discriminator is never sharded.
+    assert backend != "zero3" or whole == {f"two/{name}" for name in cases if name in ("new_tokens", *runs.GANS)}
 
 
 @pytest.mark.parametrize("backend", ["ddp", "zero1", "zero3_offload"])
