@@ -1,4 +1,4 @@
-"""Run one side of a benchmark in a fresh process, with cold caches."""
+"""How benchmarks run their parts: in fresh processes with cold caches, side by side, or for a given time."""
 
 import json
 import os
@@ -6,7 +6,9 @@ import platform
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -36,6 +38,26 @@ def serve(main: Callable[[], None], *sides: Callable[..., Result]) -> None:
     from alignkit.engine.cluster import default_device, peak_memory_mb
 
     Path(folder, "result.json").write_text(json.dumps(result | {"peak_mb": peak_memory_mb(default_device())}))
+
+
+def on_single_threads(function: Callable[..., Any], calls: Iterable[tuple[Any, ...]], processes: int) -> list[Any]:
+    """Small models gain more from a process a core than from threads."""
+    import torch
+
+    with ProcessPoolExecutor(processes, get_context("spawn"), torch.set_num_threads, (1,)) as pool:
+        return list(pool.map(function, *zip(*calls, strict=True)))
+
+
+def train_for(minutes: float, recipe: Mapping[str, Any], folder: Path) -> Result:
+    """A few rounds find how many fit. A run that has begun keeps its number."""
+    import alignkit
+
+    if (folder / "recipe.yaml").exists():
+        return alignkit.train(folder)
+    with tempfile.TemporaryDirectory() as scratch:
+        trial = alignkit.train(recipe, {"train.max_steps": 6, "output_dir": scratch})
+    steps = max(round(60 * minutes * trial["steps"] / trial["train_seconds"]), 1)
+    return alignkit.train(recipe, {"train.max_steps": steps, "output_dir": folder})
 
 
 def report(runs: Mapping[str, list[Result]], peers: list[str]) -> None:

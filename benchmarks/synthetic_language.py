@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 import transformers
+from measure import on_single_threads
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 import alignkit
@@ -71,11 +72,11 @@ def is_usual(prompts: list[str], completions: list[str]) -> list[float]:
 
 
 def save_random_model(folder: Path, seed: int) -> str:
-    words = Tokenizer(models.WordLevel({word: i for i, word in enumerate([*LETTERS, "</s>"])}, unk_token="a"))
+    words = Tokenizer(models.WordLevel({word: i for i, word in enumerate([*LETTERS, *"xyz", "</s>"])}, unk_token="a"))
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="</s>").save_pretrained(folder)
     sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 4}
-    config = transformers.LlamaConfig(vocab_size=5, bos_token_id=None, eos_token_id=4, initializer_range=0.1, **sizes)
+    config = transformers.LlamaConfig(vocab_size=8, bos_token_id=None, eos_token_id=7, initializer_range=0.1, **sizes)
     torch.manual_seed(seed)
     transformers.LlamaForCausalLM(config).save_pretrained(folder)
     return str(folder)
@@ -92,11 +93,11 @@ def trial(folder: Path, seed: int, trainers: list[str], overrides: list[str]) ->
     for name in trainers:
         options, decoder = TRAINERS[name]
         recipe = common | {
-            "method": {"name": name, "discriminator_learning_rate": 1e-2, "discriminator_warmup_steps": 10} | options,
+            "method": {"name": name, "discriminator_learning_rate": 3e-3, "discriminator_warmup_steps": 10} | options,
             "model": {"name": weak, "lora": None},
             "decoder": decoder | SHORT,
             "reward": is_usual if name == "reward_gan" else None,
-            "train": train | {"max_steps": 120, "learning_rate": 1e-3},
+            "train": train | {"max_steps": 150, "learning_rate": 3e-4, "adam_beta1": 0.5},
             "output_dir": folder / name,
         }
         before = distance_of(weak, decoder) if "name" in decoder else plain
@@ -111,9 +112,9 @@ def main() -> None:
     parser.add_argument("--trainers", nargs="+", default=list(TRAINERS), choices=TRAINERS)
     parser.add_argument("overrides", nargs="*", help="key=value, for every trainer")
     options = parser.parse_args()
-    torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as folder:
-        trials = [trial(Path(folder, str(seed)), seed, options.trainers, options.overrides) for seed in options.seeds]
+        work = [(Path(folder, str(seed)), seed, options.trainers, options.overrides) for seed in options.seeds]
+        trials = on_single_threads(trial, work, len(work))
     print(f"| | {' | '.join(f'Seed {seed}' for seed in options.seeds)} |\n|{'---|' * (len(trials) + 1)}")
     for name in options.trainers:
         print(f"| `{name}` | {' | '.join('{:.2f} to {:.2f}'.format(*results[name]) for results in trials)} |")
