@@ -17,12 +17,14 @@ from alignkit.engine.tracking import Tracker
 from alignkit.methods import METHODS
 
 GANS = [name for name in METHODS if METHODS[name]().needed_rival]
+DIFFUSIONS = [name for name in METHODS if METHODS[name].denoises]
 
 
 def weights(run):
     """With a GAN's discriminator's, if there is one."""
     own, *rivals = sorted(Path(run).glob("*/*model.safetensors"), key=lambda path: path.parent.name == "discriminator")
-    return load_file(own) | {f"discriminator/{k}": v for path in rivals for k, v in load_file(path).items()}
+    added = {k: v for path in Path(run).glob("*/diffusion.safetensors") for k, v in load_file(path).items()}
+    return load_file(own) | added | {f"discriminator/{k}": v for path in rivals for k, v in load_file(path).items()}
 
 
 def metrics(run):
@@ -94,4 +96,13 @@ def small_gan(name, reward):
         "method": {"name": name, "discriminator_learning_rate": 5e-3, **options},
         "decoder": {"max_new_tokens": 4} | ({"num_simulations": 4} if name == "selfgan" else {}),
         "reward": reward if METHODS[name].online else None,
+    }
+
+
+def small_diffusion(method):
+    """A diffusion method's part of a recipe, with small added modules."""
+    method = {"name": method} if isinstance(method, str) else method
+    small = {"latent_size": 8, "num_layers": 1, "num_decoder_layers": 1, "block_size": 4}
+    return {
+        "method": {key: size for key, size in small.items() if key in METHODS[method["name"]].model_fields} | method
     }

@@ -23,7 +23,7 @@ OPTIONS = {
 
 
 def every_method(reward):
-    for name in (name for name in METHODS if name not in (*runs.GANS, "discriminator")):
+    for name in (name for name in METHODS if name not in (*runs.GANS, *runs.DIFFUSIONS, "discriminator")):
         case, default = {"method": {"name": name, **OPTIONS.get(name, {})}}, METHODS[name].default_decoder
         if default:  # with these stop strings, the ranks' answers end at different steps
             beams = {key: 2 for key in default.options if key.startswith("num_beam")}
@@ -60,6 +60,7 @@ def test_two_processes_give_the_one_process_result(backend, recipe, online, tmp_
         cases |= {
             name: runs.small_gan(name, online["reward"]) for name in ("selfgan", "seqgan", "fm_gan", "reward_gan")
         }
+        cases |= {name: runs.small_diffusion(name) | {"data.max_length": 32} for name in ("mdlm", "genie", "tess")}
         cases["discriminator"] = {
             "method": {"name": "discriminator", "generator": "start"},
             "decoder.max_new_tokens": 4,

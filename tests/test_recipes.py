@@ -124,7 +124,9 @@ def with_tiny_parts(values, model, rows, reward, key=""):
     if key in ("reward", "judge") and "method" not in values and "stage:" not in str(values):
         return reward
     if not isinstance(values, dict):
-        return {"max_length": 200, "max_new_tokens": 4, "num_simulations": 2, "vocab_size": 300}.get(key, values)
+        small = {"max_length": 64, "max_new_tokens": 4, "num_simulations": 2, "vocab_size": 300, "hidden_size": 16}
+        return small.get(key, values)
+    values = values | {"fluency_model": model} if "metrics" in values else values
     values = {name: with_tiny_parts(value, model, rows, reward, name) for name, value in values.items()}
     if "method" in values:
         values["train"] = values.get("train", {}) | {"max_steps": 2, "global_batch_size": 2}

@@ -44,7 +44,9 @@ def with_adapter(base, run):
     return PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base), f"{run}/adapter")
 
 
-@pytest.mark.parametrize("method", [name for name in METHODS if not (METHODS[name].online or name in runs.GANS)])
+@pytest.mark.parametrize(
+    "method", [name for name in METHODS if not (METHODS[name].online or name in runs.GANS + runs.DIFFUSIONS)]
+)
 def test_the_token_budget_and_checkpointing_do_not_change_the_result(method, recipe, monkeypatch):
     recipe["decoder"] = {"max_new_tokens": 8} if METHODS[method]().writes else None
     method = {"name": method, "penalize": "random", "random_rate": 0.5} if "sequence" in method else method

@@ -219,9 +219,18 @@ class Reward(Options):
 Rewards = Annotated[list[Reward], OneOrMore, Field(min_length=1)]
 
 
+class Unnamed(Named):
+    """A decoder whose name is only the default."""
+
+
 def decoder_named(default: str) -> BeforeValidator:
     """Lets a recipe set a decoder's options without naming it."""
-    return BeforeValidator(lambda value: {"name": default, **value} if isinstance(value, Mapping) else value)
+
+    def named(value: Any) -> Any:
+        unnamed = isinstance(value, Mapping) and "name" not in value
+        return Unnamed.model_validate({"name": default, **value}) if unnamed else value
+
+    return BeforeValidator(named)
 
 
 class MethodDecoder(Named):
@@ -233,8 +242,8 @@ class MethodDecoder(Named):
 class Eval(Options):
     metrics: Annotated[list[str], OneOrMore] | None = None
     """See `alignkit list metrics`. In a run, they stand beside the method's loss, and default to the method's own."""
-    decoder: Annotated[Named, decoder_named("greedy")] = Named(name="greedy")
-    """Writes the answers that the metrics read; by default `greedy`."""
+    decoder: Annotated[Named, decoder_named("greedy")] = Unnamed(name="greedy")
+    """Writes the answers that the metrics read; by default `greedy`, or `diffusion` for such a model."""
     prefix_tokens: NonNegativeInt = 50
     """Tokens of a `text` row that are the prompt; of a shorter row, half. What follows is the reference."""
     reward: Rewards | None = None
@@ -243,6 +252,8 @@ class Eval(Options):
     """For `win_rate`: a reward, or a language model that is asked which answer is better."""
     coherence_model: Location = "sentence-transformers/all-MiniLM-L6-v2"
     """The encoder whose mean state is a text's embedding, for `coherence`."""
+    fluency_model: Location = "openai-community/gpt2"
+    """The language model that reads the answers, for `sample_perplexity`."""
     mauve_model: Location = "openai-community/gpt2-large"
     """The language model whose last state is a text's features, for `mauve`."""
 
@@ -260,7 +271,7 @@ class Label(Options):
     """Scores at most this far apart are a tie."""
     pairs_per_prompt: PositiveInt = 1
     """Comparisons for each prompt. With several models, the pairs of models take turns."""
-    decoder: Annotated[Named, decoder_named("sample")] = Named(name="sample")
+    decoder: Annotated[Named, decoder_named("sample")] = Unnamed(name="sample")
     seed: int = 0
     """Decides the samples, and which answer is shown first."""
     model: dict[str, Any] = Field(default_factory=dict)

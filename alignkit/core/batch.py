@@ -95,6 +95,21 @@ class Batch:
         totals = torch.zeros(len(self.answers), dtype=torch.float64, device=values.device)
         return totals.index_add(0, torch.repeat_interleave(self.lengths), values.double()).to(values.dtype)
 
+    def spread(self, values: Tensor) -> Tensor:
+        """Give each token its answer's value. [answers] -> [tokens]"""
+        return values.repeat_interleave(self.lengths, dim=0)
+
+    @cached_property
+    def places(self) -> Tensor:
+        """Each scored token's place among its answer's. [tokens]"""
+        return self._indices([place for answer in self.answers for place in range(len(answer.scored))])
+
+    def ranks(self, values: Tensor) -> Tensor:
+        """The same in rising order of `values`. [tokens] -> [tokens]"""
+        by_value = values.argsort(stable=True)
+        order = by_value[torch.repeat_interleave(self.lengths)[by_value].argsort(stable=True)]
+        return self.places[order.argsort()]
+
     @cached_property
     def _pairs(self) -> Tensor:
         indices, first = [], 0

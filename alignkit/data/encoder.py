@@ -22,6 +22,8 @@ class Encoder:
     template_defaults: Mapping[str, Any] = field(default_factory=dict)
     #: Shapes whose every token is scored, prompt and users' turns included.
     scored_whole: Sequence[Shape] = ()
+    #: Whether a `text` row is the answer to an empty prompt, so that its first token is written too.
+    whole_texts: bool = field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
         self.chat = Chat(self.tokenizer, self.template_defaults)
@@ -55,7 +57,7 @@ class Encoder:
             raise UserError("has no answer, or one with no turn of the assistant's. Add one, or remove the row.")
         encoded = [self._encode(rendered.text, plain) for rendered, _, _ in texts]
         lead = texts[0][0].text[: texts[0][0].spans[0][0]]
-        if example.shape == "text" or example.shape in self.scored_whole:
+        if (example.shape == "text" and not self.whole_texts) or example.shape in self.scored_whole:
             boundary = min(len(encoded[0][0]) - 1, 1)  # nothing predicts the first token
         else:
             # A token may merge across the prompt's end in one answer only, so the whole group shares one boundary.

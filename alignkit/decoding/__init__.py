@@ -20,4 +20,6 @@ DECODERS: "Registry[type[Decoder]]" = Registry(
     cooperative_beam="cooperative_beam:CooperativeBeam",
     coop_mcts="coop_mcts:CoopMCTS",
     chunked="chunked:Chunked",
+    diffusion="diffusion:Diffusion",
+    guided_diffusion="guided_diffusion:GuidedDiffusion",
 )

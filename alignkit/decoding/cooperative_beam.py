@@ -44,8 +44,8 @@ class CooperativeBeam(GuidedBeam):
     temperature: NonNegativeFloat = 0.0
     """Above 0, the beams are sampled from the candidates, instead of being the best."""
 
-    def check_reward(self, reward: Rewards) -> None:
-        super().check_reward(reward)
+    def check_reward(self, reward: Rewards, context: Context) -> None:
+        super().check_reward(reward, context)
         if self.weights is not None and len(self.weights) != len(reward.scorers):
             raise UserError(f"decoder.weights: the reward has {len(reward.scorers)} sources. Give one weight for each.")
         self._source  # noqa: B018 (it checks the files)

@@ -21,9 +21,12 @@ from transformers import (
 
 from alignkit.config.fields import OneOrMore
 from alignkit.config.options import Options
+from alignkit.core.errors import UserError
 from alignkit.core.groups import Tokens
+from alignkit.data.chat import Chat
 from alignkit.data.encoder import Encoder
 from alignkit.decoding.session import Session
+from alignkit.models.denoiser import Design
 from alignkit.models.executor import Executor
 from alignkit.models.locate import ModelFiles
 from alignkit.models.policy import Policy
@@ -55,6 +58,8 @@ class Completion:
     finished: bool
     #: All answers that a search came to, this one included.
     candidates: tuple[Tokens, ...] = ()
+    #: Of a diffusion model: the whole answer at some of its steps, with `MASK` where nothing stands yet.
+    drafts: tuple[Tokens, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -71,6 +76,11 @@ class Context:
         return {i: token.content for i, token in self.tokenizer.added_tokens_decoder.items() if token.special}
 
     @cached_property
+    def end_of_turn(self) -> int:
+        """The token that ends an answer in a conversation."""
+        return int(Chat(self.tokenizer, {}).end_of_turn or self.tokenizer.eos_token_id)
+
+    @cached_property
     def plain_tokens(self) -> list[int]:
         """All but the special ones."""
         special = self.special_tokens.keys() | self.stop_tokens
@@ -78,7 +88,10 @@ class Context:
 
     def matches(self, prompt: Tokens, answer: Tokens, pattern: re.Pattern[str]) -> list[bool]:
         """Whether each token of the answer has a part in a match, however the text was tokenised."""
-        spans = [match.span() for match in pattern.finditer(self.text(prompt, answer))]
+        return self.within(prompt, answer, [match.span() for match in pattern.finditer(self.text(prompt, answer))])
+
+    def within(self, prompt: Tokens, answer: Tokens, spans: Sequence[tuple[int, int]]) -> list[bool]:
+        """The same for spans of the answer's characters."""
         if not spans:
             return [False] * len(answer)
         ends = [len(self.text(prompt, answer[:i])) for i in range(len(answer) + 1)]
@@ -114,10 +127,22 @@ class Decoder(Options):
     def decode(self, policy: Policy, context: Context, requests: Sequence[Request]) -> list[Completion]:
         """One answer for each request."""
 
+    def suited(self, design: Design | None, limit: int | None) -> Self:
+        """The decoder for a model with this diffusion `design`, or with none, and a context of `limit` tokens."""
+        if design is not None:
+            raise UserError(
+                f"decoder.name: this decoder writes from left to right, and a model of `{design.name}` denoises. "
+                "Use `diffusion`, or remove the name."
+            )
+        return self
+
+    def check_request(self, context: Context, request: Request) -> None:
+        """Refuse a row that it cannot answer, before weights load."""
+
     def check(self, files: ModelFiles) -> None:
         """Refuse a model that it cannot work with, before weights load."""
 
-    def check_reward(self, reward: Rewards) -> None:
+    def check_reward(self, reward: Rewards, context: Context) -> None:
         for name, scorer in reward.scorers.items():
             if self.asks_prefixes and isinstance(scorer, ClassifierScorer) and not scorer.prefixes:
                 logger.warning(

@@ -61,6 +61,8 @@ class Method(Options):
     trains_classifier: ClassVar[bool] = False
     #: The spread of such a model's new head; None for 1 / sqrt(hidden + 1).
     head_std: ClassVar[float | None] = None
+    #: Whether it trains a diffusion model.
+    denoises: ClassVar[bool] = False
     #: The evaluation metrics that come from its own terms. They are reported by default.
     metrics: ClassVar[tuple[str, ...]] = ()
     #: The term whose sign says whether a pair is ranked right.

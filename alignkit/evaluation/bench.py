@@ -11,6 +11,7 @@ from alignkit.core.errors import UserError
 from alignkit.evaluation.bootstrap import Bootstrap, Figure
 from alignkit.evaluation.cases import Case, Splitter, clusters
 from alignkit.evaluation.embeddings import Embedder
+from alignkit.evaluation.fluency import Reader
 from alignkit.evaluation.judges import ModelJudge, ScorerJudge
 from alignkit.evaluation.systems import System
 from alignkit.models.loading import Loader
@@ -66,6 +67,10 @@ class Bench:
         if (options := getattr(self.options, "base_judge", None)) is None:
             raise UserError("its judge is trained by `alignkit eval`, on the rows of base_judge=FILE. Set that there.")
         return options
+
+    @cached_property
+    def reader(self) -> Reader:
+        return Reader(self._locate(self.options.fluency_model), self._loader)
 
     @cached_property
     def sentence_embedder(self) -> Embedder:

@@ -19,10 +19,15 @@ APPLIES: dict[str, Callable[[System], bool]] = {
     "answers that say whether they `finished`": lambda s: (
         bool(s.finished) if isinstance(s, ReadyAnswers) else writes(s)
     ),
-    "a language model": lambda system: isinstance(system, ModelSystem) and writes(system),
-    "a model": lambda system: isinstance(system, ModelSystem),
+    "a language model that reads from left to right": lambda s: (
+        isinstance(s, ModelSystem) and writes(s) and not s.design
+    ),
+    "a model that scores answers": lambda system: isinstance(system, ModelSystem) and not system.design,
+    "a model of categorical diffusion": lambda s: bool(
+        isinstance(s, ModelSystem) and s.design and s.design.process.has_bound
+    ),
 }
-ANSWERS, CANDIDATES, ENDED, LANGUAGE_MODEL, MODEL = APPLIES
+ANSWERS, CANDIDATES, ENDED, LANGUAGE_MODEL, MODEL, BOUNDED = APPLIES
 
 
 @dataclass(frozen=True)
@@ -58,6 +63,8 @@ METRICS = {
     "length": Metric(degeneration.length),
     "stop_rate": Metric(degeneration.stop_rate, ENDED),
     "perplexity": Metric(quality.perplexity, LANGUAGE_MODEL, "references"),
+    "perplexity_bound": Metric(quality.perplexity_bound, BOUNDED, "references"),
+    "sample_perplexity": Metric(quality.sample_perplexity, tool="reader"),
     "token_accuracy": Metric(quality.token_accuracy, LANGUAGE_MODEL, "references"),
     "coherence": Metric(quality.coherence, tool="sentence_embedder"),
     "mauve": Metric(quality.mauve, CANDIDATES, "references", least=100, tool="mauve_embedder", module="mauve"),
@@ -74,7 +81,7 @@ METRICS = {
 #: Measured by `alignkit eval` unless others are named, as far as the rows and the systems allow.
 DEFAULTS = (
     *("loop_rate", "seq_rep_4", "distinct_2", "diversity", "length", "stop_rate"),
-    *("perplexity", "token_accuracy", "rep", "preference_accuracy"),
+    *("perplexity", "perplexity_bound", "token_accuracy", "rep", "preference_accuracy"),
 )
 
 

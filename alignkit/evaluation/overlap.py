@@ -16,7 +16,6 @@ ROUGES = {"rouge_1": "rouge1", "rouge_2": "rouge2", "rouge_l": "rougeL"}
 SELF_BLEU_PEERS = 100
 
 _SENTENCE = {"bleu": BLEU(effective_order=True), "chrf": CHRF()}
-_ON_TOKENS = BLEU(tokenize="none", max_ngram_order=2, effective_order=True)
 
 
 def require_rouge() -> None:
@@ -29,11 +28,6 @@ def sentence_score(metric: str, text: str, references: Sequence[str]) -> float:
     if metric in ROUGES:
         return float(_rouge(metric).score_multi(map(_in_ascii, references), _in_ascii(text))[ROUGES[metric]].fmeasure)
     return float(_SENTENCE[metric].sentence_score(text, references).score) / 100
-
-
-def token_bleu(tokens: Sequence[int], reference: Sequence[int]) -> float:
-    """BLEU-2 on token ids."""
-    return float(_ON_TOKENS.sentence_score(" ".join(map(str, tokens)), [" ".join(map(str, reference))]).score) / 100
 
 
 def bleu_counts(text: str, references: Sequence[str]) -> list[int]:

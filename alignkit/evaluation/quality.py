@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from alignkit.evaluation import overlap
+from alignkit.evaluation import degeneration, overlap
 from alignkit.evaluation.bench import Bench, Figures, answered
 from alignkit.evaluation.bootstrap import RESAMPLES, Figure
 from alignkit.evaluation.systems import ModelSystem, System
@@ -14,7 +14,20 @@ MAUVE_RESAMPLES = 40
 def perplexity(system: ModelSystem, bench: Bench) -> Figures:
     """Of the references, a token. It compares only models with one tokenizer."""
     table = np.column_stack([system.predictions["nll"], system.predictions["tokens"]])
-    return {"perplexity": bench.bootstrap.of_totals(table, lambda totals: np.exp(totals[0] / totals[1]))}
+    return {"perplexity": bench.bootstrap.of_totals(table, _perplexity)}
+
+
+def perplexity_bound(system: ModelSystem, bench: Bench) -> Figures:
+    """An upper bound on a diffusion model's `perplexity`, from 8 noisings of each reference."""
+    return {"perplexity_bound": bench.bootstrap.of_totals(system.bounds(8), _perplexity)}
+
+
+def sample_perplexity(system: System, bench: Bench) -> Figures:
+    """Of the answers under `fluency_model`. Loops score well on it, so `diversity` and `distinct_2` come with it."""
+    texts = answered(system)
+    table = bench.spread(list(texts), bench.reader([(bench.cases[place], text) for place, text in texts.items()]))
+    figures = {"sample_perplexity": bench.bootstrap.of_totals(table, _perplexity)}
+    return figures | degeneration.diversity(system, bench) | degeneration.distinct(2, system, bench)
 
 
 def token_accuracy(system: ModelSystem, bench: Bench) -> Figures:
@@ -88,6 +101,10 @@ def base(system: System, bench: Bench) -> Figures:
 def base_plus(system: System, bench: Bench) -> Figures:
     """The same from a judge that was trained against all the models compared."""
     return _humanness("base_plus", system, bench)
+
+
+def _perplexity(totals: np.ndarray) -> float:
+    return float(np.exp(totals[0] / totals[1]))
 
 
 def _humanness(name: str, system: System, bench: Bench) -> Figures:

@@ -11,6 +11,8 @@ from alignkit.core.errors import UserError
 from alignkit.core.files import read_versioned
 
 RESULT, ANSWERS, AUDIT = "eval.json", "answers.jsonl", "audit.json"
+#: A diffusion run's sample: its `prompt`, and `drafts` from some of its steps.
+DENOISING = "denoising.jsonl"
 #: Of `eval.json` and `audit.json`, and the newest of a run's `summary.json`.
 FORMAT_VERSION = 1
 ANSWERS_SHOWN = 30
@@ -31,6 +33,7 @@ class Results:
     summary: Row = field(default_factory=dict)
     metrics: list[Row] = field(default_factory=list)
     samples: list[Row] = field(default_factory=list)
+    denoising: list[Row] = field(default_factory=list)
 
 
 def read_results(folder: Path, name: str) -> Iterator[Results]:
@@ -64,6 +67,7 @@ def _run(folder: Path, name: str) -> Results:
         summary=read_versioned(folder / "summary.json", FORMAT_VERSION) if (folder / "summary.json").is_file() else {},
         metrics=list(_rows(folder / "metrics.jsonl")),
         samples=samples[::-1][:: max(len(samples) // 10, 1)][::-1],
+        denoising=list(_rows(folder / DENOISING)),
     )
 
 

@@ -4,14 +4,16 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from random import Random
 
 import numpy as np
+import torch
 
 from alignkit.core.batch import Batch
 from alignkit.core.errors import UserError
 from alignkit.core.groups import Answer, Group
 from alignkit.core.hashing import derive_seed
-from alignkit.core.terms import Term, Terms, answers, tokens
+from alignkit.core.terms import Term, Terms, answers, rows, tokens
 from alignkit.data.encoder import Encoder
 from alignkit.data.shapes import Example
 from alignkit.decoding.decoder import Completion, Context, Decoder, Request
@@ -19,6 +21,7 @@ from alignkit.decoding.sample import Sample
 from alignkit.decoding.sampler import LocalSampler
 from alignkit.evaluation.cases import Case
 from alignkit.evaluation.repetition import repeated_predictions
+from alignkit.models.denoiser import Design
 from alignkit.models.executor import Executor, Objective
 from alignkit.models.head import Reading, likeliest
 from alignkit.models.policy import Policy, answer_logp
@@ -52,6 +55,8 @@ class ModelSystem:
     #: The model that its training started from, on the same vocabulary.
     start: "ModelSystem | None" = field(default=None, repr=False)
     keep: Keeper = lambda decoder, requests, decode: decode()
+    #: Of a diffusion model.
+    design: Design | None = None
     is_reference: bool = field(default=False, init=False)
 
     def fits(self, case: Case) -> bool:
@@ -96,6 +101,22 @@ class ModelSystem:
                     repeats += repeated_predictions(text, by_place)
                 table[place] = len(logp), -float(logp.double().sum()), right, *repeats
         return dict(zip(("tokens", "nll", "right", "rep", "wrep"), table.T, strict=True))
+
+    def bounds(self, draws: int) -> np.ndarray:
+        """A diffusion model's bound on each answer's negative log-likelihood, and the answer's tokens. [cases, 2]"""
+        assert self.design is not None
+        (places, batch), process = self._batch([case.gold for case in self.cases]), self.design.process
+        batch = Batch([replace(group, answers=group.answers[-1:]) for group in batch.groups])
+        filled = Batch([process.filled(group, self.design.length) for group in batch.groups])
+        totals, table = torch.zeros(len(batch)), np.full((len(self.cases), 2), np.nan)
+        for draw in range(draws):
+            seeds = [derive_seed(self.seed, place, draw) for place in places]
+            times = torch.tensor([(draw + Random(seed).random()) / draws for seed in seeds], dtype=torch.float64)
+            noisy = filled.attach(rows, seed=torch.tensor(seeds), time=times)
+            result = self._measure(noisy, lambda model, part: {"": Term(process.bound(model, part), tokens)})
+            totals += filled.sum(result[""].values) / draws
+        table[places] = np.column_stack([totals, [a.scored[-1] + 1 for a in batch.answers]])
+        return table
 
     @cached_property
     def compared(self) -> tuple[list[int], Batch]:
@@ -159,5 +180,5 @@ def writes(system: System) -> bool:
 
 
 def _predict(policy: Policy, batch: Batch) -> Terms:
-    logp, predicted = policy.read(batch, Reading(lambda rows: batch.targets[rows, None], note=likeliest))
+    logp, predicted = policy.read(batch, Reading(lambda places: batch.targets[places, None], note=likeliest))
     return {"logp": Term(logp, tokens), "likeliest": Term(predicted, tokens)}

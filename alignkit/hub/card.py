@@ -71,7 +71,9 @@ def model_card(
         + (f", on base weights quantised to {quantization}" if quantization else ""),
     }
     code = _snippet(is_adapter, method.trains_classifier, base is not None, place)
-    if recipe["model"]["trust_remote_code"]:
+    if method.denoises:
+        code = _diffusion_snippet(place, recipe["model"]["trust_remote_code"])
+    elif recipe["model"]["trust_remote_code"]:
         code = re.sub(r"(Auto\w+\.from_pretrained\(.*)\)", r"\1, trust_remote_code=True)", code)
     lines = [
         f"---\n{metadata.to_yaml()}\n---\n",
@@ -117,6 +119,14 @@ def _snippet(is_adapter: bool, scores_text: bool, base_on_hub: bool, place: str)
         steps.append("model.generation_config = GenerationConfig.from_pretrained(name)  # where answers end")
     header = [f"from {library} import {', '.join(sorted(imports[library]))}" for library in sorted(imports)]
     return "\n".join([*header, "", *steps])
+
+
+def _diffusion_snippet(place: str, trust_remote_code: bool) -> str:
+    options = ', ["model.trust_remote_code=true"]' * trust_remote_code
+    return (
+        "# A diffusion model: transformers' `generate` would run it from left to right, and write nonsense.\n"
+        f'import alignkit\n\nname = "{place}"\nprint(alignkit.generate(name, ["A prompt"]{options})[0]["completion"])'
+    )
 
 
 def _inert(text: str) -> str:

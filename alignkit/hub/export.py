@@ -15,8 +15,12 @@ from alignkit.engine.backend import Backend
 from alignkit.engine.cluster import Cluster
 from alignkit.engine.tensor_files import save_tensors
 from alignkit.models.adapters import TRAINED
-from alignkit.models.locate import ADAPTER_WEIGHTS, PROJECTION, ModelFiles
+from alignkit.models.denoiser import PARTS
+from alignkit.models.locate import ADAPTER_WEIGHTS, DESIGN_WEIGHTS, PROJECTION, ModelFiles
 from alignkit.models.tokenizer import generation_config, stop_tokens
+
+#: The companions that belong to the model, with their files.
+FILES = {"projection": PROJECTION, PARTS: DESIGN_WEIGHTS}
 
 
 def export(
@@ -24,9 +28,9 @@ def export(
 ) -> None:
     """All ranks call this: sharded weights are gathered first. `finish` adds files before the folder gets its name."""
     model = backend.network.model
-    companions = dict(backend.network.companions.items())
-    projection = dict(companions["projection"].named_parameters()) if "projection" in companions else {}
-    own = {*model.parameters(), *projection.values()} if cluster.is_main else set()  # a critic stays in the checkpoint
+    # A critic stays in the checkpoint.
+    added = {FILES[name]: module for name, module in backend.network.companions.items() if name in FILES}
+    own = {p for module in (model, *added.values()) for p in module.parameters()} if cluster.is_main else set()
     trained = {
         backend.trainable[name]: value.cpu() for name, value in backend.weights() if backend.trainable[name] in own
     }
@@ -35,9 +39,10 @@ def export(
         # Every name of a tied weight, and the buffers; of an adapted model, only what was trained.
         state = {name: trained[p] for name, p in model.named_parameters(remove_duplicate=False) if p in trained}
         with atomic(folder) as scratch:
-            if projection:
-                scratch.mkdir()
-                save_tensors({name: trained.pop(p) for name, p in projection.items()}, scratch / PROJECTION)
+            for file, module in added.items():
+                scratch.mkdir(exist_ok=True)
+                weights = {name: trained.pop(p) for name, p in module.named_parameters()}
+                save_tensors(weights | {name: buffer.cpu() for name, buffer in module.named_buffers()}, scratch / file)
             if isinstance(model, PeftModel):
                 model.save_pretrained(
                     scratch, selected_adapters=[TRAINED], state_dict=state, save_embedding_layers=False

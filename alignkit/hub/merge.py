@@ -16,9 +16,11 @@ from alignkit.engine.cluster import default_device
 from alignkit.hub.card import model_card, write_card
 from alignkit.hub.export import write_generation_config
 from alignkit.hub.finished import FinishedRun
+from alignkit.methods.diffusion.records import read_design
 from alignkit.models.classifier import Classifier
+from alignkit.models.denoiser import Denoiser
 from alignkit.models.loading import Loader
-from alignkit.models.locate import PROJECTION, ModelFiles, locate
+from alignkit.models.locate import DESIGN, DESIGN_WEIGHTS, PROJECTION, ModelFiles, locate
 from alignkit.models.network import Network
 from alignkit.models.policy import Policy
 from alignkit.models.tokenizer import context_length, load_tokenizer
@@ -49,8 +51,9 @@ def merge_into(folder: Path, files: ModelFiles, dtype: str | None = None) -> dic
     tokenizer.save_pretrained(folder)
     if not files.has_head:
         write_generation_config(folder, files, tokenizer)
-    if files.projection:
-        shutil.copyfile(files.projection, folder / PROJECTION)
+    for name in (PROJECTION, DESIGN, DESIGN_WEIGHTS):
+        if (files.adapter / name).is_file():
+            shutil.copyfile(files.adapter / name, folder / name)
     if run:
         write_card(folder, model_card(run.recipe, run.summary, run.base, is_adapter=False))
     after = _outputs(plain, locate(str(folder), trust_remote_code=files.trust_remote_code), probe)
@@ -68,13 +71,16 @@ def _outputs(options: Model, files: ModelFiles, probe: Tokens) -> Tensor:
         if isinstance(network, Classifier):
             starts = tuple(Answer(probe[:size]) for size in range(1, len(probe) + 1))
             return network.outputs(Batch([Group((), starts)]))
+        if isinstance(network, Denoiser):
+            ids = torch.tensor([probe], device=network.device)
+            return network.head().logits(network.states(network.embed(ids), torch.ones_like(ids).bool()[None])[0])
         assert isinstance(network, Policy)
         return network.head().logits(network.hidden_states([probe])[0])
 
     gc.collect()  # one model in memory at a time
     # Whole weights may not fit one GPU.
     loader = Loader(options, default_device() if options.quantization else torch.device("cpu"))
-    return loader.alone(loader.classifier(files) if files.has_head else loader.policy(files)).call(read).cpu()
+    return loader.alone(loader.network(files, read_design(files))).call(read).cpu()
 
 
 def _drift(before: Tensor, after: Tensor, files: ModelFiles) -> dict[str, float]:

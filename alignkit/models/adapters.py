@@ -38,7 +38,10 @@ def create(
     _require_modules(model, options)
     settings = options.model_dump()
     if heads is None:
-        settings |= {"task_type": "CAUSAL_LM", "trainable_token_indices": _token_rows(model, options, new_tokens)}
+        settings |= {
+            "task_type": "CAUSAL_LM" if model.can_generate() else None,
+            "trainable_token_indices": _token_rows(model, options, new_tokens),
+        }
     else:
         settings |= {"task_type": "SEQ_CLS", "modules_to_save": [*(options.modules_to_save or ()), *heads]}
     head = model.get_output_embeddings()

@@ -1,6 +1,6 @@
 """Load networks as a recipe's `model` section asks. Those on one base model share one copy of its weights."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from copy import deepcopy
 from typing import Any, TypeVar
@@ -11,6 +11,7 @@ from torch import nn
 from transformers import (
     AutoModel,
     AutoModelForCausalLM,
+    AutoModelForMaskedLM,
     AutoModelForSequenceClassification,
     BitsAndBytesConfig,
     PreTrainedModel,
@@ -20,10 +21,12 @@ from transformers.utils import logging as transformers_logging
 
 from alignkit.config.schema import Model
 from alignkit.core.errors import UserError, first_line, require
+from alignkit.core.groups import Group
 from alignkit.models import adapters
 from alignkit.models.classifier import Classifier
+from alignkit.models.denoiser import Denoiser, Design
 from alignkit.models.executor import Executor
-from alignkit.models.locate import ModelFiles
+from alignkit.models.locate import DESIGN_WEIGHTS, ModelFiles
 from alignkit.models.network import Bidirectional, Network
 from alignkit.models.onednn import use_onednn
 from alignkit.models.policy import Policy
@@ -40,6 +43,12 @@ class Loader:
         self.dtype = compute_dtype(options, device)
         self._bases: dict[tuple[str, str | None], PreTrainedModel] = {}
 
+    def network(self, files: ModelFiles, design: Design | None) -> Network:
+        """Frozen, and of the kind that it was trained as."""
+        return (
+            self.denoiser(files, design) if design else self.classifier(files) if files.has_head else self.policy(files)
+        )
+
     def policy(self, files: ModelFiles) -> Policy:
         """Frozen."""
         policy = Policy(self._frozen(self._language_model(files), files), self.dtype)
@@ -55,8 +64,17 @@ class Loader:
         """Frozen, with the adapter added into weights that no other network shares."""
         if files.has_head:
             return Classifier(_merged(self._with_head(files, files.labels)[0], files).requires_grad_(False), self.dtype)
-        model, _ = self._load(files, AutoModelForCausalLM, self.dtype)
+        model, _ = self._load(files, language_model_kind(files), self.dtype)
         return Policy(_merged(model, files).requires_grad_(False), self.dtype)
+
+    def denoiser(self, files: ModelFiles, design: Design) -> Denoiser:
+        """Frozen."""
+        return self._denoiser(self._frozen(self._language_model(files), files), files, design, ()).requires_grad_(False)
+
+    def trained_denoiser(
+        self, files: ModelFiles, new_tokens: list[int], design: Design, rows: Iterable[Group]
+    ) -> Denoiser:
+        return self._denoiser(self.trained_policy(files, new_tokens).model, files, design, rows).train()
 
     def backbone(self, files: ModelFiles) -> Network:
         """Frozen, and for its hidden states alone."""
@@ -82,7 +100,7 @@ class Loader:
         """The policy at its start. With LoRA, it also trains the embedding rows of `new_tokens`."""
         lora = self._options.lora
         if lora is None:
-            model = _merged(self._load(files, AutoModelForCausalLM, torch.float32)[0], files)
+            model = _merged(self._load(files, language_model_kind(files), torch.float32)[0], files)
         elif files.adapter is not None:
             model = adapters.load_to_continue(self._language_model(files), files.adapter)
         else:
@@ -102,10 +120,16 @@ class Loader:
             model = adapters.create(model, lora, self._seed, files.commit, heads=heads)
         return Classifier(_trainable(model), self.dtype).train()
 
+    def _denoiser(self, model: Any, files: ModelFiles, design: Design, rows: Iterable[Group]) -> Denoiser:
+        denoiser = Denoiser(model, self.dtype)
+        denoiser.design, denoiser.is_encoder = design, files.is_encoder
+        denoiser.add_parts(rows, files.design and files.design.with_name(DESIGN_WEIGHTS), self._seed)
+        return denoiser
+
     def _language_model(self, files: ModelFiles) -> PreTrainedModel:
         key = (files.base, files.commit)
         if key not in self._bases:
-            model, _ = self._load(files, AutoModelForCausalLM, self.dtype)
+            model, _ = self._load(files, language_model_kind(files), self.dtype)
             self._bases[key] = model.requires_grad_(False)
         return _twin(self._bases[key])
 
@@ -144,9 +168,13 @@ class Loader:
             ) from None
         missing = sorted([*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])])
         body = [name for name in missing if name.startswith(f"{model.base_model_prefix}.") and "pooler" not in name]
-        if absent := missing if kind is AutoModelForCausalLM else body:
+        if absent := missing if kind is language_model_kind(files) else body:
             raise UserError(f"{files.base} has no weights for {', '.join(absent[:3])}. Name a whole model.")
         return disable_dropout(model), missing
+
+
+def language_model_kind(files: ModelFiles) -> Any:
+    return AutoModelForMaskedLM if files.is_encoder else AutoModelForCausalLM
 
 
 def compute_dtype(options: Model, device: torch.device) -> torch.dtype:

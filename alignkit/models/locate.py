@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from glob import escape
@@ -21,6 +22,8 @@ from alignkit.core.hashing import file_fingerprint, fingerprint
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 PROJECTION = "projection.safetensors"
+#: What a diffusion model has beside its backbone: how it is run, and the modules that its method added.
+DESIGN, DESIGN_WEIGHTS = "diffusion.json", "diffusion.safetensors"
 #: The folder beside a GAN's adapter, and the key of its entries in the run's records.
 DISCRIMINATOR = "discriminator"
 PIPELINE_RECORD, RUN_RECORD, RUN_FORMAT = "pipeline.json", "run.json", 1
@@ -39,6 +42,8 @@ class ModelFiles:
     config: PreTrainedConfig
     trust_remote_code: bool
     adapter: Path | None = None
+    #: The `DESIGN` file of a diffusion model.
+    design: Path | None = None
 
     @cached_property
     def adapter_settings(self) -> dict[str, Any]:
@@ -96,7 +101,15 @@ class ModelFiles:
                 "Name a run of the method `reward_model` or `discriminator`, or a sequence classifier."
             )
 
+    def require_no_diffusion(self) -> None:
+        if self.design:
+            raise UserError(
+                f"{self} is a diffusion model, which does not read from left to right. It can only generate, be "
+                "evaluated, or be trained further by its own method. Name another model."
+            )
+
     def require_language_model(self) -> None:
+        self.require_no_diffusion()
         known = self.trust_remote_code or type(self.config) in MODEL_FOR_CAUSAL_LM_MAPPING
         if self.is_encoder or self.has_head or not known:
             raise UserError(f"{self} is no causal language model. Name one that writes text.")
@@ -116,13 +129,16 @@ class ModelFiles:
         """Follows the weights, wherever they lie."""
         files = [self.adapter / ADAPTER_WEIGHTS, self.adapter / ADAPTER_CONFIG] if self.adapter else []
         files += [self.projection] if self.projection else []
+        files += [self.design, self.design.with_name(DESIGN_WEIGHTS)] if self.design else []
         return fingerprint(self.commit or _base_fingerprint(Path(self.base)), list(map(file_fingerprint, files)))
 
 
 def locate(name: str, revision: str | None = None, trust_remote_code: bool = False) -> ModelFiles:
     """`name` is a Hub id, a model or adapter folder, or a run folder."""
     folder = _folder_of(name, revision)
-    adapter = None
+    adapter, design = None, folder / DESIGN if (folder / DESIGN).is_file() else None
+    if design and not (folder / DESIGN_WEIGHTS).is_file():
+        raise UserError(f"{name}: this diffusion model has no {DESIGN_WEIGHTS}. Fetch it again.")
     if (folder / ADAPTER_CONFIG).is_file():
         adapter, name = folder, str(folder)
         if not (adapter / ADAPTER_WEIGHTS).is_file():
@@ -145,7 +161,7 @@ def locate(name: str, revision: str | None = None, trust_remote_code: bool = Fal
             f"{name}: transformers cannot read this model ({first_line(error)}) "
             "If it has code of its own that you trust, set model.trust_remote_code=true."
         ) from None
-    return ModelFiles(base, revision, None if local else folder.name, config, trust_remote_code, adapter)
+    return ModelFiles(base, revision, None if local else folder.name, config, trust_remote_code, adapter, design)
 
 
 def download_weights(files: ModelFiles) -> None:
@@ -203,7 +219,11 @@ def _folder_of(name: str, revision: str | None) -> Path:
         raise UserError(f"{name}: no such model folder. Check the path; a Hub id has the form owner/name.")
     HUB.settle()
     try:
-        return _download_configs(name, revision)
+        folder = _download_configs(name, revision)
+        with suppress(EntryNotFoundError):
+            for file in (DESIGN, DESIGN_WEIGHTS):
+                hf_hub_download(name, file, revision=folder.name)
+        return folder
     except Exception as error:  # the client raises unrelated types for a bad id, a refusal and a dead network
         raise UserError(
             f"{name}: no such local folder, and the Hub did not give it ({first_line(error)}). Check the id, "

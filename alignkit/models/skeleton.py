@@ -5,16 +5,20 @@ from copy import deepcopy
 
 import torch
 from torch import nn
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
+from transformers import AutoModelForSequenceClassification
 
 from alignkit.config.schema import Lora
 from alignkit.core.errors import UserError
 from alignkit.models import adapters
+from alignkit.models.loading import language_model_kind
 from alignkit.models.locate import ModelFiles
 
 
 def skeleton(files: ModelFiles, lora: Lora | None, is_classifier: bool, new_tokens: Sequence[int] = ()) -> nn.Module:
-    config, kind = deepcopy(files.config), AutoModelForSequenceClassification if is_classifier else AutoModelForCausalLM
+    config, kind = (
+        deepcopy(files.config),
+        AutoModelForSequenceClassification if is_classifier else language_model_kind(files),
+    )
     config.num_labels = 1
     if files.adapter and lora:  # the saved names may be of layers that only the other kind of model has
         lora = lora.model_copy(update={"modules_to_save": None})

@@ -44,6 +44,13 @@ def context_length(files: ModelFiles, tokenizer: PreTrainedTokenizerBase) -> int
     return min(positions, tokenizer.model_max_length) if positions and files.is_encoder else positions
 
 
+def give_end_token(tokenizer: PreTrainedTokenizerBase) -> None:
+    """A masked model's separator ends its answers."""
+    if not (tokenizer.eos_token or tokenizer.sep_token):
+        raise UserError("model.name: its tokenizer has no token that could end an answer. Choose another model.")
+    tokenizer.eos_token = tokenizer.eos_token or tokenizer.sep_token
+
+
 def classifier_encoder(
     files: ModelFiles, tokenizer: PreTrainedTokenizerBase, template_defaults: Mapping[str, Any], flatten: bool = False
 ) -> ClassifierEncoder:

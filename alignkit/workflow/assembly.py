@@ -1,6 +1,6 @@
 """Load a job's weights, and put together the `Run` that its method trains on."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -9,6 +9,7 @@ from torch import nn
 
 from alignkit.config.schema import Reward, Train
 from alignkit.core.errors import UserError
+from alignkit.core.groups import Group
 from alignkit.core.hashing import fingerprint
 from alignkit.decoding.sampler import LocalSampler
 from alignkit.engine.arena import Arena
@@ -31,9 +32,9 @@ from alignkit.workflow.job import Job
 from alignkit.workflow.online import Online
 
 
-def assemble(job: Job, new_tokens: list[int], accelerator: Accelerator, cluster: Cluster) -> Run:
+def assemble(job: Job, rows: Iterable[Group], new_tokens: list[int], accelerator: Accelerator, cluster: Cluster) -> Run:
     recipe = job.recipe
-    policy = _player(job, new_tokens, accelerator, cluster)
+    policy = _player(job, rows, new_tokens, accelerator, cluster)
     network = policy.network
     executors = {name: policy.of(module) for name, module in network.companions.items() if isinstance(module, Network)}
     weights = cluster.on_main(lambda: job.files.fingerprint)
@@ -97,7 +98,9 @@ def _explaining_memory() -> Iterator[None]:
         raise UserError("The weights do not fit in memory. Set model.quantization=nf4, or use ZeRO-3.") from None
 
 
-def _player(job: Job, new_tokens: list[int], accelerator: Accelerator, cluster: Cluster) -> Player:
+def _player(
+    job: Job, rows: Iterable[Group], new_tokens: list[int], accelerator: Accelerator, cluster: Cluster
+) -> Player:
     model, options, backend = job.recipe.model, job.recipe.train, Backend
     if accelerator.distributed_type == DistributedType.DEEPSPEED:
         from alignkit.engine.zero import ZeroBackend  # DeepSpeed is an extra
@@ -109,14 +112,16 @@ def _player(job: Job, new_tokens: list[int], accelerator: Accelerator, cluster: 
     )
     with _explaining_memory():
         with sharded_loading(accelerator, not reads_rows):
-            network = _network(job, Loader(model, cluster.device, options.seed), new_tokens)
+            network = _network(job, Loader(model, cluster.device, options.seed), rows, new_tokens)
         if options.activation_checkpointing:
             network.enable_activation_checkpointing()
         prepared = backend(network, options, accelerator)
     return Player(prepared, cluster, options.micro_batch_tokens, options.activation_checkpointing)
 
 
-def _network(job: Job, loader: Loader, new_tokens: list[int]) -> Network:
+def _network(job: Job, loader: Loader, rows: Iterable[Group], new_tokens: list[int]) -> Network:
+    if job.design:
+        return loader.trained_denoiser(job.files, new_tokens, job.design, rows)
     if job.method.trains_classifier:
         classifier = loader.trained_classifier(job.files, job.method.head_std)
         if job.method.other_writer:

@@ -15,7 +15,8 @@ from alignkit.core.errors import UserError
 from alignkit.core.files import json_line, locked, read_versioned, require_unused, write_json, write_text
 from alignkit.data.sources import OpenSource
 from alignkit.decoding import DECODERS
-from alignkit.decoding.decoder import Decoder
+from alignkit.decoding.choice import named_for
+from alignkit.decoding.decoder import Context, Decoder
 from alignkit.engine.cluster import default_device
 from alignkit.evaluation import metrics
 from alignkit.evaluation.bench import Bench, Figures
@@ -68,8 +69,11 @@ class Contest:
         self._starts: dict[str, Runner] = {}
         self._guides: dict[str, ScorerJudge] = {}
         split = Splitter(next((runner.encoder.tokenizer for runner in self._writers.values()), None))
-        cases = read_cases([source], split, options.prefix_tokens, self._decoder({})[1].max_new_tokens)
         models = {name: self._model(name, runner) for name, runner in self._runners.items()}
+        design = next((runner.design for runner in self._writers.values() if runner.design), None)
+        common = named_for(options.decoder, design)
+        longest = DECODERS[common.name].parse(common.options, "decoder").max_new_tokens or (design and design.length)
+        cases = read_cases([source], split, options.prefix_tokens, longest or 0)
         kept = [i for i, case in enumerate(cases) if all(model.fits(case) for model in models.values())]
         if not kept:
             raise UserError(
@@ -93,8 +97,10 @@ class Contest:
         metrics.check_metrics(self.metrics, bench, self.systems)
         for system in self.systems:
             if isinstance(system, ModelSystem) and system.decoder and system.context:
-                system.context = replace(system.context, reward=self._guide(system.name, system.decoder))
-                if any(metrics.METRICS[name].needs_start for name in self.metrics):
+                system.context = replace(
+                    system.context, reward=self._guide(system.name, system.decoder, system.context)
+                )
+                if not system.design and any(metrics.METRICS[name].needs_start for name in self.metrics):
                     system.start = self._start(system)
         first = next((runner.files for runner in self._writers.values()), None)
         self._judges = base_judges.BaseJudges(options, bench, self.systems, first) if options.base_judge else None
@@ -148,14 +154,14 @@ class Contest:
             logger.info("Training the judge of %s.", name)
             self.bench.base_judges[name] = self.bench.scorer([judges.train(name, rows, self._out / "judges")], name)
 
-    def _guide(self, name: str, decoder: Decoder) -> Rewards | None:
+    def _guide(self, name: str, decoder: Decoder, context: Context) -> Rewards | None:
         own = self._options.models[name].reward
         if not decoder.guided:
             if own:
                 raise UserError(f"models.{name}.reward: its decoder takes none. Remove it, or name a guided decoder.")
             return None
         guide = self._guides[name] = self.bench.scorer(own, f"models.{name}.reward") if own else self.bench.reward
-        decoder.check_reward(guide.rewards)
+        decoder.check_reward(guide.rewards, context)
         return guide.rewards
 
     def _runner(self, model: dict[str, Any], beside: Runner | None = None) -> Runner:
@@ -163,23 +169,26 @@ class Contest:
         parsed = Model.parse(options.model | {key: value for key, value in model.items() if value}, "model")
         return Runner(parsed, options.chat_template_kwargs, options.micro_batch_tokens, beside)
 
-    def _decoder(self, own: dict[str, Any] | str) -> tuple[str, Decoder]:
+    def _decoder(self, own: dict[str, Any] | str, runner: Runner) -> tuple[str, Decoder]:
         """A system's own decoder keeps the common length and stop strings, and all else if it has the same name."""
-        common, change = self._options.decoder.model_dump(), {"name": own} if isinstance(own, str) else own
+        common = named_for(self._options.decoder, runner.design).model_dump()
+        change = {"name": own} if isinstance(own, str) else own
         limits = {key: common[key] for key in ("max_new_tokens", "stop_strings") if key in common}
         named = Named.parse(limits | merge(common, change, "decoder"), "decoder")
-        return named.name, DECODERS[named.name].parse(named.options, "decoder")
+        return named.name, runner.decoder(named)
 
     def _model(self, name: str, runner: Runner) -> ModelSystem:
         options = self._options
-        limit = min(filter(None, [runner.limit, options.max_length, 1 << 20]))
+        limit = min(
+            filter(None, [runner.limit, options.max_length, runner.design.length if runner.design else 1 << 20])
+        )
         system = ModelSystem(name, [], runner.encoder, lambda: nullcontext(runner.executor), limit, seed=options.seed)
         if runner.files.has_head:
             runner.files.require_head()
             if runner.files.labels > 1:
                 raise UserError(f"{runner.files} has several labels. Name it as `reward` or `judge`, with a `label`.")
             return system
-        decoder_name, decoder = self._decoder(options.models[name].decoder)
+        decoder_name, decoder = self._decoder(options.models[name].decoder, runner)
         decoder.check(runner.files)
         self._about[name]["decoder"] = {"name": decoder_name, **decoder.model_dump()}
 
@@ -189,7 +198,7 @@ class Contest:
             return runner.files.fingerprint, options.model, sorted(runner.context.stop_tokens), guide
 
         keep = Kept(self._out / "generations", name, settings)
-        return replace(system, decoder=decoder, context=runner.context, keep=keep)
+        return replace(system, decoder=decoder, context=runner.context, keep=keep, design=runner.design)
 
     def _ready(self, name: str, cases: list[Case], kept: list[int]) -> ReadyAnswers:
         if self._options.models[name].decoder:

@@ -11,7 +11,7 @@ from alignkit.core.errors import UserError
 from alignkit.core.files import json_line, write_text
 from alignkit.data.encoder import Encoder
 from alignkit.data.sources import OpenSource
-from alignkit.decoding import DECODERS
+from alignkit.decoding.choice import decoder_for
 from alignkit.decoding.decoder import Context
 from alignkit.engine.cluster import Cluster
 from alignkit.engine.run import Run
@@ -20,8 +20,10 @@ from alignkit.evaluation.cases import Splitter, read_cases
 from alignkit.evaluation.intervals import Estimate
 from alignkit.evaluation.metrics import METRICS, check_metrics, measure
 from alignkit.evaluation.systems import ModelSystem
+from alignkit.models.denoiser import Design
 from alignkit.models.executor import Executor
 from alignkit.models.locate import ModelFiles
+from alignkit.models.tokenizer import context_length
 from alignkit.workflow.provenance import shared_sources, training_rewards
 
 logger = logging.getLogger(__name__)
@@ -40,9 +42,10 @@ class HeldOut:
         encoder: Encoder,
         context: Context | None,
         files: ModelFiles,
+        design: Design | None,
     ) -> None:
         options, split = recipe.eval, Splitter(encoder.tokenizer)
-        decoder = DECODERS[options.decoder.name].parse(options.decoder.options, "eval.decoder")
+        decoder = decoder_for(options.decoder, design, context_length(files, encoder.tokenizer), "eval.decoder")
         if decoder.guided:
             raise UserError(f"eval.decoder: `{options.decoder.name}` is for `alignkit eval`, not for a run.")
         if files.projection or recipe.method.name != options.decoder.name:  # a method may bring what its decoder needs
@@ -52,12 +55,13 @@ class HeldOut:
         self._model = ModelSystem(
             "the model",
             cases=[],
-            encoder=Encoder(encoder.tokenizer, encoder.template_defaults) if context else encoder,
+            encoder=replace(encoder, scored_whole=()) if context else encoder,
             running=lambda: nullcontext(self._executor),
             max_length=recipe.data.max_length,
             decoder=decoder if context else None,
             context=context,
             seed=recipe.train.seed,
+            design=design,
         )
         cases = read_cases(sources, split, options.prefix_tokens, decoder.max_new_tokens)
         self._model.cases = list(filter(self._model.fits, cases))
@@ -67,6 +71,10 @@ class HeldOut:
             check_metrics(names, self._bench, [self._model])
         except UserError as error:
             raise UserError(f"eval.{error}") from None
+        if design and self.needs_reference:
+            raise UserError(
+                "eval.judge: the starting model cannot denoise, and so is no opponent. Use `alignkit eval`."
+            )
         self.models = self._bench.models
         trained = [*(reward.source for reward in recipe.reward or ()), *training_rewards(files)]
         shared = shared_sources([*(options.judge or ()), *(options.reward or ())], trained)

@@ -11,11 +11,10 @@ from alignkit.config import schema
 from alignkit.config.fields import TokenBudget
 from alignkit.config.options import Options
 from alignkit.config.recipes import Overrides, apply_overrides
-from alignkit.config.schema import Model, Named, decoder_named
+from alignkit.config.schema import Model, Named, Unnamed, decoder_named
 from alignkit.config.source import Source
 from alignkit.core.errors import UserError
 from alignkit.core.files import atomic, json_line
-from alignkit.decoding import DECODERS
 
 if TYPE_CHECKING:
     from alignkit.data.sources import OpenSource
@@ -42,7 +41,7 @@ class Scoring(Inference):
 
 
 class Generation(Inference):
-    decoder: Annotated[Named, decoder_named("greedy")] = Named(name="greedy")
+    decoder: Annotated[Named, decoder_named("greedy")] = Unnamed(name="greedy")
     reward: schema.Rewards | None = None
     """For `generate`: what guides the decoder, as in a recipe."""
     seed: int = 0
@@ -86,8 +85,8 @@ def stream_generations(
         prompts = [{"prompt": prompt} if isinstance(prompt, str) else prompt for prompt in prompts]
     options = Generation.parse(_settings(model, prompts, overrides))
     target = _free(out, overwrite)
-    name = options.decoder.name
-    decoder = DECODERS[name].parse(options.decoder.options, "decoder")
+    runner, source = _open(options)
+    name, decoder = options.decoder.name, runner.decoder(options.decoder)
     if decoder.guided != bool(options.reward):
         problem = (
             "needs one. Set reward=MODEL or reward=file.py:function" if decoder.guided else "takes none. Remove it"
@@ -98,7 +97,6 @@ def stream_generations(
     reward = Rewards(options.reward, options.model.trust_remote_code) if options.reward else None
     if reward:
         reward.refuse_normalised()
-    runner, source = _open(options)
     answered = runner.generations(source, decoder, options.seed, reward)
     return _written((row | {"completion": completion.text} for row, completion in answered), target)
 

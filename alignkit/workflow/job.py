@@ -14,23 +14,28 @@ from alignkit.data.selection import Selector
 from alignkit.data.shapes import COLUMNS
 from alignkit.data.sources import OpenSource
 from alignkit.decoding import DECODERS
+from alignkit.decoding.choice import named_for
 from alignkit.decoding.decoder import Context, Decoder
 from alignkit.engine.evaluator import OWN_METRICS
 from alignkit.evaluation.metrics import METRICS, implied_metrics
 from alignkit.methods import METHODS
+from alignkit.methods.diffusion.diffusion import Diffusion
 from alignkit.models import adapters
+from alignkit.models.denoiser import Design
 from alignkit.models.fresh import fresh_model
 from alignkit.models.locate import ModelFiles, locate, run_record
 from alignkit.models.skeleton import skeleton
 from alignkit.models.tokenizer import (
     classifier_encoder,
     context_length,
+    give_end_token,
     load_tokenizer,
     mark_scorer,
     stop_tokens,
     untrained_tokens,
 )
 from alignkit.workflow.adversary import Adversary
+from alignkit.workflow.denoising import new_design
 from alignkit.workflow.held_out import HeldOut
 from alignkit.workflow.online import Online
 
@@ -42,9 +47,13 @@ class Job:
         if recipe.model.quantization:
             require("bitsandbytes", "quantization", "model.quantization")
         self.files = self._starting_files(recipe)
-        if not self.method.trains_classifier:
+        if self.method.trains_classifier:
+            self.files.require_no_diffusion()
+        elif not self.method.denoises:
             self.files.require_language_model()
         self.tokenizer = load_tokenizer(self.files, recipe.model.chat_template)
+        if self.method.denoises:
+            give_end_token(self.tokenizer)
         mark_scorer(self.tokenizer, self.method.trains_classifier and self.method.scores_prefixes)
         #: The model that the decoder runs on, and whose tokens the rows are kept in.
         self.writer, tokenizer = self.files, self.tokenizer
@@ -71,6 +80,13 @@ class Job:
         )
         rival, prefixes = self.method.needed_rival, self.method.scores_prefixes
         self.adversary = rival and Adversary(rival, prefixes, self.recipe, self.files, self.tokenizer)
+        self.design: Design | None = None
+        if isinstance(self.method, Diffusion):
+            self.design = new_design(self.method, self.recipe, self.files, self.tokenizer)
+            evaluation = _updated(recipe.eval, decoder=named_for(recipe.eval.decoder, self.design))
+            if recipe.eval.metrics is None and recipe.data.eval and self.method.has_bound:
+                evaluation = _updated(evaluation, metrics=["perplexity_bound"])
+            self.recipe = _updated(self.recipe, eval=evaluation)
         self._check_evaluation()
 
     @cached_property
@@ -94,7 +110,7 @@ class Job:
         defaults = self.recipe.data.chat_template_kwargs
         if self.method.trains_classifier:
             return classifier_encoder(self.files, self.tokenizer, defaults, flatten=self.method.writes)
-        return Encoder(self.tokenizer, defaults, self.method.rows.scored_whole)
+        return Encoder(self.tokenizer, defaults, self.method.rows.scored_whole, whole_texts=self.method.denoises)
 
     @cached_property
     def selector(self) -> Selector:
@@ -110,7 +126,7 @@ class Job:
         names = [*(self.recipe.eval.metrics or ()), *implied_metrics(self.recipe.eval)]
         if others := [name for name in dict.fromkeys(names) if name not in self.method.metrics]:
             writes = None if self.method.trains_classifier else self.context
-            return HeldOut(others, self.recipe, self.sources["eval"], self.encoder, writes, self.files)
+            return HeldOut(others, self.recipe, self.sources["eval"], self.encoder, writes, self.files, self.design)
         return None
 
     @property
@@ -192,7 +208,7 @@ class Job:
             allowed = "`, `".join(self.method.decoders or [default.name])
             raise UserError(f"decoder.name: `{method}` cannot train with `{name}`. Use `{allowed}`.")
         defaults = {key: value for key, value in default.options.items() if key in kind.model_fields}
-        decoder = kind.parse(defaults | asked.options, "decoder")
+        decoder = kind.parse(defaults | asked.options, "decoder").suited(None, None)
         decoder.check(self.writer)
         self.method.check(decoder)
         return MethodDecoder(name=name, **decoder.model_dump()), decoder

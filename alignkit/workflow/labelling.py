@@ -59,7 +59,11 @@ class Labelling:
             runner = self._runner(name)
             self._models[name] = runner.files
             #: Each with its `prompt` made explicit.
-            self.rows = [dict(request.row) for window in runner.prompts(self._source) for _, request in window]
+            self.rows = [
+                dict(request.row)
+                for window in runner.prompts(self._source, runner.decoder(options.decoder))
+                for _, request in window
+            ]
 
     @property
     def models(self) -> list[ModelFiles]:
@@ -155,7 +159,10 @@ class Labelling:
                 continue
             logger.info("Sampling %d answers from %s.", len(slots), name)
             source = OpenSource(Source(path=[row for row, _ in slots], format="prompt"), "train")
-            answers = self._runner(name).generations(source, self._decoder, derive_seed(self.options.seed, name))
+            runner = self._runner(name)
+            answers = runner.generations(
+                source, runner.decoder(self.options.decoder), derive_seed(self.options.seed, name)
+            )
             for (row, side), (_, answer) in zip(slots, answers, strict=True):
                 row["completions"][side], row["completion_ids"][side] = answer.text, answer.tokens
         return comparisons

@@ -24,7 +24,8 @@ from alignkit.engine.cluster import Cluster
 from alignkit.evaluation.report import REPORT, write_report
 from alignkit.hub.export import write_stand_in
 from alignkit.methods import METHODS
-from alignkit.models.locate import DISCRIMINATOR, PIPELINE_RECORD, PROJECTION
+from alignkit.methods.diffusion.records import write_design
+from alignkit.models.locate import DESIGN_WEIGHTS, DISCRIMINATOR, PIPELINE_RECORD, PROJECTION
 from alignkit.workflow.checking import CheckReport, check_job
 from alignkit.workflow.job import Job
 from alignkit.workflow.labelling import Labelling
@@ -80,6 +81,9 @@ class Pipeline:
                         write_stand_in(work.skeleton([]), work.files, work.tokenizer, output)
                         if rival := work.adversary:
                             write_stand_in(rival.skeleton(), rival.files, rival.tokenizer, output / DISCRIMINATOR)
+                        if work.design:
+                            write_design(work.design, output)
+                            (output / DESIGN_WEIGHTS).touch()
                         if work.method.trains_projection:
                             (output / PROJECTION).touch()
                     elif state != "finished" and isinstance(work, Preparation):  # real rows, for the later stages

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import islice
 from typing import Any, TypeVar
 
 from torch import Tensor
 
-from alignkit.config.schema import Model
+from alignkit.config.schema import Model, Named
 from alignkit.config.source import Shape
 from alignkit.core.batch import Batch
 from alignkit.core.errors import UserError
@@ -19,10 +19,12 @@ from alignkit.data.encoder import Encoder
 from alignkit.data.readers import Row
 from alignkit.data.shapes import PROMPT_SHAPES, Example, parse_row, prompt_of
 from alignkit.data.sources import OpenSource
+from alignkit.decoding.choice import decoder_for
 from alignkit.decoding.decoder import Completion, Context, Decoder, Request
 from alignkit.decoding.sampler import LocalSampler
 from alignkit.engine.cluster import default_device
 from alignkit.engine.tracking import counted
+from alignkit.methods.diffusion.records import read_design
 from alignkit.models.classifier import Classifier
 from alignkit.models.executor import Executor
 from alignkit.models.loading import Loader
@@ -54,13 +56,15 @@ class Runner:
         self._budget = budget
         tokenizer = load_tokenizer(self.files, options.chat_template)
         self.limit = context_length(self.files, tokenizer)
+        self.design = read_design(self.files)
         if self.files.has_head:
             self.encoder: Encoder = classifier_encoder(self.files, tokenizer, template_defaults, flatten=True)
         else:
-            self.files.require_language_model()
-            self.encoder = Encoder(tokenizer, template_defaults)
+            self._require_writer()
+            self.encoder = Encoder(tokenizer, template_defaults, whole_texts=self.design is not None)
 
     def scores(self, source: OpenSource, label: str | None = None) -> Iterator[Row]:
+        self.files.require_no_diffusion()
         objective = answer_logp
         if self.files.has_head:
             self.files.require_head()
@@ -78,10 +82,10 @@ class Runner:
     def generations(
         self, source: OpenSource, decoder: Decoder, seed: int, reward: Rewards | None = None
     ) -> Iterator[tuple[Row, Completion]]:
-        windows, done = self.prompts(source), 0
+        windows, done = self.prompts(source, decoder), 0
         decoder.check(self.files)
         if reward is not None:
-            decoder.check_reward(reward)
+            decoder.check_reward(reward, self.context)
             self.executor  # noqa: B018 (the policy loads first, so that a reward adapter finds its base weights)
             reward.load(self._loader, self._budget)
         context = replace(self.context, reward=reward)
@@ -96,10 +100,13 @@ class Runner:
         """log p of each answer. [answers]"""
         return self.executor.measure(batch, answer_logp)["logp"].values
 
-    def prompts(self, source: OpenSource) -> Iterator[list[tuple[Row, Request]]]:
+    def decoder(self, named: Named) -> Decoder:
+        return decoder_for(named, self.design, self.limit)
+
+    def prompts(self, source: OpenSource, decoder: Decoder) -> Iterator[list[tuple[Row, Request]]]:
         """Check every row, and return them in windows."""
-        self.files.require_language_model()
-        return self._windows(source, PROMPT_SHAPES, self._request)
+        self._require_writer()
+        return self._windows(source, PROMPT_SHAPES, partial(self._request, decoder))
 
     @cached_property
     def context(self) -> Context:
@@ -111,8 +118,7 @@ class Runner:
 
     @cached_property
     def executor(self) -> Executor:
-        network = self._loader.classifier(self.files) if self.files.has_head else self._loader.policy(self.files)
-        return self._loader.alone(network, self._budget)
+        return self._loader.alone(self._loader.network(self.files, self.design), self._budget)
 
     def _windows(
         self, source: OpenSource, shapes: Sequence[Shape], encode: Callable[[str, Row, Example], T]
@@ -140,11 +146,17 @@ class Runner:
         self._require_room(max(map(len, group.sequences)))
         return group, len(example.answers) == 1
 
-    def _request(self, origin: str, row: Row, example: Example) -> Request:
+    def _request(self, decoder: Decoder, origin: str, row: Row, example: Example) -> Request:
         example = prompt_of(example)
         prompt = self.encoder.prompt(example)
         self._require_room(len(prompt) + 1)
-        return Request(prompt, 0, self.limit, row | {"prompt": example.prompt}, origin)
+        request = Request(prompt, 0, self.limit, row | {"prompt": example.prompt}, origin)
+        decoder.check_request(self.context, request)
+        return request
+
+    def _require_writer(self) -> None:
+        if self.design is None:
+            self.files.require_language_model()
 
     def _require_room(self, tokens: int) -> None:
         if self.limit and tokens > self.limit:

@@ -77,6 +77,8 @@ def estimate_memory(job: Job, model: nn.Module, groups: Sequence[Group], hardwar
     chunk = min(CHUNK_LOGITS["cuda" if capacity else "cpu"], tokens * config.vocab_size)
     if job.adversary and job.adversary.rival.reads == "tokens":  # whole distributions, and a pass through both players
         token, chunk = 2 * token, 2 * tokens * config.vocab_size
+    if job.design and not getattr(job.method, "masks", False):  # a whole distribution for each token
+        chunk = 2 * tokens * config.vocab_size
     passing = {"activations": tokens * token, "logits": 4 * LOGIT_COPIES * chunk * (not job.method.trains_classifier)}
     if stage == 3:
         largest = max(parameter.numel() for parameter in model.parameters())
@@ -114,7 +116,7 @@ def _own_gpu() -> int | None:
 
 def _tokens(job: Job, group: Group) -> int:
     written = min(len(group.prompt) + job.decoder.max_new_tokens, job.recipe.data.max_length) if job.decoder else 0
-    return max(tree_size(group.sequences), written)
+    return job.design.length if job.design else max(tree_size(group.sequences), written)
 
 
 def _frozen_bytes(job: Job, model: nn.Module, dtype: torch.dtype) -> float:

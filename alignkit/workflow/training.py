@@ -24,10 +24,12 @@ from alignkit.evaluation.report import REPORT, write_report
 from alignkit.hub.card import Base, model_card, write_card
 from alignkit.hub.export import export, write_generation_config
 from alignkit.hub.finished import as_discriminator
+from alignkit.methods.diffusion.records import write_design
 from alignkit.models.loading import compute_dtype
 from alignkit.models.locate import DISCRIMINATOR
 from alignkit.workflow.adversary import Adversary
 from alignkit.workflow.assembly import assemble
+from alignkit.workflow.denoising import write_sample
 from alignkit.workflow.job import Job
 from alignkit.workflow.publishing import check_push, push_result
 from alignkit.workflow.run_folder import RunFolder
@@ -78,13 +80,15 @@ def _train(job: Job, data: dict[str, Tokenised], folder: RunFolder, cluster: Clu
     with cluster.accelerator(recipe, dtype, folder.path) as accelerator:
         cluster.on_main(lambda: check_push(job, claim=True))
         cluster.on_each(folder.require_shared)
-        run = assemble(job, new_tokens, accelerator, cluster)
+        run = assemble(job, data["train"], new_tokens, accelerator, cluster)
         cluster.on_main(folder.begin)
         tracker, plain = Tracker(folder.path, accelerator), recipe.model_dump(mode="json")
         cluster.on_main(lambda: tracker.start(options.report_to, plain))
         checkpoints = Checkpoints(folder.checkpoints, run.players, cluster, options.save_total_limit)
         loop = Loop(job.method, run, options, rounds["train"], evaluator, checkpoints, tracker, cluster)
         loop.train()
+        if job.design:
+            write_sample(run, job.design, next(iter(held_out or data["train"])), folder.path)
 
         facts = {"examples": len(data["train"]), "steps": loop.progress.step, "eval": loop.figures}
         rival = job.adversary and _export_rival(job.adversary, run, plain, facts, folder.path / DISCRIMINATOR, cluster)
@@ -92,6 +96,8 @@ def _train(job: Job, data: dict[str, Tokenised], folder: RunFolder, cluster: Clu
         def add_files(output: Path) -> None:
             if not job.method.trains_classifier:
                 write_generation_config(output, job.files, job.tokenizer)
+            if job.design:
+                write_design(job.design, output)
             base = Base.of(job.files.base, job.files.commit)
             write_card(output, model_card(plain, facts, base, is_adapter=recipe.model.lora is not None))
 

@@ -13,7 +13,7 @@ from pydantic import PositiveFloat
 from torch import Tensor
 
 from alignkit.core.batch import Batch
-from alignkit.core.hashing import derive_seed
+from alignkit.core.noise import Noise
 from alignkit.core.terms import Terms
 from alignkit.engine.arena import Arena, generated
 from alignkit.engine.player import Update
@@ -38,14 +38,7 @@ class Relaxation:
 
     def given_tokens(self, purpose: str) -> Tensor:
         """log p plus Gumbel noise under which the tokens win, as a function of log p. [tokens, vocabulary]"""
-        device, width = self.logp.device, self.logp.shape[1]
-        uniform = [
-            torch.rand(
-                length, width, device=device, generator=torch.Generator(device).manual_seed(derive_seed(seed, purpose))
-            )
-            for seed, length in zip(self.batch["seed"].tolist(), self.batch.lengths.tolist(), strict=True)
-        ]
-        return gumbels_given(self.logp, self.batch.targets, torch.cat(uniform))
+        return gumbels_given(self.logp, self.batch.targets, Noise(self.batch).uniform(purpose, self.logp.shape[1]))
 
     def perturbed(self) -> Tensor:
         """The same with the noise held fixed."""

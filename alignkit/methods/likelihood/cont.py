@@ -9,10 +9,10 @@ from alignkit.core.batch import Batch
 from alignkit.core.groups import Answer, Group
 from alignkit.core.terms import Loss, Terms, rows
 from alignkit.data.selection import ANSWERED, RowNeeds
+from alignkit.decoding.consensus import token_bleu
 from alignkit.engine.method import Method, Updates
 from alignkit.engine.player import Update
 from alignkit.engine.run import Run
-from alignkit.evaluation.overlap import token_bleu
 from alignkit.losses.likelihood import ranked_hinge
 from alignkit.models.policy import Policy
 from alignkit.models.projection import similarities

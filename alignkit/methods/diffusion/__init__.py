@@ -1,0 +1,1 @@
+"""Text diffusion: one denoiser under categorical, Gaussian or simplex noise."""

@@ -1,0 +1,54 @@
+"""A diffusion run's design, checked without weights; and the sample that its report shows step by step."""
+
+from dataclasses import replace
+from itertools import groupby
+from pathlib import Path
+
+from transformers import PreTrainedTokenizerBase
+
+from alignkit.config.schema import Recipe
+from alignkit.core.errors import UserError
+from alignkit.core.files import json_line, write_text
+from alignkit.core.groups import Group, Tokens
+from alignkit.decoding.decoder import Context, Request
+from alignkit.decoding.diffusion import Diffusion as Sampler
+from alignkit.decoding.sampler import LocalSampler
+from alignkit.engine.run import Run
+from alignkit.evaluation.results import DENOISING
+from alignkit.methods.diffusion.diffusion import Diffusion
+from alignkit.methods.diffusion.records import read_design
+from alignkit.models.denoiser import MASK, Design, require_backbone
+from alignkit.models.locate import ModelFiles
+
+#: The most passes that the sample may cost for each block.
+SAMPLE_STEPS = 32
+
+
+def new_design(method: Diffusion, recipe: Recipe, files: ModelFiles, tokenizer: PreTrainedTokenizerBase) -> Design:
+    require_backbone(files)
+    method.check_backbone(files)
+    name, length = recipe.method.name, recipe.data.max_length
+    if earlier := read_design(files):
+        assert isinstance(earlier.process, Diffusion)
+        if earlier.name != name and not (earlier.process.masks and method.masks):
+            raise UserError(f"model.name: {files} is a model of `{earlier.name}`, which `{name}` cannot continue.")
+        return replace(earlier, name=name, process=method, length=length)
+    predicts_next = not files.is_encoder and recipe.model.from_config is None
+    return Design(name, method, length, method.masks and predicts_next, tokenizer.mask_token_id)
+
+
+def write_sample(run: Run, design: Design, group: Group, folder: Path) -> None:
+    """All ranks call this."""
+    sampler = Sampler(num_steps=min(design.process.sampling_steps, SAMPLE_STEPS)).suited(design, None)
+    (completion,) = LocalSampler(run.policy, sampler, run.context)([Request(group.prompt, 0)])
+    prompt = run.context.tokenizer.decode(list(group.prompt), skip_special_tokens=True)
+    row = {"prompt": prompt, "drafts": [_shown(draft, run.context) for draft in completion.drafts]}
+    run.policy.ranks.on_main(lambda: write_text(folder / DENOISING, json_line(row)))
+
+
+def _shown(draft: Tokens, context: Context) -> str:
+    signs = {MASK: "▒"} | dict.fromkeys(context.stop_tokens, "·")
+    runs = ((is_sign, list(own)) for is_sign, own in groupby(draft, key=signs.__contains__))
+    return "".join(
+        "".join(signs[t] for t in own) if is_sign else context.tokenizer.decode(own) for is_sign, own in runs
+    )

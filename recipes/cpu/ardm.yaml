@@ -1,0 +1,3 @@
+# ARDM on an 82M causal model.
+extends: mdlm.yaml
+method: ardm

@@ -1,0 +1,17 @@
+# Diffusion-LM on a small transformer with random weights and a tokenizer of its own. On so few rows it memorises.
+method: diffusion_lm
+model:
+  name: distilbert/distilgpt2
+  from_config: {hidden_size: 128, num_hidden_layers: 2, num_attention_heads: 4, vocab_size: 1000}
+  lora: null
+data:
+  train: ../reviews/train.jsonl
+  eval: {path: ../reviews/test.jsonl, max_rows: 16}
+  max_length: 40  # every answer is filled up to this
+train:
+  global_batch_size: 32
+  max_steps: 600
+  learning_rate: 3e-3
+  warmup_steps: 30
+eval:
+  metrics: [sample_perplexity]

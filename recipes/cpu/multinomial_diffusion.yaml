@@ -1,0 +1,3 @@
+# Multinomial diffusion on a small transformer with random weights.
+extends: diffusion_lm.yaml
+method: multinomial_diffusion

@@ -1,0 +1,3 @@
+# Soft-masked diffusion on a small transformer with random weights.
+extends: diffusion_lm.yaml
+method: soft_masked

@@ -1,0 +1,3 @@
+# TESS on a small transformer with random weights.
+extends: diffusion_lm.yaml
+method: tess
