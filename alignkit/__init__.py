@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from alignkit.workflow.catalog import list_names as list
     from alignkit.workflow.data_verbs import audit, prepare
     from alignkit.workflow.inference import generate, score
-    from alignkit.workflow.verbs import check, label, merge, prefetch, push, report, train
+    from alignkit.workflow.verbs import check, index, label, merge, prefetch, push, report, train
     from alignkit.workflow.verbs import evaluate as eval
 
 __all__ = [
@@ -18,6 +18,7 @@ __all__ = [
     "check",
     "eval",
     "generate",
+    "index",
     "label",
     "list",
     "merge",
@@ -36,6 +37,7 @@ _VERBS = {
     "eval": ("verbs", "evaluate"),
     "report": ("verbs", "report"),
     "generate": ("inference", "generate"),
+    "index": ("verbs", "index"),
     "label": ("verbs", "label"),
     "list": ("catalog", "list_names"),
     "merge": ("verbs", "merge"),

@@ -11,6 +11,7 @@ from pydantic_core import to_jsonable_python
 
 from alignkit.config import schema
 from alignkit.config.comparison import BaseJudge, Comparison, Contender
+from alignkit.config.indexing import Indexing
 from alignkit.config.options import Options
 from alignkit.config.preparation import Audit, Card, Prepare, Reading
 from alignkit.config.source import Source
@@ -116,8 +117,9 @@ def page() -> str:
         "",
         *table(Audit, Reading.model_fields),
     ]
+    indexing = ["## `alignkit index`", "", *table(Indexing)]
     inference = [*table(Generation)[:-1], *table(Scoring, Generation.model_fields)[2:]]
-    return "\n".join([*lines, *inference, *comparison, *preparation, *label])
+    return "\n".join([*lines, *inference, *comparison, *indexing, *preparation, *label])
 
 
 if __name__ == "__main__":

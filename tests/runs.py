@@ -23,7 +23,8 @@ DIFFUSIONS = [name for name in METHODS if METHODS[name].denoises]
 def weights(run):
     """With a GAN's discriminator's, if there is one."""
     own, *rivals = sorted(Path(run).glob("*/*model.safetensors"), key=lambda path: path.parent.name == "discriminator")
-    added = {k: v for path in Path(run).glob("*/diffusion.safetensors") for k, v in load_file(path).items()}
+    files = [*Path(run).glob("*/diffusion.safetensors"), *Path(run).glob("*/retriever.safetensors")]
+    added = {k: v for path in files for k, v in load_file(path).items()}
     return load_file(own) | added | {f"discriminator/{k}": v for path in rivals for k, v in load_file(path).items()}
 
 
@@ -35,9 +36,10 @@ def summary(run):
     return json.loads(Path(run, "summary.json").read_text())
 
 
-def assert_same_run(run, other, atol=1e-5):
+def assert_same_run(run, other, atol=1e-5, all_learn=True):
     actual, expected = weights(run), weights(other)
-    assert all(value.abs().max() > 100 * atol for value in expected.values()), "too little was learnt to compare"
+    learnt = [value.abs().max() > 100 * atol for name, value in expected.items() if all_learn or "lora_B" in name]
+    assert all(learnt) if all_learn else any(learnt), "too little was learnt to compare"
     torch.testing.assert_close(actual, expected, atol=atol, rtol=0)
     for line, expected_line in zip(metrics(run), metrics(other), strict=True):
         for name in ("step", "loss", "grad_norm", "learning_rate", "num_tokens"):

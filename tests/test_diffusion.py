@@ -143,7 +143,7 @@ def test_a_masked_model_is_a_backbone(name, diffusion, tmp_path):
     assert written("run", ["red cat"], **({} if name == "genie" else {"top_k": 1})) == [" runs fast"]
 
 
-@pytest.mark.parametrize("architecture", ["gpt2", "mistral", "gemma2", "granite"])
+@pytest.mark.parametrize("architecture", ["gpt2", "mistral", "gemma2", "granite", "opt"])
 def test_other_architectures_are_made_bidirectional(architecture, diffusion, tmp_path):
     alignkit.train(
         diffusion("mdlm"),
@@ -154,6 +154,49 @@ def test_other_architectures_are_made_bidirectional(architecture, diffusion, tmp
     )
     assert json.loads(Path("run/adapter/diffusion.json").read_text())["shift"]
     assert runs.summary("run")["eval"]["perplexity_bound"]["value"] > 1
+
+
+def test_a_chat_answer_is_filled_with_its_end_of_turn_and_only_the_last_turn_is_bounded(diffusion):
+    recipe = diffusion("mdlm")
+    recipe["data"]["max_length"] = 48
+    with runs.recorded() as seen:
+        alignkit.train(recipe)
+    ends = [answer.tokens[-2:] for update in seen.updates for answer in update.batch.answers]
+    assert set(ends) == {(4, 4)}
+    turns = [tiny.user("red"), tiny.assistant("cat"), tiny.user("blue"), tiny.assistant("the dog runs")]
+
+    def bound(row, out, **options):
+        result = alignkit.eval("run", [row], {"metrics": "perplexity_bound", **options}, out=out)
+        return result["systems"]["run"]["figures"]["perplexity_bound"]["value"]
+
+    split = {"prompt": turns[:-1], "completion": turns[-1:]}
+    assert bound({"messages": turns}, "a") == bound(split, "b") == bound(split, "c", max_length=25)
+
+
+def test_it_is_labelled_swept_and_compared_beside_a_causal_model(learnt, llama):
+    def judge(completions, **_):
+        return list(map(len, completions))
+
+    assert alignkit.label(learnt, [{"prompt": ""}] * 3, out="votes", judge=judge)["votes"] == 3
+    options = {"metrics": ["kl", "length"], "temperatures": [0.5, 1], "decoder.max_new_tokens": 3}
+    systems = alignkit.eval({"mdlm": learnt, "start": llama}, [{"text": t} for t in AGREEING], options, out="e")[
+        "systems"
+    ]
+    assert len(systems["mdlm"]["sweep"]) == 2
+    assert systems["start"]["figures"]["kl"]["value"] == 0
+
+
+def test_check_counts_the_added_modules_and_holds_a_continued_model_to_their_sizes(diffusion):
+    recipe = diffusion("genie")
+    plan = alignkit.check(recipe).plan
+    alignkit.train(recipe)
+    assert f"{sum(map(torch.numel, runs.weights('run').values())):,} LoRA and added weights" in plan
+    with pytest.raises(UserError, match=r"method\.latent_size: the continued model has 8, not 9"):
+        alignkit.check(recipe, {"model.name": "run", "method.latent_size": 9, "output_dir": "more"})
+    with pytest.raises(UserError, match="temperatures: the sampler of run has none"):
+        alignkit.eval("run", tiny.pairs(2), {"temperatures": 1}, out="e")
+    with pytest.raises(UserError, match=r"models\.run\.decoder\.top_k"):
+        alignkit.eval("run", tiny.pairs(2), {"models.run": {"name": "run", "decoder": {"top_k": 1}}}, out="e")
 
 
 def test_steps_are_passes(learnt):

@@ -190,7 +190,11 @@ def test_multinomial_diffusion_has_a_schedule_of_its_own():
 def test_times_follow_their_loss_and_weights_undo_that(name, build):
     method, model = build(name)
     run = SimpleNamespace(
-        state={"squared_loss": [1, 1, 1, 1, 36]}, seed=lambda *key: hash(key[1:]), max_length=4, policy=None
+        stop_tokens={7},
+        state={"squared_loss": [1, 1, 1, 1, 36]},
+        seed=lambda *key: hash(key[1:]),
+        max_length=4,
+        policy=None,
     )
     batch = next(method.updates(copies(1000), run)).batch
     assert (batch["time"] > 0.8).float().mean() == pytest.approx(0.02 + 0.9 * 0.6, abs=0.002)
@@ -298,7 +302,7 @@ def test_putting_genies_span_back_restores_the_document(seed, run):
 def test_codefusion_hides_only_identifiers_and_keywords(run):
     code, method = document("if x in y:  # red\n\tf(12,'cat')"), METHODS["codefusion"](pretraining=True, mask_rate=1)
     examples = [method.example(code, Random(seed), run) for seed in range(6)]
-    assert {example.answers for example in examples} == {method.filled(code, 90).answers}
+    assert {example.answers for example in examples} == {method.filled(code, 90, {2}).answers}
     sources = {"".join("_" if t == MASK else tiny.tokenizer().decode([t]) for t in e.prompt[1:]) for e in examples}
     assert {source.replace("__", "_").replace(" _", "_") for source in sources} == {"", "____:  # red\n\t_(12,'cat')"}
 
@@ -345,7 +349,7 @@ def test_ssd_lm_writes_block_after_block_on_clean_text(build, folder):
         (text,) = sampled(model, folder, 1, num_steps=2)
     read = [(call.args[1].groups[0].prompt[1:], len(call.args[2])) for call in passes.call_args_list]
     assert read == [(text[:start], size) for start, size in ((0, 2), (2, 2), (4, 1)) for _ in range(2)]
-    whole, run = Group((0,), (Answer((1, 2, 7)),)), SimpleNamespace(max_length=9)
+    whole, run = Group((0,), (Answer((1, 2, 7)),)), SimpleNamespace(max_length=9, stop_tokens={7})
     blocks = {(g.prompt, g.answers[0].tokens) for g in (method.example(whole, Random(i), run) for i in range(9))}
     assert blocks == {((0,), (1, 2)), ((0, 1, 2), (7, 7))}
 

@@ -23,7 +23,7 @@ OPTIONS = {
 
 
 def every_method(reward):
-    for name in (name for name in METHODS if name not in (*runs.GANS, *runs.DIFFUSIONS, "discriminator")):
+    for name in (name for name in METHODS if name not in (*runs.GANS, *runs.DIFFUSIONS, "discriminator", "rag", "npm")):
         case, default = {"method": {"name": name, **OPTIONS.get(name, {})}}, METHODS[name].default_decoder
         if default:  # with these stop strings, the ranks' answers end at different steps
             beams = {key: 2 for key in default.options if key.startswith("num_beam")}
@@ -61,6 +61,15 @@ def test_two_processes_give_the_one_process_result(backend, recipe, online, tmp_
             name: runs.small_gan(name, online["reward"]) for name in ("selfgan", "seqgan", "fm_gan", "reward_gan")
         }
         cases |= {name: runs.small_diffusion(name) | {"data.max_length": 32} for name in ("mdlm", "genie", "tess")}
+        bert, texts = (
+            tiny.save_encoder(tmp_path / "bert"),
+            [{"text": row["rejected"]} for row in tiny.pairs(9, chat=False)],
+        )
+        alignkit.index(texts, {"encoder": bert, "passage_tokens": 8}, out="index")
+        answering = {"metrics": "exact_match", "decoder": {"max_new_tokens": 3}}
+        cases["rag"] = {"method": {"name": "rag", "index": "index", "num_passages": 2}, "eval": answering}
+        cases["npm"] = {"method": {"name": "npm", "sequence_tokens": 8}, "model.name": bert}
+        cases["npm"] |= dict.fromkeys(("data.train", "data.eval"), tiny.write_rows("texts.jsonl", texts))
         cases["discriminator"] = {
             "method": {"name": "discriminator", "generator": "start"},
             "decoder.max_new_tokens": 4,
@@ -82,7 +91,7 @@ def test_two_processes_give_the_one_process_result(backend, recipe, online, tmp_
     for name, same in ({name: name for name in cases} | {"from_one": "dpo", "again": "dpo", "short": "grpo"}).items():
         summary, expected = runs.summary(f"two/{name}"), runs.summary(f"one/{same}")
         assert (summary["backend"], summary["world_size"]) == (backend, 2)
-        runs.assert_same_run(f"two/{name}", f"one/{same}")
+        runs.assert_same_run(f"two/{name}", f"one/{same}", all_learn=name not in ("rag", "npm"))
         assert flatten(summary["eval"]) == pytest.approx(flatten(expected["eval"]), abs=1e-3)
     alignkit.train("two/to_one")
     runs.assert_same_run("two/to_one", "one/dpo")

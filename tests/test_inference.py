@@ -170,7 +170,7 @@ def test_best_of_n_returns_the_sample_with_the_highest_reward(llama):
         drawn = [completion for i, completion in seen if i == row["id"]]
         assert len({str(completion) for completion in drawn}) == 5
         assert [assistant(row["completion"])] == max(drawn, key=lambda completion: len(str(completion)))
-    with pytest.raises(UserError, match="reward: the decoder `best_of_n` needs one"):
+    with pytest.raises(UserError, match="reward: this decoder needs one"):
         alignkit.generate(llama, PROMPTS, ["decoder.name=best_of_n"])
 
 

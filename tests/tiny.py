@@ -35,6 +35,7 @@ ARCHITECTURES = {
     | {"linear_key_head_dim": 8, "linear_value_head_dim": 8, "linear_num_key_heads": 2, "linear_num_value_heads": 2},
     "lfm2": GROUPED | {"layer_types": ["conv", "full_attention"]},
     "gpt_oss": GROUPED | {"head_dim": 16, "num_local_experts": 2, "num_experts_per_tok": 1, "sliding_window": 4},
+    "opt": SIZES | {"ffn_dim": 48, "word_embed_proj_dim": 32},
     "bloom": {"hidden_size": 32, "n_layer": 2, "n_head": 4},
 }
 

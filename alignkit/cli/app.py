@@ -130,6 +130,19 @@ def report(
 
 
 @app.command()
+def index(
+    out: Annotated[Path, typer.Option(help="The index's folder. One that exists is brought up to date.")],
+    arguments: Annotated[
+        list[str] | None, typer.Argument(metavar="CORPUS... [KEY=VALUE]...", help="Files or folders, then settings.")
+    ] = None,
+) -> None:
+    """Cut text, Markdown or JSON Lines into passages, and embed them. Set encoder=, unit=token, remove= and more."""
+    from alignkit.workflow import verbs
+
+    _show(verbs.index(*_names_and_overrides(arguments or []), out=out))
+
+
+@app.command()
 def merge(
     run: Annotated[str, typer.Argument(metavar="RUN", help="A run or adapter folder, or an adapter's Hub id.")],
     out: Annotated[Path, typer.Option(help="The new folder for the model.")],

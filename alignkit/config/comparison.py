@@ -1,10 +1,10 @@
 """The options of `alignkit eval`."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import count
 from pathlib import PurePath
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 from pydantic import Field, PositiveFloat, model_validator
 
@@ -48,6 +48,8 @@ class Comparison(Eval):
     data: Source
     model: dict[str, Any] = Field(default_factory=dict)
     """A recipe's `model` keys, such as `dtype`, for all models."""
+    decoders: Annotated[list[dict[str, Any] | str], OneOrMore] = Field(default_factory=list)
+    """Run each model that has no decoder of its own with each of these: names, or mappings over the common options."""
     starting_model: Location | None = None
     """For `kl` and `preference_accuracy`. By default a run's own, an adapter's base, or else the first model."""
     max_length: Annotated[int, Field(ge=2)] | None = None
@@ -63,6 +65,19 @@ class Comparison(Eval):
     """Passed to the chat templates."""
     micro_batch_tokens: TokenBudget = "auto"
     """Tokens a forward pass. It changes speed and memory only."""
+
+    def with_each_decoder(self, is_file: Callable[[str], bool]) -> Self:
+        """With a system of its own for each model and each of `decoders`."""
+        models = {}
+        for name, model in self.models.items():
+            if not self.decoders or model.decoder or is_file(model.name):
+                models[name] = model
+                continue
+            for decoder in self.decoders:
+                options = {"name": decoder} if isinstance(decoder, str) else decoder
+                label = " ".join(str(value) if key == "name" else f"{key}={value}" for key, value in options.items())
+                models[f"{name}, {label}"] = model.model_copy(update={"decoder": decoder})
+        return self.model_copy(update={"models": models})
 
 
 def by_short_names(models: Any) -> dict[str, Any]:

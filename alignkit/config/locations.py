@@ -12,7 +12,8 @@ PATH_KEYS = re.compile(
     r"model\.(name|chat_template)|method\.(value_model|discriminator|generator)|"
     r"(data\.train|data\.eval|label\.prompts)(\.path|\.join\.path)?"
     r"|prepare\.(sources|test_sources|exclude)(\.path|\.join\.path)?|prepare\.join\.path"
-    r"|(reward|label\.judge|eval\.reward|eval\.judge)(\.source)?|label\.models(\..+)?|eval\.(coherence|mauve)_model"
+    r"|(reward|label\.(judge|reward)|eval\.reward|eval\.judge)(\.source)?|label\.models(\..+)?|eval\.(coherence|fluency|mauve)_model"
+    r"|method\.index|(eval\.|label\.)?decoder\.(index|amateur)"
 )
 
 

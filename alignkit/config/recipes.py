@@ -24,7 +24,7 @@ MAX_NESTING = 64
 SHORTHANDS = {
     **dict.fromkeys(["method", "decoder", "eval.decoder", "label.decoder"], "name"),
     **dict.fromkeys(["data.train", "data.eval", "label.prompts"], "path"),
-    **dict.fromkeys(["reward", "judge", "label.judge", "eval.reward", "eval.judge"], "source"),
+    **dict.fromkeys(["reward", "judge", "label.judge", "label.reward", "eval.reward", "eval.judge"], "source"),
 }
 
 # A wheel carries the recipes inside the package; a checkout has them beside it.

@@ -272,6 +272,8 @@ class Label(Options):
     pairs_per_prompt: PositiveInt = 1
     """Comparisons for each prompt. With several models, the pairs of models take turns."""
     decoder: Annotated[Named, decoder_named("sample")] = Unnamed(name="sample")
+    reward: Rewards | None = None
+    """What guides the decoder, as in a recipe."""
     seed: int = 0
     """Decides the samples, and which answer is shown first."""
     model: dict[str, Any] = Field(default_factory=dict)

@@ -9,7 +9,7 @@ from alignkit.core.groups import Group
 from alignkit.data.columns import is_blank, number
 from alignkit.data.encoder import Encoder
 from alignkit.data.readers import Row
-from alignkit.data.shapes import Example, parse_row, prompt_of, text_of
+from alignkit.data.shapes import Example, last_turn_of, parse_row, prompt_of, text_of
 
 #: The shapes in which a prompt has an answer.
 ANSWERED: tuple[Shape, ...] = ("unpaired", "prompt_completion", "messages", "preference", "ranking")
@@ -78,9 +78,8 @@ class Selector:
             if example.shape in ("unpaired", "preference", "ranking"):
                 best = example.answers[example.scores.index(max(example.scores))]
                 example = replace(example, shape="prompt_completion", answers=[best], scores=[float(good)])
-            elif example.shape == "messages" and self.needs.prompted:
-                (whole,) = example.answers
-                example = replace(example, shape="prompt_completion", prompt=whole[:-1], answers=[whole[-1:]])
+            elif self.needs.prompted:
+                example = last_turn_of(example)
         said = [a[1:] if example.shape == "messages" else a for a in example.answers]  # nothing prompts a first turn
         if not said or not all(text_of(answer).strip() for answer in said):
             raise Dropped("empty_answer")

@@ -94,6 +94,14 @@ def prompt_of(example: Example) -> Example:
     return replace(example, shape="prompt", prompt=whole[:-1] if answered else whole, answers=[], scores=[])
 
 
+def last_turn_of(example: Example) -> Example:
+    """A conversation as a prompt, with its last turn as the answer."""
+    if example.shape != "messages":
+        return example
+    (whole,) = example.answers
+    return replace(example, shape="prompt_completion", prompt=whole[:-1], answers=[whole[-1:]])
+
+
 def text_of(content: Content) -> str:
     """What the assistant said, tool calls included."""
     if isinstance(content, str):

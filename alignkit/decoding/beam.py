@@ -1,14 +1,14 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import groupby
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from pydantic import NonNegativeFloat, PositiveInt, model_validator
+from torch import Tensor
 
 from alignkit.core.groups import Tokens
 from alignkit.decoding.decoder import Completion, Context, Decoder, Request
-from alignkit.decoding.session import Session
 from alignkit.models.policy import Policy
 
 
@@ -44,6 +44,10 @@ class Beam(Decoder):
             completions.append(replace(self.completion(context, request, best), candidates=tuple(found)))
         return completions
 
+    def gains(self, session: Any, logp: Tensor) -> Tensor:
+        """What each token adds to its row's score. [rows, vocabulary]"""
+        return logp
+
     def rank(self, policy: Policy, request: Request, found: dict[Tokens, float]) -> dict[Tokens, float]:
         """The values by which the finished answers are compared, given their log-probabilities."""
         return {tokens: logp / len(tokens) ** self.length_penalty for tokens, logp in found.items()}
@@ -53,10 +57,11 @@ class Beam(Decoder):
         count = self.num_beam_groups or self.num_beams
         size = self.num_beams // count
         live = [Hypothesis(i, group) for i in range(len(requests)) for group in range(count)]
-        session = Session(policy, [requests[h.request].prompt for h in live])
+        session = self.open(policy, context, [requests[h.request] for h in live])
         done: list[list[list[Hypothesis]]] = [[[] for _ in range(count)] for _ in requests]
         while live:
             logp = self.penalised(session.logits.log_softmax(-1), (requests[h.request].prompt + h.tokens for h in live))
+            logp = self.gains(session, logp)
             totals = logp + torch.tensor([h.logp for h in live], device=logp.device)[:, None]
             taken = logp.new_zeros(len(requests), logp.shape[1])
             survivors = []
@@ -64,7 +69,8 @@ class Beam(Decoder):
                 request, rows = requests[i], list(members)
                 values = (totals[rows] - self.diversity_penalty * taken[i]).flatten()
                 going: list[Hypothesis] = []
-                for index in values.topk(min(size, len(values))).indices.tolist():
+                best, indices = values.topk(min(size, len(values)))
+                for index in indices[: max(int(best.isfinite().sum()), 1)].tolist():
                     row, token = rows[index // logp.shape[1]], index % logp.shape[1]
                     taken[i, token] += 1
                     new = Hypothesis(i, group, (*live[row].tokens, token), float(totals[row, token]), row)

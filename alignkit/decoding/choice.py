@@ -1,9 +1,13 @@
 """From the name and options that a user gave to the decoder for a model."""
 
+import re
+
 from alignkit.config.schema import Named, Unnamed
+from alignkit.core.errors import UserError
 from alignkit.decoding import DECODERS
 from alignkit.decoding.decoder import Decoder
 from alignkit.models.denoiser import Design
+from alignkit.models.locate import ModelFiles
 
 
 def named_for(named: Named, design: Design | None) -> Named:
@@ -11,6 +15,13 @@ def named_for(named: Named, design: Design | None) -> Named:
     return Named(name="diffusion", **named.options) if design and isinstance(named, Unnamed) else named
 
 
-def decoder_for(named: Named, design: Design | None, limit: int | None, section: str = "decoder") -> Decoder:
+def decoder_for(
+    named: Named, files: ModelFiles | None, design: Design | None, limit: int | None, section: str = "decoder"
+) -> Decoder:
+    """Errors name the key under `section`. Without `files`, the model is taken to have all that the decoder needs."""
     named = named_for(named, design)
-    return DECODERS[named.name].parse(named.options, section).suited(design, limit)
+    try:
+        decoder = DECODERS[named.name].parse(named.options, "decoder").suited(design, limit)
+        return decoder.for_model(files) if files else decoder
+    except UserError as error:
+        raise UserError(re.sub(r"(?m)^decoder\b", lambda _: section, str(error))) from None

@@ -1,3 +1,5 @@
+from typing import Self
+
 import torch
 
 from alignkit.config.fields import Share
@@ -17,9 +19,10 @@ class ContRerank(Beam):
     alpha: Share = 0.5
     """The weight of the similarity, against the beams' log-probabilities scaled to a sum of -1."""
 
-    def check(self, files: ModelFiles) -> None:
+    def for_model(self, files: ModelFiles) -> Self:
         if files.projection is None:
             raise UserError(f"decoder.name: `cont` needs a run of the method `cont`, and {files} is none. Use `beam`.")
+        return super().for_model(files)
 
     def rank(self, policy: Policy, request: Request, found: dict[Tokens, float]) -> dict[Tokens, float]:
         likelihood = torch.tensor(list(super().rank(policy, request, found).values())).nan_to_num(neginf=-1e9)

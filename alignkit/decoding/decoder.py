@@ -25,7 +25,7 @@ from alignkit.core.errors import UserError
 from alignkit.core.groups import Tokens
 from alignkit.data.chat import Chat
 from alignkit.data.encoder import Encoder
-from alignkit.decoding.session import Session
+from alignkit.decoding.session import Rows, Session
 from alignkit.models.denoiser import Design
 from alignkit.models.executor import Executor
 from alignkit.models.locate import ModelFiles
@@ -48,6 +48,13 @@ class Request:
     origin: str = ""
 
 
+def suffix_of(request: Request) -> str:
+    """The text that follows the gap which the answer fills, if there is any."""
+    if not isinstance(suffix := request.row.get("suffix") or "", str):
+        raise UserError(f"its `suffix` should be text, not {suffix!r:.60}.")
+    return suffix
+
+
 @dataclass(frozen=True)
 class Completion:
     #: With the token that ended it.
@@ -60,6 +67,10 @@ class Completion:
     candidates: tuple[Tokens, ...] = ()
     #: Of a diffusion model: the whole answer at some of its steps, with `MASK` where nothing stands yet.
     drafts: tuple[Tokens, ...] = ()
+    #: More columns for its row in the output, as JSON values.
+    columns: Mapping[str, Any] = field(default_factory=dict)
+    #: Its share of the time that an evaluation took to write its answers.
+    seconds: float | None = None
 
 
 @dataclass(frozen=True)
@@ -98,6 +109,14 @@ class Context:
         # A token that only completes a character adds none, and belongs to that character.
         return [any(min(start, end - 1) < b and a < end for a, b in spans) for start, end in pairwise(ends)]
 
+    def continuing(self, text: str, after: str = "a") -> Tokens:
+        """The tokens of a text that does not stand at the start, where some tokenizers would add a space."""
+        lead, whole, alone = (
+            self.tokenizer(t, add_special_tokens=False, split_special_tokens=True, verbose=False)["input_ids"]
+            for t in (after, after + text, text)
+        )
+        return tuple(whole[len(lead) :] if whole[: len(lead)] == lead and whole != lead else alone)
+
     def text(self, prompt: Tokens, answer: Sequence[int]) -> str:
         """It is decoded after the prompt's end, because some tokenizers drop a leading space."""
         before, whole = (self.tokenizer.decode([prompt[-1], *t], skip_special_tokens=True) for t in ((), answer))
@@ -109,10 +128,16 @@ class Context:
 
 
 class Decoder(Options):
+    #: Whether another seed gives another answer.
+    random: ClassVar[bool] = False
     #: Whether it consults the `reward`.
     guided: ClassVar[bool] = False
     #: Whether it does so on unfinished answers.
     asks_prefixes: ClassVar[bool] = False
+    #: The columns that it reads from a row, beside the prompt.
+    reads: ClassVar[tuple[str, ...]] = ()
+    #: Whether a method may write its samples with it.
+    trains: ClassVar[bool] = True
 
     max_new_tokens: PositiveInt = 128
     """The longest answer. It ends sooner at an end token, or where the model's context is full."""
@@ -127,6 +152,10 @@ class Decoder(Options):
     def decode(self, policy: Policy, context: Context, requests: Sequence[Request]) -> list[Completion]:
         """One answer for each request."""
 
+    def open(self, policy: Policy, context: Context, requests: Sequence[Request]) -> Rows:
+        """The session of a search loop, with a row for each request."""
+        return Session(policy, [request.prompt for request in requests])
+
     def suited(self, design: Design | None, limit: int | None) -> Self:
         """The decoder for a model with this diffusion `design`, or with none, and a context of `limit` tokens."""
         if design is not None:
@@ -139,8 +168,10 @@ class Decoder(Options):
     def check_request(self, context: Context, request: Request) -> None:
         """Refuse a row that it cannot answer, before weights load."""
 
-    def check(self, files: ModelFiles) -> None:
-        """Refuse a model that it cannot work with, before weights load."""
+    def for_model(self, files: ModelFiles) -> Self:
+        """The same with what it takes from the model's files. Refuse one that it cannot work with, without weights."""
+        files.require_language_model()
+        return self
 
     def check_reward(self, reward: Rewards, context: Context) -> None:
         for name, scorer in reward.scorers.items():
@@ -207,17 +238,17 @@ class Decoder(Options):
 
 class StepwiseDecoder(Decoder):
     @abstractmethod
-    def choose(self, logits: Tensor, generators: Sequence[torch.Generator]) -> Tensor:
-        """Each row's next token. [rows, vocabulary] -> [rows]"""
+    def step(self, session: Any, logits: Tensor, generators: Sequence[torch.Generator]) -> Tensor:
+        """Each row's next token. `logits` are the session's, after the penalties. [rows, vocabulary] -> [rows]"""
 
     def decode(self, policy: Policy, context: Context, requests: Sequence[Request]) -> list[Completion]:
-        session = Session(policy, [request.prompt for request in requests])
+        session = self.open(policy, context, requests)
         generators = [torch.Generator(policy.device).manual_seed(request.seed) for request in requests]
         answers: list[list[int]] = [[] for _ in requests]
         active = list(range(len(requests)))
         while True:
             logits = self.penalised(session.logits, ([*requests[i].prompt, *answers[i]] for i in active))
-            tokens = self.choose(logits, [generators[i] for i in active]).tolist()
+            tokens = self.step(session, logits, [generators[i] for i in active]).tolist()
             for i, token in zip(active, tokens, strict=True):
                 answers[i].append(token)
             rows = [row for row, i in enumerate(active) if not self.ended(context, requests[i], answers[i])]

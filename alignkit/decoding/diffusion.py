@@ -14,9 +14,10 @@ from alignkit.core.hashing import derive_seed
 from alignkit.core.noise import Noise
 from alignkit.core.terms import rows, tokens
 from alignkit.decoding.consensus import consensus
-from alignkit.decoding.decoder import Completion, Context, Request
+from alignkit.decoding.decoder import Completion, Context, Request, suffix_of
 from alignkit.decoding.sample import Sample
 from alignkit.models.denoiser import MASK, Design
+from alignkit.models.locate import ModelFiles
 
 #: The options that every diffusion method heeds.
 COMMON = ("max_new_tokens", "stop_strings", "num_steps", "num_candidates")
@@ -59,6 +60,8 @@ class Sampling:
 class Diffusion(Sample):
     """Denoise a whole answer, by the sampler of the model's diffusion method. It is such a model's default."""
 
+    reads = ("suffix",)
+
     max_new_tokens: PositiveInt | None = None  # type: ignore[assignment]
     """The answer's tokens, with the end tokens that fill it; by default, as in training. For a row with a `suffix`,
     exactly the tokens of the gap."""
@@ -91,6 +94,13 @@ class Diffusion(Sample):
         suited = self.model_copy(update={"max_new_tokens": self.max_new_tokens or design.length})
         suited._design, suited._told = design, self.max_new_tokens is not None
         return suited
+
+    def for_model(self, files: ModelFiles) -> Self:
+        return self
+
+    def unguided(self) -> "Diffusion":
+        options = self.model_dump(include=set(Diffusion.model_fields) - (set() if self._told else {"max_new_tokens"}))
+        return Diffusion(**options).suited(self._design, None)
 
     @property
     def width(self) -> int:
@@ -126,7 +136,7 @@ class Diffusion(Sample):
 
     def _canvas(self, context: Context, request: Request) -> tuple[Tokens, int]:
         """The answer before the first step, and the size of its gap if the row has a suffix."""
-        suffix, room = request.row.get("suffix"), self._design.length - len(request.prompt)
+        suffix, room = suffix_of(request), self._design.length - len(request.prompt)
         if not suffix:
             if self.room(request) < 1:
                 raise UserError(
@@ -136,8 +146,8 @@ class Diffusion(Sample):
             return (MASK,) * self.room(request), 0
         if "suffix" not in self._design.process.sampling_options:
             raise UserError(f"has a `suffix`, which `{self._design.name}` cannot see ahead to. Remove the column.")
-        if not (self._told and self.max_new_tokens and isinstance(suffix, str)):
-            raise UserError("has a `suffix`. Give it as text, and set decoder.max_new_tokens to the size of the gap.")
+        if not (self._told and self.max_new_tokens):
+            raise UserError("has a `suffix`. Set decoder.max_new_tokens to the size of the gap.")
         tokenizer = context.tokenizer
         given = tuple(tokenizer(suffix, add_special_tokens=False, split_special_tokens=True)["input_ids"])
         end = tokenizer.eos_token_id if isinstance(request.row["prompt"], str) else context.end_of_turn

@@ -4,10 +4,11 @@ import torch
 from torch import Tensor
 
 from alignkit.decoding.decoder import StepwiseDecoder
+from alignkit.decoding.session import Rows
 
 
 class Greedy(StepwiseDecoder):
     """Always the likeliest token."""
 
-    def choose(self, logits: Tensor, generators: Sequence[torch.Generator]) -> Tensor:
+    def step(self, session: Rows, logits: Tensor, generators: Sequence[torch.Generator]) -> Tensor:
         return logits.argmax(-1)

@@ -8,6 +8,7 @@ from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 from alignkit.config.fields import Share
 from alignkit.core.errors import UserError
 from alignkit.decoding.decoder import Decoder, StepwiseDecoder
+from alignkit.decoding.session import Rows
 
 TRUNCATIONS = ("top_k", "top_p", "min_p")
 PENALTIES = ("repetition_penalty", "no_repeat_ngram_size")
@@ -15,6 +16,8 @@ PENALTIES = ("repetition_penalty", "no_repeat_ngram_size")
 
 class Sample(StepwiseDecoder):
     """Draw from the model's distribution, optionally sharpened and truncated."""
+
+    random = True
 
     temperature: PositiveFloat = 1.0
     """Divides the logits."""
@@ -25,10 +28,11 @@ class Sample(StepwiseDecoder):
     min_p: Share = 0.0
     """Keep tokens that are at least this share as likely as the likeliest."""
 
+    def step(self, session: Rows, logits: Tensor, generators: Sequence[torch.Generator]) -> Tensor:
+        return self.choose(logits, generators)
+
     def choose(self, logits: Tensor, generators: Sequence[torch.Generator]) -> Tensor:
-        # Gumbel-max. Sampling by cumulative sums would let rounding flip about one token in a thousand.
-        uniform = torch.stack([torch.rand(logits.shape[1], generator=g, device=logits.device) for g in generators])
-        return (self.warped(logits) - uniform.log_().neg_().log_()).argmax(-1)
+        return draw(self.warped(logits), generators)
 
     def warped(self, logits: Tensor) -> Tensor:
         """The logits of the distribution that it draws from."""
@@ -40,6 +44,12 @@ class Sample(StepwiseDecoder):
         if self.min_p:
             logits = MinPLogitsWarper(self.min_p)(None, logits)
         return logits
+
+
+def draw(logits: Tensor, generators: Sequence[torch.Generator]) -> Tensor:
+    """By Gumbel-max. Sampling by cumulative sums would let rounding flip about one token in a thousand."""
+    uniform = torch.stack([torch.rand(logits.shape[1], generator=g, device=logits.device) for g in generators])
+    return (logits - uniform.log_().neg_().log_()).argmax(-1)
 
 
 def require_on_policy(decoder: Decoder, reason: str) -> None:

@@ -1,6 +1,6 @@
 """The one interface through which rollouts and `generate` get answers."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Protocol
@@ -28,9 +28,15 @@ class LocalSampler:
     context: Context
 
     def __call__(self, requests: Sequence[Request]) -> list[Completion]:
+        done = self.answer(dict(enumerate(requests)))
+        return [done[i] for i in range(len(requests))]
+
+    def answer(
+        self, requests: Mapping[int, Request], after_batch: Callable[[dict[int, Completion]], None] | None = None
+    ) -> dict[int, Completion]:
         ranks = self.policy.ranks
         # Prompts of like length waste little padding, and equal ones stay together, to be read once.
-        order = sorted(range(len(requests)), key=lambda i: (len(requests[i].prompt), requests[i].prompt))
+        order = sorted(requests, key=lambda i: (len(requests[i].prompt), requests[i].prompt))
         tokens = [len(requests[i].prompt) + self.decoder.room(requests[i]) for i in order]
         total, middles = sum(tokens), (end - own / 2 for own, end in zip(tokens, accumulate(tokens), strict=True))
         share = [i for i, middle in zip(order, middles, strict=True) if middle * ranks.size // total == ranks.rank]
@@ -38,11 +44,12 @@ class LocalSampler:
         with self.policy.independent() as network:
             for indices in self._batches(requests, share):
                 decoded = network(self.decoder.decode, self.context, [requests[i] for i in indices])
-                done.update(zip(indices, decoded, strict=True))
-        done = {i: completion for part in ranks.gather(done) for i, completion in part.items()}
-        return [done[i] for i in range(len(requests))]
+                done |= (new := dict(zip(indices, decoded, strict=True)))
+                if after_batch:
+                    after_batch(new)
+        return {i: completion for part in ranks.gather(done) for i, completion in part.items()}
 
-    def _batches(self, requests: Sequence[Request], order: list[int]) -> Iterator[list[int]]:
+    def _batches(self, requests: Mapping[int, Request], order: list[int]) -> Iterator[list[int]]:
         batch: list[int] = []
         for i in order:
             cached = (len(batch) + 1) * self.decoder.width * (len(requests[i].prompt) + self.decoder.max_new_tokens)

@@ -1,7 +1,9 @@
 """A batch of growing sequences with their KV cache. Decoders see logits, and choose rows and tokens."""
 
 from collections.abc import Sequence
+from copy import copy, deepcopy
 from inspect import signature
+from typing import Any, Protocol, Self
 
 import torch
 from torch import Tensor
@@ -9,6 +11,16 @@ from transformers import DynamicCache
 
 from alignkit.core.groups import Tokens
 from alignkit.models.policy import Policy
+
+
+class Rows(Protocol):
+    """What a search loop asks of a session."""
+
+    logits: Tensor
+
+    def select(self, rows: Sequence[int]) -> None: ...
+
+    def append(self, tokens: Sequence[int]) -> None: ...
 
 
 class Session:
@@ -42,13 +54,22 @@ class Session:
         self._real = torch.cat([self._real, torch.ones_like(self._real[:, :1])], 1)
         self.logits = self._read(torch.tensor(tokens, device=self._device)[:, None])
 
+    def copy(self) -> Self:
+        twin = copy(self)
+        twin._cache = deepcopy(self._cache)
+        return twin
+
+    def states_after(self, embedded: Tensor, real: Tensor) -> Tensor:
+        """Read embeddings, with gradients if they have any. The rows stay as they were. [rows, places, hidden]"""
+        twin = self.copy()
+        twin._real = torch.cat([self._real, real], 1)
+        return twin._states(embedded.shape[1], inputs_embeds=embedded)
+
     def _read(self, tokens: Tensor) -> Tensor:
-        positions = (self._real.cumsum(1) - 1).clamp(min=0)[:, -tokens.shape[1] :]
-        output = self._backbone(
-            input_ids=tokens,
-            attention_mask=self._real.long(),
-            position_ids=positions,
-            use_cache=True,
-            **{self._cache_argument: self._cache},
-        )
-        return self._head.logits(output.last_hidden_state[:, -1])
+        return self._head.logits(self._states(tokens.shape[1], input_ids=tokens)[:, -1])
+
+    def _states(self, places: int, **inputs: Any) -> Tensor:
+        inputs |= {"attention_mask": self._real.long(), self._cache_argument: self._cache}
+        positions = (self._real.cumsum(1) - 1).clamp(min=0)[:, -places:]
+        hidden: Tensor = self._backbone(**inputs, position_ids=positions, use_cache=True).last_hidden_state
+        return hidden

@@ -14,6 +14,7 @@ from alignkit.decoding.decoder import Decoder
 from alignkit.engine.means import Metrics
 from alignkit.engine.player import Update
 from alignkit.engine.run import Run
+from alignkit.models.locate import ModelFiles
 
 #: A round's updates, yielded one by one. Each `yield` returns that update's metrics.
 Updates = Generator[Update, Metrics, None]
@@ -63,6 +64,8 @@ class Method(Options):
     head_std: ClassVar[float | None] = None
     #: Whether it trains a diffusion model.
     denoises: ClassVar[bool] = False
+    #: Whether it trains a masked model for its states alone, on texts of any length.
+    trains_encoder: ClassVar[bool] = False
     #: The evaluation metrics that come from its own terms. They are reported by default.
     metrics: ClassVar[tuple[str, ...]] = ()
     #: The term whose sign says whether a pair is ranked right.
@@ -95,6 +98,10 @@ class Method(Options):
     def writes(self) -> bool:
         """Whether it takes `decoder`."""
         return self.default_decoder is not None
+
+    def check_backbone(self, files: ModelFiles, limit: int | None) -> None:
+        """Refuse a model that it cannot train, before weights load. `limit` is its context."""
+        files.require_no_diffusion() if self.trains_classifier else files.require_language_model()
 
     def check(self, decoder: Decoder) -> None:
         """Refuse a decoder's options under which it would be wrong."""

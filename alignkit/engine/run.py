@@ -14,6 +14,7 @@ from alignkit.engine.player import Player
 from alignkit.engine.reference import Reference
 from alignkit.engine.rollouts import Rollouts, Writer, warn_of_runaway
 from alignkit.evaluation.repetition import seq_rep
+from alignkit.retrieval.index import Index
 
 
 @dataclass
@@ -49,6 +50,8 @@ class Run:
     rollouts: Rollouts | None = None
     #: Only a method that sets generated text against human text has it.
     arena: Arena | None = None
+    #: Only a method that retrieves has it.
+    index: Index | None = None
     #: A GAN's other players.
     rivals: dict[str, Player] = field(default_factory=dict)
     #: What is carried from round to round, as JSON values. It goes into the checkpoint.

@@ -10,10 +10,11 @@ from alignkit.config.schema import Eval, Model, Rewards
 from alignkit.core.errors import UserError
 from alignkit.evaluation.bootstrap import Bootstrap, Figure
 from alignkit.evaluation.cases import Case, Splitter, clusters
-from alignkit.evaluation.embeddings import Embedder
+from alignkit.evaluation.embeddings import Embeddings
 from alignkit.evaluation.fluency import Reader
 from alignkit.evaluation.judges import ModelJudge, ScorerJudge
 from alignkit.evaluation.systems import System
+from alignkit.models.embedder import Embedder
 from alignkit.models.loading import Loader
 from alignkit.models.locate import ModelFiles, locate
 from alignkit.rewards import combined
@@ -73,12 +74,12 @@ class Bench:
         return Reader(self._locate(self.options.fluency_model), self._loader)
 
     @cached_property
-    def sentence_embedder(self) -> Embedder:
-        return Embedder(self._locate(self.options.coherence_model), self._loader, "mean")
+    def sentence_embedder(self) -> Embeddings:
+        return Embeddings(Embedder(self._locate(self.options.coherence_model), self._loader, "mean"))
 
     @cached_property
-    def mauve_embedder(self) -> Embedder:
-        return Embedder(self._locate(self.options.mauve_model), self._loader, "last")
+    def mauve_embedder(self) -> Embeddings:
+        return Embeddings(Embedder(self._locate(self.options.mauve_model), self._loader, "last"))
 
     def each(self, system: System, measure: Callable[[str], float]) -> np.ndarray:
         """A number for each of the system's answers; NaN for a row that has no reference to stand as one."""

@@ -15,6 +15,7 @@ from alignkit.data.rounds import MOST_KEPT_TOGETHER
 from alignkit.data.shapes import Example, parse_row, prompt_of, text_of
 from alignkit.data.sources import OpenSource
 from alignkit.data.tokenised import items
+from alignkit.decoding.constraints import Constraints
 from alignkit.evaluation.repetition import PIECE
 
 SHAPES: tuple[Shape, ...] = ("ranking", "preference", "unpaired", "prompt_completion", "messages", "prompt", "text")
@@ -53,6 +54,14 @@ class Case:
     gold: Example | None
     #: The row, if it prefers one of its answers to another.
     compared: Example | None
+
+    @property
+    def constraints(self) -> Constraints | None:
+        try:
+            constraints = Constraints.of(self.row)
+        except UserError as error:
+            raise UserError(f"{self.origin}: {error}") from None
+        return constraints if constraints.clauses else None
 
     @property
     def prompt_text(self) -> str:

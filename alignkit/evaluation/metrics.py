@@ -20,9 +20,9 @@ APPLIES: dict[str, Callable[[System], bool]] = {
         bool(s.finished) if isinstance(s, ReadyAnswers) else writes(s)
     ),
     "a language model that reads from left to right": lambda s: (
-        isinstance(s, ModelSystem) and writes(s) and not s.design
+        isinstance(s, ModelSystem) and writes(s) and s.scores_answers
     ),
-    "a model that scores answers": lambda system: isinstance(system, ModelSystem) and not system.design,
+    "a model that scores answers": lambda system: isinstance(system, ModelSystem) and system.scores_answers,
     "a model of categorical diffusion": lambda s: bool(
         isinstance(s, ModelSystem) and s.design and s.design.process.has_bound
     ),
@@ -35,7 +35,7 @@ class Metric:
     measure: Callable[[Any, Bench], Figures]
     of: str = ANSWERS
     #: What the rows must have, and how many of them.
-    rows: Literal["prompts", "references", "pairs"] = "prompts"
+    rows: Literal["prompts", "references", "pairs", "constraints"] = "prompts"
     least: int = 1
     #: The attribute of `Bench` that it uses, and the module of the extra that it imports.
     tool: str | None = None
@@ -48,7 +48,7 @@ class Metric:
         return getdoc(getattr(self.measure, "func", self.measure)) or ""
 
     def obstacle(self, bench: Bench, systems: Sequence[System]) -> str | None:
-        has = {"prompts": "asked", "references": "references", "pairs": "compared"}[self.rows]
+        has = {"prompts": "asked", "references": "references", "pairs": "compared"}.get(self.rows, self.rows)
         if (count := sum(bool(getattr(case, has)) for case in bench.cases)) < self.least:
             return f"needs {self.rows} in at least {self.least} of the rows, and {count} have them"
         return None if any(map(APPLIES[self.of], systems)) else f"needs {self.of}, and there is none"
@@ -71,6 +71,8 @@ METRICS = {
     "bleu": Metric(quality.bleu, CANDIDATES, "references"),
     "self_bleu": Metric(quality.self_bleu, least=2),
     "rouge": Metric(quality.rouge, CANDIDATES, "references", module="rouge_score"),
+    "exact_match": Metric(quality.exact_match, CANDIDATES, "references"),
+    "coverage": Metric(quality.coverage, rows="constraints"),
     "base": Metric(quality.base, tool="base_judge"),
     "base_plus": Metric(quality.base_plus, tool="base_judge"),
     "preference_accuracy": Metric(alignment.preference_accuracy, MODEL, "pairs", needs_start=True),
@@ -81,7 +83,7 @@ METRICS = {
 #: Measured by `alignkit eval` unless others are named, as far as the rows and the systems allow.
 DEFAULTS = (
     *("loop_rate", "seq_rep_4", "distinct_2", "diversity", "length", "stop_rate"),
-    *("perplexity", "perplexity_bound", "token_accuracy", "rep", "preference_accuracy"),
+    *("perplexity", "perplexity_bound", "token_accuracy", "rep", "preference_accuracy", "coverage"),
 )
 
 

@@ -1,6 +1,7 @@
 """BLEU, chrF and ROUGE, by sacrebleu and rouge-score, from 0 to 1."""
 
 import re
+from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
@@ -67,3 +68,16 @@ def _rouge(metric: str) -> Any:
     from rouge_score.rouge_scorer import RougeScorer  # an extra
 
     return RougeScorer([ROUGES[metric]], use_stemmer=True)
+
+
+def answer_scores(text: str, references: Sequence[str]) -> list[float]:
+    """Equality, word F1 and containment, each against the best reference. Case, marks and articles do not count."""
+
+    def words(text: str) -> list[str]:
+        return [word for word in re.sub(r"[^\w\s]|_", "", text.lower()).split() if word not in ("a", "an", "the")]
+
+    said, scores = words(text), []
+    for wanted in map(words, references):
+        f1 = 2 * (Counter(said) & Counter(wanted)).total() / max(len(said) + len(wanted), 1)
+        scores.append([said == wanted, max(f1, said == wanted), f" {' '.join(wanted)} " in f" {' '.join(said)} "])
+    return [float(max(column)) for column in zip(*scores, strict=True)]

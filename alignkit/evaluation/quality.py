@@ -93,6 +93,24 @@ def rouge(system: System, bench: Bench) -> Figures:
     return figures
 
 
+def exact_match(system: System, bench: Bench) -> Figures:
+    """SQuAD's, against any reference; with `word_f1`, and `contains_answer` for answers in whole sentences."""
+    texts = {place: text for place, text in answered(system).items() if bench.references[place]}
+    scores = bench.spread(
+        list(texts), [overlap.answer_scores(t, bench.references[place]) for place, t in texts.items()]
+    )
+    share, mean = bench.bootstrap.share, bench.bootstrap.mean
+    return {"exact_match": share(scores[:, 0]), "word_f1": mean(scores[:, 1]), "contains_answer": share(scores[:, 2])}
+
+
+def coverage(system: System, bench: Bench) -> Figures:
+    """The share of its row's `constraints` that an answer meets; and `all_met`, of answers that meet them all."""
+    texts = answered(system).items()
+    met = {place: own.met(text) for place, text in texts if (own := bench.cases[place].constraints)}
+    shares = bench.spread(list(met), [np.mean(own) for own in met.values()])
+    return {"coverage": bench.bootstrap.mean(shares), "all_met": bench.bootstrap.share(np.floor(shares))}
+
+
 def base(system: System, bench: Bench) -> Figures:
     """The mean probability of "human" from a judge that was trained against the first system (Scialom et al., 2021)."""
     return _humanness("base", system, bench)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from alignkit.decoding.diffusion import Diffusion
 from alignkit.decoding.sample import Sample
 from alignkit.evaluation import overlap, quality
 from alignkit.evaluation.bench import Bench
@@ -14,7 +15,9 @@ def sweep(system: ModelSystem, temperatures: Sequence[float], bench: Bench) -> l
     """A sampler keeps its other options. Any other decoder gives way to plain sampling."""
     decoder = system.decoder
     assert decoder is not None
-    if decoder.guided or not isinstance(decoder, Sample):
+    if isinstance(decoder, Diffusion):
+        decoder = decoder.unguided()
+    elif decoder.guided or not (isinstance(decoder, Sample) and decoder.random):
         decoder = Sample(**decoder.model_dump(include={"max_new_tokens", "stop_strings"}))
     bleu, points = overlap.pooled_bleu([text for case in bench.cases for text in case.references]), []
     for temperature in sorted(set(temperatures)):

@@ -1,5 +1,6 @@
 """What is evaluated: ready answers, or a model. A model's passes are made on demand, and each only once."""
 
+import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
@@ -15,7 +16,7 @@ from alignkit.core.groups import Answer, Group
 from alignkit.core.hashing import derive_seed
 from alignkit.core.terms import Term, Terms, answers, rows, tokens
 from alignkit.data.encoder import Encoder
-from alignkit.data.shapes import Example
+from alignkit.data.shapes import Example, last_turn_of
 from alignkit.decoding.decoder import Completion, Context, Decoder, Request
 from alignkit.decoding.sample import Sample
 from alignkit.decoding.sampler import LocalSampler
@@ -57,6 +58,8 @@ class ModelSystem:
     keep: Keeper = lambda decoder, requests, decode: decode()
     #: Of a diffusion model.
     design: Design | None = None
+    #: Whether it gives answers a score: a diffusion model and a masked one do not.
+    scores_answers: bool = True
     is_reference: bool = field(default=False, init=False)
 
     def fits(self, case: Case) -> bool:
@@ -64,9 +67,12 @@ class ModelSystem:
         try:
             groups = [self.encoder.group(example)[0] for example in (case.gold, case.compared) if example]
             prompts = [self.encoder.prompt(case.asked)] if self.decoder else []
+            fits = all(len(prompt) < self.max_length for prompt in [*prompts, *(group.prompt for group in groups)])
+            if fits and self.decoder and self.context:
+                self.decoder.check_request(self.context, Request(prompts[0], 0, self.max_length, case.row, case.origin))
         except UserError as error:
             raise UserError(f"{case.origin}, for {self.name}: {error}") from None
-        return all(len(prompt) < self.max_length for prompt in [*prompts, *(group.prompt for group in groups)])
+        return fits
 
     @cached_property
     def completions(self) -> list[Completion]:
@@ -104,10 +110,11 @@ class ModelSystem:
 
     def bounds(self, draws: int) -> np.ndarray:
         """A diffusion model's bound on each answer's negative log-likelihood, and the answer's tokens. [cases, 2]"""
-        assert self.design is not None
-        (places, batch), process = self._batch([case.gold for case in self.cases]), self.design.process
-        batch = Batch([replace(group, answers=group.answers[-1:]) for group in batch.groups])
-        filled = Batch([process.filled(group, self.design.length) for group in batch.groups])
+        assert self.design is not None and self.context is not None
+        process, length, stops = self.design.process, self.design.length, self.context.stop_tokens
+        # An answer that was cut sooner than in training would be filled with a token that does not end it.
+        places, batch = self._batch([case.gold and last_turn_of(case.gold) for case in self.cases], length)
+        filled = Batch([process.filled(group, length, stops) for group in batch.groups])
         totals, table = torch.zeros(len(batch)), np.full((len(self.cases), 2), np.nan)
         for draw in range(draws):
             seeds = [derive_seed(self.seed, place, draw) for place in places]
@@ -115,7 +122,8 @@ class ModelSystem:
             noisy = filled.attach(rows, seed=torch.tensor(seeds), time=times)
             result = self._measure(noisy, lambda model, part: {"": Term(process.bound(model, part), tokens)})
             totals += filled.sum(result[""].values) / draws
-        table[places] = np.column_stack([totals, [a.scored[-1] + 1 for a in batch.answers]])
+        sizes = [len(process.filled(group, 0, stops).answers[0].tokens) for group in batch.groups]
+        table[places] = np.column_stack([totals, sizes])
         return table
 
     @cached_property
@@ -155,15 +163,18 @@ class ModelSystem:
             assert self.context is not None
             with self.running() as executor:
                 fitted = decoder.fitted(executor, self.encoder, self.context)
-                return LocalSampler(executor, fitted, self.context)(self._requests)
+                started = time.perf_counter()
+                completions = LocalSampler(executor, fitted, self.context)(self._requests)
+                seconds = (time.perf_counter() - started) / len(completions)
+            return [replace(completion, seconds=seconds) for completion in completions]
 
         return self.keep(decoder, self._requests, decode)
 
-    def _batch(self, examples: Sequence[Example | None]) -> tuple[list[int], Batch]:
-        groups = {}
+    def _batch(self, examples: Sequence[Example | None], length: int | None = None) -> tuple[list[int], Batch]:
+        groups, length = {}, length or self.max_length
         for place, example in enumerate(examples):
             group = self.encoder.group(example)[0] if example else Group(())
-            if fitting := tuple(cut for a in group.answers if (cut := a.cut(self.max_length - len(group.prompt)))):
+            if fitting := tuple(cut for a in group.answers if (cut := a.cut(length - len(group.prompt)))):
                 groups[place] = replace(group, answers=fitting)
         return list(groups), Batch(list(groups.values()))
 

@@ -20,6 +20,8 @@ class Table:
 
 def tables(systems: Mapping[str, Mapping[str, Any]]) -> Iterator[Table]:
     """A row for each system, and one for its differences, a few figures at a time."""
+    timed = {name: {"seconds": system["seconds"]} for name, system in systems.items() if "seconds" in system}
+    systems = {name: {**system, "figures": system["figures"] | timed.get(name, {})} for name, system in systems.items()}
     names = list(dict.fromkeys(name for system in systems.values() for name in system["figures"]))
     for start in range(0, len(names), COLUMNS):
         shown = names[start : start + COLUMNS]

@@ -54,7 +54,11 @@ def model_card(
         base_model=base.name if base else None,
         datasets=on_hub or None,
         library_name="peft" if is_adapter else "transformers",
-        pipeline_tag="text-classification" if method.trains_classifier else "text-generation",
+        pipeline_tag="text-classification"
+        if method.trains_classifier
+        else "fill-mask"
+        if method.trains_encoder
+        else "text-generation",
         tags=["alignkit", name, *(["lora"] if is_adapter else [])],
         **licence,
     )
@@ -73,6 +77,8 @@ def model_card(
     code = _snippet(is_adapter, method.trains_classifier, base is not None, place)
     if method.denoises:
         code = _diffusion_snippet(place, recipe["model"]["trust_remote_code"])
+    elif name in ("rag", "npm"):
+        code = _retrieval_snippet(place, name)
     elif recipe["model"]["trust_remote_code"]:
         code = re.sub(r"(Auto\w+\.from_pretrained\(.*)\)", r"\1, trust_remote_code=True)", code)
     lines = [
@@ -126,6 +132,15 @@ def _diffusion_snippet(place: str, trust_remote_code: bool) -> str:
     return (
         "# A diffusion model: transformers' `generate` would run it from left to right, and write nonsense.\n"
         f'import alignkit\n\nname = "{place}"\nprint(alignkit.generate(name, ["A prompt"]{options})[0]["completion"])'
+    )
+
+
+def _retrieval_snippet(place: str, name: str) -> str:
+    encoder = '{"encoder": name, "unit": "token"}' if name == "npm" else '{"encoder": "the/encoder/of/its/training"}'
+    row = '{"prompt": "Before the gap", "suffix": " after it."}' if name == "npm" else '"A question"'
+    return (
+        f'import alignkit\n\nname = "{place}"\nalignkit.index("path/to/documents", {encoder}, out="index")\n'
+        f'print(alignkit.generate(name, [{row}], {{"decoder": {{"name": "{name}", "index": "index"}}}}))'
     )
 
 

@@ -16,11 +16,12 @@ from alignkit.engine.cluster import Cluster
 from alignkit.engine.tensor_files import save_tensors
 from alignkit.models.adapters import TRAINED
 from alignkit.models.denoiser import PARTS
-from alignkit.models.locate import ADAPTER_WEIGHTS, DESIGN_WEIGHTS, PROJECTION, ModelFiles
+from alignkit.models.locate import ADAPTER_WEIGHTS, DESIGN_WEIGHTS, PROJECTION, RETRIEVER_WEIGHTS, ModelFiles
 from alignkit.models.tokenizer import generation_config, stop_tokens
+from alignkit.retrieval.retriever import COMPANION
 
 #: The companions that belong to the model, with their files.
-FILES = {"projection": PROJECTION, PARTS: DESIGN_WEIGHTS}
+FILES = {"projection": PROJECTION, PARTS: DESIGN_WEIGHTS, COMPANION: RETRIEVER_WEIGHTS}
 
 
 def export(
@@ -41,7 +42,7 @@ def export(
         with atomic(folder) as scratch:
             for file, module in added.items():
                 scratch.mkdir(exist_ok=True)
-                weights = {name: trained.pop(p) for name, p in module.named_parameters()}
+                weights = {name: trained.pop(p) for name, p in module.named_parameters() if p in trained}
                 save_tensors(weights | {name: buffer.cpu() for name, buffer in module.named_buffers()}, scratch / file)
             if isinstance(model, PeftModel):
                 model.save_pretrained(

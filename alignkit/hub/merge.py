@@ -20,7 +20,7 @@ from alignkit.methods.diffusion.records import read_design
 from alignkit.models.classifier import Classifier
 from alignkit.models.denoiser import Denoiser
 from alignkit.models.loading import Loader
-from alignkit.models.locate import DESIGN, DESIGN_WEIGHTS, PROJECTION, ModelFiles, locate
+from alignkit.models.locate import ModelFiles, locate
 from alignkit.models.network import Network
 from alignkit.models.policy import Policy
 from alignkit.models.tokenizer import context_length, load_tokenizer
@@ -51,9 +51,8 @@ def merge_into(folder: Path, files: ModelFiles, dtype: str | None = None) -> dic
     tokenizer.save_pretrained(folder)
     if not files.has_head:
         write_generation_config(folder, files, tokenizer)
-    for name in (PROJECTION, DESIGN, DESIGN_WEIGHTS):
-        if (files.adapter / name).is_file():
-            shutil.copyfile(files.adapter / name, folder / name)
+    for name, path in files.added.items():
+        shutil.copyfile(path, folder / name)
     if run:
         write_card(folder, model_card(run.recipe, run.summary, run.base, is_adapter=False))
     after = _outputs(plain, locate(str(folder), trust_remote_code=files.trust_remote_code), probe)
@@ -65,7 +64,7 @@ def merge_into(folder: Path, files: ModelFiles, dtype: str | None = None) -> dic
 
 
 def _outputs(options: Model, files: ModelFiles, probe: Tokens) -> Tensor:
-    """The logits after each token, or a reward model's score for each start of the text. [tokens, outputs]"""
+    """The logits after each token, or a scorer's output or an encoder's state there. [tokens, outputs]"""
 
     def read(network: Network) -> Tensor:
         if isinstance(network, Classifier):
@@ -74,8 +73,8 @@ def _outputs(options: Model, files: ModelFiles, probe: Tokens) -> Tensor:
         if isinstance(network, Denoiser):
             ids = torch.tensor([probe], device=network.device)
             return network.head().logits(network.states(network.embed(ids), torch.ones_like(ids).bool()[None])[0])
-        assert isinstance(network, Policy)
-        return network.head().logits(network.hidden_states([probe])[0])
+        hidden, _ = network.hidden_states([probe])
+        return network.head().logits(hidden) if isinstance(network, Policy) else hidden
 
     gc.collect()  # one model in memory at a time
     # Whole weights may not fit one GPU.

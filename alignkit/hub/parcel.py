@@ -20,12 +20,12 @@ from alignkit.curation.card import inert
 from alignkit.curation.preparation import FORMAT_VERSION, MANIFEST
 from alignkit.hub.card import THIS_FOLDER, Base, model_card
 from alignkit.hub.finished import FinishedRun
-from alignkit.models.locate import ADAPTER_CONFIG, DESIGN, DESIGN_WEIGHTS, PROJECTION, ModelFiles, locate
+from alignkit.models.locate import ADAPTER_CONFIG, ADDED_FILES, ModelFiles, locate
 
 #: The names that make up a model. Whatever else lies beside them stays here.
 MODEL_FILES = (
     *("adapter_model.safetensors", "model.safetensors", "model-*-of-*.safetensors", "model.safetensors.index.json"),
-    *(ADAPTER_CONFIG, "config.json", "generation_config.json", PROJECTION, DESIGN, DESIGN_WEIGHTS),
+    *(ADAPTER_CONFIG, "config.json", "generation_config.json", *ADDED_FILES),
     *("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("vocab.json", "vocab.txt", "merges.txt", "chat_template.jinja", "additional_chat_templates/*.jinja"),
 )

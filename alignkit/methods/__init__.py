@@ -49,4 +49,6 @@ METHODS: "Registry[type[Method]]" = Registry(
     ar_diffusion="diffusion.ar_diffusion:ARDiffusion",
     ssd_lm="diffusion.ssd_lm:SSDLM",
     tess="diffusion.tess:TESS",
+    rag="retrieval.rag:RAG",
+    npm="retrieval.npm:NPM",
 )

@@ -1,6 +1,6 @@
 """A transformer in which every token sees all others, with the modules that a diffusion method adds to it."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Protocol
@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
 from alignkit.core.batch import Batch
-from alignkit.core.errors import UserError
+from alignkit.core.errors import UserError, first_line
 from alignkit.core.groups import Group
 from alignkit.core.noise import Noise
 from alignkit.models.head import Head
@@ -39,7 +39,7 @@ class Process(Protocol):
 
     def parts(self, model: "Denoiser", rows: Iterable[Group]) -> dict[str, nn.Module]: ...
 
-    def filled(self, group: Group, length: int) -> Group: ...
+    def filled(self, group: Group, length: int, stop_tokens: Container[int]) -> Group: ...
 
     def bound(self, model: "Denoiser", batch: Batch) -> Tensor: ...
 
@@ -76,7 +76,7 @@ class Denoiser(Network):
         """A copy, also where ZeRO-3 has sharded it. Not for use inside a forward pass."""
         weight = self.transformer.get_input_embeddings().weight
         with gather_params_ctx(weight, modifier_rank=None):
-            table: Tensor = weight.detach().cpu().clone()
+            table: Tensor = weight.detach().clone()
         return table
 
     def add_parts(self, rows: Iterable[Group], saved: Path | None, seed: int) -> None:
@@ -127,7 +127,8 @@ class Denoiser(Network):
         mask = embedded.new_zeros(seen.shape).masked_fill_(~seen, torch.finfo(embedded.dtype).min)
         inputs = {"inputs_embeds": embedded, "attention_mask": mask[:, None].expand(-1, -1, seen.shape[2], -1)}
         if not self.is_encoder:
-            hidden: Tensor = self.transformer.base_model(**inputs, use_cache=False).last_hidden_state
+            places = torch.arange(embedded.shape[1], device=self.device).expand(len(embedded), -1)
+            hidden: Tensor = self.transformer.base_model(**inputs, position_ids=places, use_cache=False)[0]
             return hidden
         # A masked model has layers between its body and the projection, under names of its own. The projection
         # hands over its input, and gets nothing to work on.
@@ -146,9 +147,12 @@ class Denoiser(Network):
         ids = torch.tensor([[5, 3, 4, 6], [5, 3, 4, 7]], device=self.device)
         everything = torch.ones(2, 4, 4, dtype=torch.bool, device=self.device)
         expected = self.transformer(ids).logits.flatten(0, 1)
-        usual = self.states(self.embed(ids), everything if self.is_encoder else everything.tril()).flatten(0, 1)
-        error = relative_error(self.head().logits(usual), expected)
-        if error > self.tolerance or torch.equal(*self.states(self.embed(ids), everything)[:, 0]):
+        try:
+            usual = self.states(self.embed(ids), everything if self.is_encoder else everything.tril()).flatten(0, 1)
+        except (RuntimeError, ValueError, IndexError) as error:
+            raise _one_way(self.config.model_type, f"it takes no mask for each token ({first_line(error)})") from None
+        differs = relative_error(self.head().logits(usual), expected) > self.tolerance
+        if differs or torch.equal(*self.states(self.embed(ids), everything)[:, 0]):
             raise _one_way(self.config.model_type, "it does not obey an attention mask")
 
 

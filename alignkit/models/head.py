@@ -1,6 +1,6 @@
 """The vocabulary projection, a chunk of tokens at a time, so that the full logits never exist."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -66,6 +66,18 @@ class Head:
         if self.cap is not None:
             return torch.tanh(logits * (self.scale / self.cap)) * (self.cap / self.temperature)
         return logits if self.scale == self.temperature else logits * (self.scale / self.temperature)
+
+    def mean_logits(self, weights: Tensor, hidden: Sequence[Tensor]) -> list[Tensor]:
+        """Each state's logits, averaged under each of its row's distributions, mostly without forming them.
+
+        [rows, distributions, vocabulary], and for each row [states, hidden] -> for each row [distributions, states]
+        """
+        if self.cap is not None:
+            return [own @ self.logits(states).T for own, states in zip(weights, hidden, strict=True)]
+        means = linear(weights.to(self.weight.dtype), self.weight.T).float()
+        offsets = weights[..., :1] * 0 if self.bias is None else weights @ self.bias.float()[:, None]
+        rows = zip(means, offsets, hidden, strict=True)
+        return [(mean @ states.float().T + offset) * (self.scale / self.temperature) for mean, offset, states in rows]
 
     def read(self, hidden: Tensor, reading: Reading) -> tuple[Tensor, Tensor]:
         """The reading's values and its notes. [places, hidden] -> [places], [places]"""

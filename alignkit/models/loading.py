@@ -39,14 +39,25 @@ class Loader:
     """Each network gets modules of its own around the shared weights, so no adapter is ever switched for another."""
 
     def __init__(self, options: Model, device: torch.device, seed: int = 0) -> None:
-        self._options, self._device, self._seed = options, device, seed
+        self._options, self.device, self._seed = options, device, seed
         self.dtype = compute_dtype(options, device)
         self._bases: dict[tuple[str, str | None], PreTrainedModel] = {}
 
+    @classmethod
+    def beside(cls, network: Network) -> "Loader":
+        """For a helper with unquantised weights of its own, on the network's device and in its precision."""
+        return cls(Model.parse({"name": "-", "dtype": str(network.dtype).removeprefix("torch.")}), network.device)
+
     def network(self, files: ModelFiles, design: Design | None) -> Network:
         """Frozen, and of the kind that it was trained as."""
+        if design:
+            return self.denoiser(files, design)
         return (
-            self.denoiser(files, design) if design else self.classifier(files) if files.has_head else self.policy(files)
+            self.classifier(files)
+            if files.has_head
+            else self.backbone(files)
+            if files.is_encoder
+            else self.policy(files)
         )
 
     def policy(self, files: ModelFiles) -> Policy:
@@ -76,10 +87,14 @@ class Loader:
     ) -> Denoiser:
         return self._denoiser(self.trained_policy(files, new_tokens).model, files, design, rows).train()
 
+    def trained_encoder(self, files: ModelFiles) -> Bidirectional:
+        return Bidirectional(self.trained_policy(files, []).model, self.dtype).train()
+
     def backbone(self, files: ModelFiles) -> Network:
         """Frozen, and for its hidden states alone."""
         kind = Bidirectional if files.is_encoder else Network
-        return kind(self._frozen(self._load(files, AutoModel, self.dtype)[0], files), self.dtype)
+        model = self._language_model(files) if files.adapter else self._load(files, AutoModel, self.dtype)[0]
+        return kind(self._frozen(model, files), self.dtype)
 
     def forget(self) -> None:
         """Let the base weights go with the networks that use them."""
@@ -87,7 +102,7 @@ class Loader:
 
     def alone(self, network: Network, budget: int | str = "auto") -> Executor:
         """For inference on this process."""
-        return Executor.alone(network.to(self._device), budget)
+        return Executor.alone(network.to(self.device), budget)
 
     def classifier(self, files: ModelFiles) -> Classifier:
         """Frozen."""
@@ -151,7 +166,7 @@ class Loader:
     def _load(self, files: ModelFiles, kind: Any, dtype: torch.dtype, **settings: Any) -> tuple[Any, list[str]]:
         if quantization := self._options.quantization:
             require("bitsandbytes", "quantization", "model.quantization")
-            settings |= {"quantization_config": _quantization(quantization, dtype), "device_map": {"": self._device}}
+            settings |= {"quantization_config": _quantization(quantization, dtype), "device_map": {"": self.device}}
         try:
             with _quiet_about_new_weights():
                 model, report = kind.from_pretrained(

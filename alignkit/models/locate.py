@@ -3,8 +3,9 @@
 import json
 import os
 import re
+from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from glob import escape
 from pathlib import Path
@@ -24,6 +25,10 @@ ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetens
 PROJECTION = "projection.safetensors"
 #: What a diffusion model has beside its backbone: how it is run, and the modules that its method added.
 DESIGN, DESIGN_WEIGHTS = "diffusion.json", "diffusion.safetensors"
+#: What the method `rag` leaves beside its generator: the options of its training, and its query encoder's adapter.
+RETRIEVER, RETRIEVER_WEIGHTS = "retriever.json", "retriever.safetensors"
+#: All files that belong to a model beside transformers' and PEFT's.
+ADDED_FILES = (PROJECTION, DESIGN, DESIGN_WEIGHTS, RETRIEVER, RETRIEVER_WEIGHTS)
 #: The folder beside a GAN's adapter, and the key of its entries in the run's records.
 DISCRIMINATOR = "discriminator"
 PIPELINE_RECORD, RUN_RECORD, RUN_FORMAT = "pipeline.json", "run.json", 1
@@ -42,8 +47,8 @@ class ModelFiles:
     config: PreTrainedConfig
     trust_remote_code: bool
     adapter: Path | None = None
-    #: The `DESIGN` file of a diffusion model.
-    design: Path | None = None
+    #: Those of `ADDED_FILES` that it has.
+    added: Mapping[str, Path] = field(default_factory=dict)
 
     @cached_property
     def adapter_settings(self) -> dict[str, Any]:
@@ -66,8 +71,15 @@ class ModelFiles:
     @property
     def projection(self) -> Path | None:
         """What the method `cont` leaves beside the weights."""
-        path = Path(str(self), PROJECTION)
-        return path if path.is_file() else None
+        return self.added.get(PROJECTION)
+
+    @property
+    def design(self) -> Path | None:
+        return self.added.get(DESIGN)
+
+    @property
+    def retriever(self) -> Path | None:
+        return self.added.get(RETRIEVER)
 
     @property
     def is_encoder(self) -> bool:
@@ -114,6 +126,11 @@ class ModelFiles:
         if self.is_encoder or self.has_head or not known:
             raise UserError(f"{self} is no causal language model. Name one that writes text.")
 
+    def require_masked_model(self) -> None:
+        self.require_no_diffusion()
+        if not self.is_encoder or self.has_head or self.config.is_encoder_decoder:
+            raise UserError(f"{self} is no masked language model. Name one, such as FacebookAI/roberta-base.")
+
     def label_index(self, label: str | None, how: str) -> int:
         """The head's output for a label's name or number. `how` tells the user where to give it."""
         names = {str(name): int(i) for i, name in self.config.id2label.items() if int(i) < self.labels}
@@ -128,16 +145,15 @@ class ModelFiles:
     def fingerprint(self) -> str:
         """Follows the weights, wherever they lie."""
         files = [self.adapter / ADAPTER_WEIGHTS, self.adapter / ADAPTER_CONFIG] if self.adapter else []
-        files += [self.projection] if self.projection else []
-        files += [self.design, self.design.with_name(DESIGN_WEIGHTS)] if self.design else []
+        files += self.added.values()
         return fingerprint(self.commit or _base_fingerprint(Path(self.base)), list(map(file_fingerprint, files)))
 
 
 def locate(name: str, revision: str | None = None, trust_remote_code: bool = False) -> ModelFiles:
     """`name` is a Hub id, a model or adapter folder, or a run folder."""
     folder = _folder_of(name, revision)
-    adapter, design = None, folder / DESIGN if (folder / DESIGN).is_file() else None
-    if design and not (folder / DESIGN_WEIGHTS).is_file():
+    adapter, added = None, {file: folder / file for file in ADDED_FILES if (folder / file).is_file()}
+    if DESIGN in added and DESIGN_WEIGHTS not in added:
         raise UserError(f"{name}: this diffusion model has no {DESIGN_WEIGHTS}. Fetch it again.")
     if (folder / ADAPTER_CONFIG).is_file():
         adapter, name = folder, str(folder)
@@ -161,7 +177,7 @@ def locate(name: str, revision: str | None = None, trust_remote_code: bool = Fal
             f"{name}: transformers cannot read this model ({first_line(error)}) "
             "If it has code of its own that you trust, set model.trust_remote_code=true."
         ) from None
-    return ModelFiles(base, revision, None if local else folder.name, config, trust_remote_code, adapter, design)
+    return ModelFiles(base, revision, None if local else folder.name, config, trust_remote_code, adapter, added)
 
 
 def download_weights(files: ModelFiles) -> None:
@@ -220,9 +236,10 @@ def _folder_of(name: str, revision: str | None) -> Path:
     HUB.settle()
     try:
         folder = _download_configs(name, revision)
-        with suppress(EntryNotFoundError):
-            for file in (DESIGN, DESIGN_WEIGHTS):
-                hf_hub_download(name, file, revision=folder.name)
+        for files in ([PROJECTION], [DESIGN, DESIGN_WEIGHTS], [RETRIEVER, RETRIEVER_WEIGHTS]):
+            with suppress(EntryNotFoundError):
+                for file in files:
+                    hf_hub_download(name, file, revision=folder.name)
         return folder
     except Exception as error:  # the client raises unrelated types for a bad id, a refusal and a dead network
         raise UserError(
@@ -238,7 +255,7 @@ def _download_configs(name: str, revision: str | None) -> Path:
     except EntryNotFoundError:
         folder = Path(hf_hub_download(name, ADAPTER_CONFIG, revision=revision)).parent
         hf_hub_download(name, ADAPTER_WEIGHTS, revision=revision)
-        for optional in ("tokenizer_config.json", "tokenizer.json", "chat_template.jinja", PROJECTION):
+        for optional in ("tokenizer_config.json", "tokenizer.json", "chat_template.jinja"):
             try:
                 hf_hub_download(name, optional, revision=revision)
             except EntryNotFoundError:

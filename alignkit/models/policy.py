@@ -1,5 +1,6 @@
 """A causal language model that scores answers."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,10 +9,12 @@ from torch import Tensor
 
 from alignkit.core.batch import Batch
 from alignkit.core.errors import UserError
+from alignkit.core.groups import Answer, Group, Tokens
 from alignkit.core.terms import Term, Terms, answers, tokens
 from alignkit.models import head
 from alignkit.models.head import Head, Reading
 from alignkit.models.network import Network, States, relative_error
+from alignkit.models.prefix_cache import PrefixCache
 
 
 @dataclass(frozen=True)
@@ -57,6 +60,12 @@ class Policy(Network):
         """The whole distribution that each scored token was drawn from. [tokens, vocabulary]"""
         hidden, places, _ = self.predictors(batch)
         return self.head(temperature).logits(hidden[self.tensor(places)])
+
+    def continued(self, cache: PrefixCache, pairs: Sequence[tuple[Tokens, Tokens]]) -> Tensor:
+        """log p of the second of each pair after the first, by a cache of this network. [pairs]"""
+        batch = Batch([Group(start, (Answer(rest),)) for start, rest in pairs], {}, self.device)
+        hidden = cache.states([start + rest[:i] for start, rest in pairs for i in range(len(rest))])
+        return batch.sum(self.head().read(hidden, Reading(lambda places: batch.targets[places, None]))[0])
 
     def head(self, temperature: float = 1.0) -> Head:
         return Head.of(self.transformer, temperature)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from accelerate import Accelerator, DistributedType
 from torch import nn
 
-from alignkit.config.schema import Reward, Train
+from alignkit.config.schema import Model, Reward, Train
 from alignkit.core.errors import UserError
 from alignkit.core.groups import Group
 from alignkit.core.hashing import fingerprint
@@ -25,6 +25,7 @@ from alignkit.models.executor import Executor, is_out_of_memory
 from alignkit.models.loading import Loader, disable_dropout
 from alignkit.models.locate import DISCRIMINATOR
 from alignkit.models.network import Network
+from alignkit.retrieval.retriever import COMPANION, Retriever
 from alignkit.rewards.classifiers import ClassifierScorer
 from alignkit.rewards.combined import Rewards
 from alignkit.workflow.adversary import Adversary
@@ -41,6 +42,7 @@ def assemble(job: Job, rows: Iterable[Group], new_tokens: list[int], accelerator
     model_key = fingerprint(weights, network.dtype, recipe.model.quantization, cluster.device.type)
     reference = Reference(policy, model_key, executors.get("reference"))
     run = Run(policy, reference, job.encoder, recipe.data.max_length, job.context)
+    run.index = job.retrieval.index if job.retrieval else None
     writer = executors.get("writer", policy)
     if job.decoder:
         run.writer = Writer(LocalSampler(writer, job.decoder, job.context), job.decoder.max_new_tokens, run.max_length)
@@ -122,6 +124,8 @@ def _player(
 def _network(job: Job, loader: Loader, rows: Iterable[Group], new_tokens: list[int]) -> Network:
     if job.design:
         return loader.trained_denoiser(job.files, new_tokens, job.design, rows)
+    if job.method.trains_encoder:
+        return loader.trained_encoder(job.files)
     if job.method.trains_classifier:
         classifier = loader.trained_classifier(job.files, job.method.head_std)
         if job.method.other_writer:
@@ -132,6 +136,9 @@ def _network(job: Job, loader: Loader, rows: Iterable[Group], new_tokens: list[i
         policy.companions["reference"] = loader.policy(job.files)
     if job.method.trains_projection:
         policy.companions["projection"] = loader.projection(policy, job.files)
+    if job.retrieval:
+        plain = Loader(Model(name="-", dtype=job.recipe.model.dtype), loader.device)
+        policy.companions[COMPANION] = Retriever(job.retrieval.index, plain, job.files, job.recipe.train.seed)
     if job.online is None:
         return disable_dropout(policy) if job.adversary else policy
     for i, files in enumerate(job.online.rewards.models.values()):

@@ -38,6 +38,7 @@ REFERENCES = "references"
 
 
 def compare(options: Comparison, out: Path) -> dict[str, Any]:
+    options = options.with_each_decoder(_names_file)
     if REFERENCES in options.models:
         raise UserError(f"`{REFERENCES}` names the data's own answers. Give the system another: models.NAME=...")
     source = OpenSource(options.data, "test")
@@ -73,7 +74,8 @@ class Contest:
         design = next((runner.design for runner in self._writers.values() if runner.design), None)
         common = named_for(options.decoder, design)
         longest = DECODERS[common.name].parse(common.options, "decoder").max_new_tokens or (design and design.length)
-        cases = read_cases([source], split, options.prefix_tokens, longest or 0)
+        prefix = min(options.prefix_tokens, design.length // 2) if design else options.prefix_tokens
+        cases = read_cases([source], split, prefix, longest or 0)
         kept = [i for i, case in enumerate(cases) if all(model.fits(case) for model in models.values())]
         if not kept:
             raise UserError(
@@ -100,7 +102,7 @@ class Contest:
                 system.context = replace(
                     system.context, reward=self._guide(system.name, system.decoder, system.context)
                 )
-                if not system.design and any(metrics.METRICS[name].needs_start for name in self.metrics):
+                if system.scores_answers and any(metrics.METRICS[name].needs_start for name in self.metrics):
                     system.start = self._start(system)
         first = next((runner.files for runner in self._writers.values()), None)
         self._judges = base_judges.BaseJudges(options, bench, self.systems, first) if options.base_judge else None
@@ -118,6 +120,8 @@ class Contest:
             logger.info("Measuring %s.", system.name)
             with self._alone_in_memory(system):
                 measured[system.name] = metrics.measure(system, self.metrics, self.bench)
+                if isinstance(system, ModelSystem) and system.has_written and system.completions[0].seconds:
+                    self._about[system.name]["seconds"] = system.completions[0].seconds * len(system.cases)
                 if self._options.temperatures and isinstance(system, ModelSystem) and system.decoder:
                     self._about[system.name]["sweep"] = sweep(system, self._options.temperatures, self.bench)
         first, prompts = self.systems[0].name, self.bench.bootstrap.prompts
@@ -169,13 +173,13 @@ class Contest:
         parsed = Model.parse(options.model | {key: value for key, value in model.items() if value}, "model")
         return Runner(parsed, options.chat_template_kwargs, options.micro_batch_tokens, beside)
 
-    def _decoder(self, own: dict[str, Any] | str, runner: Runner) -> tuple[str, Decoder]:
+    def _decoder(self, name: str, runner: Runner) -> tuple[str, Decoder]:
         """A system's own decoder keeps the common length and stop strings, and all else if it has the same name."""
-        common = named_for(self._options.decoder, runner.design).model_dump()
+        own, common = self._options.models[name].decoder, named_for(self._options.decoder, runner.design).model_dump()
         change = {"name": own} if isinstance(own, str) else own
         limits = {key: common[key] for key in ("max_new_tokens", "stop_strings") if key in common}
         named = Named.parse(limits | merge(common, change, "decoder"), "decoder")
-        return named.name, runner.decoder(named)
+        return named.name, runner.decoder(named, f"models.{name}.decoder" if own else f"{name}: decoder")
 
     def _model(self, name: str, runner: Runner) -> ModelSystem:
         options = self._options
@@ -188,17 +192,22 @@ class Contest:
             if runner.files.labels > 1:
                 raise UserError(f"{runner.files} has several labels. Name it as `reward` or `judge`, with a `label`.")
             return system
-        decoder_name, decoder = self._decoder(options.models[name].decoder, runner)
-        decoder.check(runner.files)
+        design = runner.design
+        if options.temperatures and design and "temperature" not in design.process.sampling_options:
+            raise UserError(f"temperatures: the sampler of {name} has none. Remove them, or leave that model out.")
+        decoder_name, decoder = self._decoder(name, runner)
         self._about[name]["decoder"] = {"name": decoder_name, **decoder.model_dump()}
 
         def settings() -> object:
             judge = self._guides.get(name)
-            guide = judge and (judge.rewards.fingerprint, judge.rewards.code, *filter(None, [decoder.inputs]))
-            return runner.files.fingerprint, options.model, sorted(runner.context.stop_tokens), guide
+            guide = [judge.rewards.fingerprint, judge.rewards.code] if judge else []
+            guide += filter(None, [decoder.inputs])
+            return runner.files.fingerprint, options.model, sorted(runner.context.stop_tokens), guide or None
 
         keep = Kept(self._out / "generations", name, settings)
-        return replace(system, decoder=decoder, context=runner.context, keep=keep, design=runner.design)
+        return replace(
+            system, decoder=decoder, context=runner.context, keep=keep, design=design, scores_answers=_reads(runner)
+        )
 
     def _ready(self, name: str, cases: list[Case], kept: list[int]) -> ReadyAnswers:
         if self._options.models[name].decoder:
@@ -209,10 +218,11 @@ class Contest:
 
     def _start(self, system: ModelSystem) -> ModelSystem:
         runner, named = self._runners[system.name], self._options.starting_model
-        first = self._options.models[next(iter(self._writers))].name
+        first = next(self._options.models[n].name for n, r in self._runners.items() if n == system.name or _reads(r))
         model = {"name": named} if named else provenance.starting_model(runner.files) or {"name": first}
         try:
             start = self._starts[system.name] = self._runner(model, beside=runner)
+            start.files.require_no_diffusion()
             if start.encoder.tokenizer.get_vocab() != runner.encoder.tokenizer.get_vocab():
                 if model["name"] != first or named:
                     raise UserError("it has another vocabulary.")
@@ -250,6 +260,11 @@ class Contest:
             for key, sources in (("reward", options.reward), ("judge", options.judge)):
                 for source in provenance.shared_sources(sources or (), trained):
                     yield f"The {key} {source} was also the training reward of {name}, and so flatters it."
+
+
+def _reads(runner: Runner) -> bool:
+    """From left to right."""
+    return not (runner.files.has_head or runner.design or runner.files.is_encoder)
 
 
 def _names_file(name: str) -> bool:

@@ -17,21 +17,24 @@ from alignkit.engine.run import Run
 from alignkit.evaluation.results import DENOISING
 from alignkit.methods.diffusion.diffusion import Diffusion
 from alignkit.methods.diffusion.records import read_design
-from alignkit.models.denoiser import MASK, Design, require_backbone
+from alignkit.models.denoiser import MASK, Design
 from alignkit.models.locate import ModelFiles
 
 #: The most passes that the sample may cost for each block.
 SAMPLE_STEPS = 32
+#: The options that decide the shape of the added modules.
+SHAPING = ("latent_size", "num_layers", "num_decoder_layers", "transition", "num_neighbors")
 
 
 def new_design(method: Diffusion, recipe: Recipe, files: ModelFiles, tokenizer: PreTrainedTokenizerBase) -> Design:
-    require_backbone(files)
-    method.check_backbone(files)
     name, length = recipe.method.name, recipe.data.max_length
     if earlier := read_design(files):
         assert isinstance(earlier.process, Diffusion)
         if earlier.name != name and not (earlier.process.masks and method.masks):
             raise UserError(f"model.name: {files} is a model of `{earlier.name}`, which `{name}` cannot continue.")
+        old, new = earlier.process.model_dump(), method.model_dump()
+        for key in (key for key in SHAPING if key in old and key in new and old[key] != new[key]):
+            raise UserError(f"method.{key}: the continued model has {old[key]}, not {new[key]}. Set it to that.")
         return replace(earlier, name=name, process=method, length=length)
     predicts_next = not files.is_encoder and recipe.model.from_config is None
     return Design(name, method, length, method.masks and predicts_next, tokenizer.mask_token_id)

@@ -31,9 +31,9 @@ class Kept:
 
     def path(self, decoder: Decoder, requests: Sequence[Request]) -> Path:
         asked = [(request.prompt, request.seed, decoder.room(request)) for request in requests]
-        key = fingerprint(self.settings(), type(decoder).__name__, decoder.model_dump(exclude_defaults=True), asked)[
-            :12
-        ]
+        columns = [{key: r.row[key] for key in decoder.reads if key in r.row} for r in requests]
+        options = type(decoder).__name__, decoder.model_dump(exclude_defaults=True)
+        key = fingerprint(self.settings(), *options, asked, *[columns] * any(columns))[:12]
         label = re.sub(r"[^\w-]+", "_", self.name)[-60:]
         return next(self.folder.glob(f"*-{key}.jsonl"), self.folder / f"{label}-{key}.jsonl")
 
@@ -45,10 +45,14 @@ class Kept:
             logger.info("%s: generating %d answers.", self.name, len(requests))
             rows = [
                 {"prompt": r.row["prompt"], "completion": c.text, "finished": c.finished, "completion_ids": c.tokens}
+                | {"seconds": c.seconds, **c.columns}
                 for r, c in zip(requests, decode(), strict=True)
             ]
             write_text(path, "".join(map(json_line, rows)))
-        return [Completion(tuple(row["completion_ids"]), row["completion"], row["finished"]) for row in rows]
+        return [
+            Completion(tuple(row["completion_ids"]), row["completion"], row["finished"], seconds=row.get("seconds"))
+            for row in rows
+        ]
 
 
 def read_ready(path: Path, cases: Sequence[Case]) -> list[tuple[str, float | None]]:

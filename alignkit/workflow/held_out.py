@@ -45,11 +45,15 @@ class HeldOut:
         design: Design | None,
     ) -> None:
         options, split = recipe.eval, Splitter(encoder.tokenizer)
-        decoder = decoder_for(options.decoder, design, context_length(files, encoder.tokenizer), "eval.decoder")
+        limit, brings_it = (
+            context_length(files, encoder.tokenizer),
+            options.decoder.name == "cont" == recipe.method.name,
+        )
+        decoder = decoder_for(
+            options.decoder, None if brings_it or not context else files, design, limit, "eval.decoder"
+        )
         if decoder.guided:
             raise UserError(f"eval.decoder: `{options.decoder.name}` is for `alignkit eval`, not for a run.")
-        if files.projection or recipe.method.name != options.decoder.name:  # a method may bring what its decoder needs
-            decoder.check(files)
         self._names = names
         self.needs_reference = any(METRICS[name].needs_start or METRICS[name].tool == "judge" for name in names)
         self._model = ModelSystem(
@@ -62,8 +66,10 @@ class HeldOut:
             context=context,
             seed=recipe.train.seed,
             design=design,
+            scores_answers=not design,
         )
-        cases = read_cases(sources, split, options.prefix_tokens, decoder.max_new_tokens)
+        prefix = min(options.prefix_tokens, design.length // 2) if design else options.prefix_tokens
+        cases = read_cases(sources, split, prefix, decoder.max_new_tokens)
         self._model.cases = list(filter(self._model.fits, cases))
         self._bench = Bench(self._model.cases, split, options, Cluster().device, recipe.model.trust_remote_code)
         self._start: ModelSystem | None = None

@@ -15,6 +15,7 @@ from alignkit.config.schema import Model, Named, Unnamed, decoder_named
 from alignkit.config.source import Source
 from alignkit.core.errors import UserError
 from alignkit.core.files import atomic, json_line
+from alignkit.core.hashing import fingerprint
 
 if TYPE_CHECKING:
     from alignkit.data.sources import OpenSource
@@ -64,7 +65,8 @@ def generate(
 ) -> list[Row]:
     """Each row of `prompts` plus `completion`: the model's new text. `overrides` choose the decoder.
 
-    `prompts` is a source as in a recipe, a `datasets.Dataset`, or a list of rows or of strings.
+    `prompts` is a source as in a recipe, a `datasets.Dataset`, or a list of rows or of strings. With `out`, a call
+    that was interrupted continues from its finished rows.
     """
     return list(stream_generations(model, prompts, overrides, out, overwrite))
 
@@ -86,19 +88,17 @@ def stream_generations(
     options = Generation.parse(_settings(model, prompts, overrides))
     target = _free(out, overwrite)
     runner, source = _open(options)
-    name, decoder = options.decoder.name, runner.decoder(options.decoder)
-    if decoder.guided != bool(options.reward):
-        problem = (
-            "needs one. Set reward=MODEL or reward=file.py:function" if decoder.guided else "takes none. Remove it"
-        )
-        raise UserError(f"reward: the decoder `{name}` {problem}.")
-    from alignkit.rewards.combined import Rewards
+    decoder = runner.decoder(options.decoder)
+    reward, journal = runner.guide(decoder, options.reward), None
+    if target:
+        from alignkit.workflow.journal import Journal
 
-    reward = Rewards(options.reward, options.model.trust_remote_code) if options.reward else None
-    if reward:
-        reward.refuse_normalised()
-    answered = runner.generations(source, decoder, options.seed, reward)
-    return _written((row | {"completion": completion.text} for row, completion in answered), target)
+        settings = runner.fingerprint(decoder, reward), source.fingerprint, options.seed
+        journal = Journal(target, fingerprint(settings), overwrite)
+    answered = runner.generations(source, decoder, options.seed, reward, journal)
+    yield from _written((row | {"completion": c.text, **c.columns} for row, c in answered), target)
+    if journal:
+        journal.path.unlink()
 
 
 def _open(options: Inference) -> tuple["Runner", "OpenSource"]:

@@ -4,6 +4,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import torch
 from accelerate.tracking import LOGGER_TYPE_TO_CLASS, get_available_trackers
 from torch import nn
 
@@ -21,7 +22,7 @@ from alignkit.evaluation.metrics import METRICS, implied_metrics
 from alignkit.methods import METHODS
 from alignkit.methods.diffusion.diffusion import Diffusion
 from alignkit.models import adapters
-from alignkit.models.denoiser import Design
+from alignkit.models.denoiser import Denoiser, Design
 from alignkit.models.fresh import fresh_model
 from alignkit.models.locate import ModelFiles, locate, run_record
 from alignkit.models.skeleton import skeleton
@@ -34,10 +35,12 @@ from alignkit.models.tokenizer import (
     stop_tokens,
     untrained_tokens,
 )
+from alignkit.retrieval.prompts import Retrieving
 from alignkit.workflow.adversary import Adversary
 from alignkit.workflow.denoising import new_design
 from alignkit.workflow.held_out import HeldOut
 from alignkit.workflow.online import Online
+from alignkit.workflow.retrieval import Retrieval
 
 
 class Job:
@@ -47,12 +50,9 @@ class Job:
         if recipe.model.quantization:
             require("bitsandbytes", "quantization", "model.quantization")
         self.files = self._starting_files(recipe)
-        if self.method.trains_classifier:
-            self.files.require_no_diffusion()
-        elif not self.method.denoises:
-            self.files.require_language_model()
         self.tokenizer = load_tokenizer(self.files, recipe.model.chat_template)
-        if self.method.denoises:
+        self.method.check_backbone(self.files, context_length(self.files, self.tokenizer))
+        if self.method.denoises or self.method.trains_encoder:
             give_end_token(self.tokenizer)
         mark_scorer(self.tokenizer, self.method.trains_classifier and self.method.scores_prefixes)
         #: The model that the decoder runs on, and whose tokens the rows are kept in.
@@ -87,6 +87,10 @@ class Job:
             if recipe.eval.metrics is None and recipe.data.eval and self.method.has_bound:
                 evaluation = _updated(evaluation, metrics=["perplexity_bound"])
             self.recipe = _updated(self.recipe, eval=evaluation)
+        self.retrieval = Retrieval(self.method, self.files) if isinstance(self.method, Retrieving) else None
+        if self.retrieval:
+            evaluation = _updated(recipe.eval, decoder=self.retrieval.decoder(recipe.eval.decoder))
+            self.recipe = _updated(self.recipe, eval=evaluation)
         self._check_evaluation()
 
     @cached_property
@@ -110,7 +114,12 @@ class Job:
         defaults = self.recipe.data.chat_template_kwargs
         if self.method.trains_classifier:
             return classifier_encoder(self.files, self.tokenizer, defaults, flatten=self.method.writes)
-        return Encoder(self.tokenizer, defaults, self.method.rows.scored_whole, whole_texts=self.method.denoises)
+        return Encoder(
+            self.tokenizer,
+            defaults,
+            self.method.rows.scored_whole,
+            whole_texts=self.method.denoises or self.method.trains_encoder,
+        )
 
     @cached_property
     def selector(self) -> Selector:
@@ -137,8 +146,8 @@ class Job:
 
     @property
     def models(self) -> list[ModelFiles]:
-        """Those, a discriminator, and evaluation's."""
-        rivals = [self.adversary.files] if self.adversary else []
+        """Those, a discriminator or a query encoder, and evaluation's."""
+        rivals = [part.files for part in (self.adversary, self.retrieval) if part]
         return [*self.networks, *rivals, *(self.held_out.models if self.held_out else ())]
 
     @property
@@ -153,7 +162,7 @@ class Job:
             raise UserError(
                 f"{self.writer.base}: its tokenizer has more tokens than its embedding has rows. Resize it."
             )
-        if self.method.trains_classifier or not self.recipe.model.lora:
+        if self.method.trains_classifier or self.method.trains_encoder or not self.recipe.model.lora:
             return []  # a classifier only reads them, and its adapter can learn what they mean
         tokens = [token for token in untrained_tokens(self.files, self.tokenizer) if token in used]
         if tokens and self.files.adapter:
@@ -164,7 +173,11 @@ class Job:
         return tokens
 
     def skeleton(self, new_tokens: list[int]) -> nn.Module:
-        return skeleton(self.files, self.recipe.model.lora, self.method.trains_classifier, new_tokens)
+        model = skeleton(self.files, self.recipe.model.lora, self.method.trains_classifier, new_tokens)
+        with torch.device("meta"):
+            if self.design:
+                model.added = nn.ModuleDict(self.design.process.parts(Denoiser(model, torch.float32), ()))
+        return model
 
     def trained_weights(self, new_tokens: list[int]) -> str:
         parameters = list(self.skeleton(new_tokens).parameters())
@@ -172,7 +185,7 @@ class Job:
         if not self.recipe.model.lora:
             return f"all {trained:,} weights"
         rows = f", with the embeddings of {self._names(new_tokens)}" if new_tokens else ""
-        return f"{trained:,} LoRA weights beside {frozen:,} frozen ones{rows}"
+        return f"{trained:,} {'LoRA and added' if self.design else 'LoRA'} weights beside {frozen:,} frozen ones{rows}"
 
     def metrics(self, has_pairs: bool) -> list[str]:
         """The method's own metrics to report, given whether the held-out rows make pairs."""
@@ -204,12 +217,11 @@ class Job:
             return None, None
         name = asked.name or default.name
         kind = DECODERS[name]
-        if name not in (self.method.decoders or [name] * (not kind.guided)):
+        if name not in (self.method.decoders or [name] * (kind.trains and not kind.guided)):
             allowed = "`, `".join(self.method.decoders or [default.name])
             raise UserError(f"decoder.name: `{method}` cannot train with `{name}`. Use `{allowed}`.")
         defaults = {key: value for key, value in default.options.items() if key in kind.model_fields}
-        decoder = kind.parse(defaults | asked.options, "decoder").suited(None, None)
-        decoder.check(self.writer)
+        decoder = kind.parse(defaults | asked.options, "decoder").suited(None, None).for_model(self.writer)
         self.method.check(decoder)
         return MethodDecoder(name=name, **decoder.model_dump()), decoder
 
@@ -219,6 +231,8 @@ class Job:
 
     def _max_length(self, recipe: Recipe) -> int:
         length, limit = recipe.data.max_length, context_length(self.writer, self.context.tokenizer)
+        if self.method.trains_encoder:
+            return length
         if limit and length > limit and "max_length" in recipe.data.model_fields_set:
             raise UserError(f"data.max_length: {length} is past the model's context. Set it to {limit} or less.")
         return min(length, limit or length)
@@ -242,6 +256,8 @@ class Job:
                 raise UserError(f"eval.metrics: unknown metric `{name}`. {suggest(name, METRICS | OWN_METRICS)}")
             if name not in (*METRICS, *self.method.metrics):
                 raise UserError(f"eval.metrics: `{recipe.method.name}` has no {name}. Remove it.")
+        if self.method.trains_encoder and (recipe.eval.metrics or implied_metrics(recipe.eval)):
+            raise UserError("eval: this model answers only from an index of its own. Use `alignkit eval` afterwards.")
         if "reward" in self.method.metrics and recipe.eval.reward:
             raise UserError("eval.reward: the metric `reward` is this method's own reward. Set eval.judge instead.")
         asked = recipe.eval.metrics or implied_metrics(recipe.eval)

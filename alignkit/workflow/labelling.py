@@ -19,7 +19,6 @@ from alignkit.core.files import append_lines, atomic, locked, read_lines, read_v
 from alignkit.core.hashing import derive_seed, fingerprint
 from alignkit.data.readers import Row
 from alignkit.data.sources import OpenSource
-from alignkit.decoding import DECODERS
 from alignkit.engine.cluster import default_device
 from alignkit.evaluation.elo import elo_ratings
 from alignkit.evaluation.intervals import win_rate
@@ -42,13 +41,6 @@ class Labelling:
 
     def __init__(self, options: Label, out: Path) -> None:
         self.options, self.path = options, out
-        self._decoder = DECODERS[options.decoder.name].parse(options.decoder.options, "decoder")
-        if self._decoder.guided:
-            raise UserError(
-                f"decoder.name: `{options.decoder.name}` needs a reward, which labelling has not. Use `sample`."
-            )
-        if len(options.models) == 1 and options.decoder.name != "sample":
-            raise UserError("decoder.name: one model would give the same answer twice. Use `sample`, or more models.")
         self._source = OpenSource(options.prompts, "train")
         trusted = self._model_options("-").trust_remote_code
         self._judge = Rewards(options.judge, trusted, "judge") if options.judge else None
@@ -57,17 +49,19 @@ class Labelling:
         self._models = {}
         for name in options.models:
             runner = self._runner(name)
-            self._models[name] = runner.files
+            self._models[name], self._decoder = runner.files, runner.decoder(options.decoder)
+            self._guide = runner.guide(self._decoder, options.reward)
+            if len(options.models) == 1 and not self._decoder.random:
+                raise UserError(
+                    "decoder.name: one model would give the same answer twice. Use `sample`, or more models."
+                )
             #: Each with its `prompt` made explicit.
-            self.rows = [
-                dict(request.row)
-                for window in runner.prompts(self._source, runner.decoder(options.decoder))
-                for _, request in window
-            ]
+            self.rows = [dict(r.row) for window in runner.prompts(self._source, self._decoder) for _, r in window]
 
     @property
     def models(self) -> list[ModelFiles]:
-        return [*self._models.values(), *(self._judge.models.values() if self._judge else ())]
+        scorers = [files for rewards in (self._judge, self._guide) if rewards for files in rewards.models.values()]
+        return [*self._models.values(), *scorers]
 
     def inspect(self) -> dict[str, Any] | None:
         """Refuse a folder that holds anything but this labelling. Returns the summary if every vote is in."""
@@ -108,6 +102,7 @@ class Labelling:
                 self._decoder.model_dump(exclude_defaults=True),
                 options.seed,
                 options.pairs_per_prompt,
+                *filter(None, [self._guide and self._guide.fingerprint, self._decoder.inputs]),
             ),
         }
 
@@ -158,11 +153,10 @@ class Labelling:
             if not slots:
                 continue
             logger.info("Sampling %d answers from %s.", len(slots), name)
-            source = OpenSource(Source(path=[row for row, _ in slots], format="prompt"), "train")
+            source = OpenSource(Source(path=[self._source_row(row) for row, _ in slots], format="prompt"), "train")
             runner = self._runner(name)
-            answers = runner.generations(
-                source, runner.decoder(self.options.decoder), derive_seed(self.options.seed, name)
-            )
+            decoder = runner.decoder(self.options.decoder)
+            answers = runner.generations(source, decoder, derive_seed(self.options.seed, name), self._guide)
             for (row, side), (_, answer) in zip(slots, answers, strict=True):
                 row["completions"][side], row["completion_ids"][side] = answer.text, answer.tokens
         return comparisons

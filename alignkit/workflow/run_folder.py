@@ -44,6 +44,7 @@ CONTENT_KEYS = {
     "method.value_model": "critic",
     "method.discriminator": "discriminator",
     "method.generator": "generator",
+    "method.index": "index",
 }
 
 
@@ -63,6 +64,7 @@ class RunFolder:
             "critic": fingerprint(online and online.critic_start and online.critic_start.fingerprint),
             "discriminator": fingerprint(job.adversary and job.adversary.files.fingerprint),
             "generator": fingerprint(job.method.other_writer and job.writer.fingerprint),
+            "index": fingerprint(job.retrieval and job.retrieval.index.fingerprint),
             "model": self._job.files.fingerprint,
             "tokenizer": tokenizer_fingerprint(self._job.tokenizer),
             "data": fingerprint([source.fingerprint for source in self._job.sources["train"]]),

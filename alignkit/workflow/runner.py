@@ -8,12 +8,13 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
+from alignkit.config import schema
 from alignkit.config.schema import Model, Named
 from alignkit.config.source import Shape
 from alignkit.core.batch import Batch
 from alignkit.core.errors import UserError
 from alignkit.core.groups import Group
-from alignkit.core.hashing import derive_seed
+from alignkit.core.hashing import derive_seed, fingerprint
 from alignkit.core.terms import Term, Terms, answers
 from alignkit.data.encoder import Encoder
 from alignkit.data.readers import Row
@@ -30,8 +31,9 @@ from alignkit.models.executor import Executor
 from alignkit.models.loading import Loader
 from alignkit.models.locate import locate
 from alignkit.models.policy import answer_logp
-from alignkit.models.tokenizer import classifier_encoder, context_length, load_tokenizer, stop_tokens
+from alignkit.models.tokenizer import classifier_encoder, context_length, give_end_token, load_tokenizer, stop_tokens
 from alignkit.rewards.combined import Rewards
+from alignkit.workflow.journal import Journal
 
 T = TypeVar("T")
 
@@ -53,20 +55,22 @@ class Runner:
             raise UserError("model.from_config: it starts a run from random weights, and is for recipes. Remove it.")
         self.files = locate(options.name, options.revision, options.trust_remote_code)
         self._loader: Loader = beside._loader if beside else Loader(options, default_device())
-        self._budget = budget
+        self._budget, self._options = budget, options.model_dump(exclude={"name", "revision"})
         tokenizer = load_tokenizer(self.files, options.chat_template)
         self.limit = context_length(self.files, tokenizer)
         self.design = read_design(self.files)
         if self.files.has_head:
             self.encoder: Encoder = classifier_encoder(self.files, tokenizer, template_defaults, flatten=True)
         else:
-            self._require_writer()
+            if self.files.is_encoder:
+                give_end_token(tokenizer)
             self.encoder = Encoder(tokenizer, template_defaults, whole_texts=self.design is not None)
 
     def scores(self, source: OpenSource, label: str | None = None) -> Iterator[Row]:
-        self.files.require_no_diffusion()
         objective = answer_logp
-        if self.files.has_head:
+        if not self.files.has_head:
+            self.files.require_language_model()
+        else:
             self.files.require_head()
             column = self.files.label_index(label, "label=NAME")
 
@@ -80,32 +84,57 @@ class Runner:
                 yield row | {"scores": [float(scores.sum())] if is_one_answer else scores.tolist()}
 
     def generations(
-        self, source: OpenSource, decoder: Decoder, seed: int, reward: Rewards | None = None
+        self,
+        source: OpenSource,
+        decoder: Decoder,
+        seed: int,
+        reward: Rewards | None = None,
+        journal: Journal | None = None,
     ) -> Iterator[tuple[Row, Completion]]:
-        windows, done = self.prompts(source, decoder), 0
-        decoder.check(self.files)
+        """Answers that the `journal` has are not written again, and it gets the others batch by batch."""
+        windows, first = self.prompts(source, decoder), 0
         if reward is not None:
-            decoder.check_reward(reward, self.context)
             self.executor  # noqa: B018 (the policy loads first, so that a reward adapter finds its base weights)
             reward.load(self._loader, self._budget)
         context = replace(self.context, reward=reward)
-        decoder = decoder.fitted(self.executor, self.encoder, context)
+        sampler = LocalSampler(self.executor, decoder.fitted(self.executor, self.encoder, context), context)
         for window in windows:
-            requests = [replace(request, seed=derive_seed(seed, done + i)) for i, (_, request) in enumerate(window)]
-            completions = LocalSampler(self.executor, decoder, context)(requests)
-            yield from zip((row for row, _ in window), completions, strict=True)
-            done += len(window)
+            requests = {i: replace(request, seed=derive_seed(seed, i)) for i, (_, request) in enumerate(window, first)}
+            done = journal.answers(requests) if journal else {}
+            done |= sampler.answer(
+                {i: r for i, r in requests.items() if i not in done}, journal.add if journal else None
+            )
+            yield from ((row, done[i]) for i, (row, _) in enumerate(window, first))
+            first += len(window)
+
+    def fingerprint(self, decoder: Decoder, reward: Rewards | None) -> str:
+        """Of all that decides the answer to a request."""
+        options = type(decoder).__name__, decoder.model_dump(exclude_defaults=True), decoder.inputs
+        guide = reward and (reward.fingerprint, reward.code)
+        return fingerprint(self.files.fingerprint, self._options, self.encoder.settings, options, guide)
 
     def logp(self, batch: Batch) -> Tensor:
         """log p of each answer. [answers]"""
         return self.executor.measure(batch, answer_logp)["logp"].values
 
-    def decoder(self, named: Named) -> Decoder:
-        return decoder_for(named, self.design, self.limit)
+    def decoder(self, named: Named, section: str = "decoder") -> Decoder:
+        return decoder_for(named, self.files, self.design, self.limit, section)
+
+    def guide(self, decoder: Decoder, sources: schema.Rewards | None) -> Rewards | None:
+        """The decoder's `reward`, checked."""
+        if decoder.guided and not sources:
+            raise UserError("reward: this decoder needs one. Set reward=MODEL or reward=file.py:function.")
+        if not sources:
+            return None
+        if not decoder.guided:
+            raise UserError("reward: this decoder takes none. Remove it.")
+        reward = Rewards(sources, self.files.trust_remote_code)
+        reward.refuse_normalised()
+        decoder.check_reward(reward, self.context)
+        return reward
 
     def prompts(self, source: OpenSource, decoder: Decoder) -> Iterator[list[tuple[Row, Request]]]:
         """Check every row, and return them in windows."""
-        self._require_writer()
         return self._windows(source, PROMPT_SHAPES, partial(self._request, decoder))
 
     @cached_property
@@ -153,10 +182,6 @@ class Runner:
         request = Request(prompt, 0, self.limit, row | {"prompt": example.prompt}, origin)
         decoder.check_request(self.context, request)
         return request
-
-    def _require_writer(self) -> None:
-        if self.design is None:
-            self.files.require_language_model()
 
     def _require_room(self, tokens: int) -> None:
         if self.limit and tokens > self.limit:

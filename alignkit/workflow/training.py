@@ -94,8 +94,10 @@ def _train(job: Job, data: dict[str, Tokenised], folder: RunFolder, cluster: Clu
         rival = job.adversary and _export_rival(job.adversary, run, plain, facts, folder.path / DISCRIMINATOR, cluster)
 
         def add_files(output: Path) -> None:
-            if not job.method.trains_classifier:
+            if not (job.method.trains_classifier or job.method.trains_encoder):
                 write_generation_config(output, job.files, job.tokenizer)
+            if job.retrieval:
+                job.retrieval.write(output)
             if job.design:
                 write_design(job.design, output)
             base = Base.of(job.files.base, job.files.commit)

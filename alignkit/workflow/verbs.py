@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from alignkit.config.comparison import Comparison, by_short_names
 from alignkit.config.hardware import Hardware
+from alignkit.config.indexing import Indexing
 from alignkit.config.pipelines import unfold
 from alignkit.config.preparation import Prepare
 from alignkit.config.recipes import Overrides, RecipeLike, apply_overrides, blamed_on, read_recipe
@@ -140,6 +141,21 @@ def evaluate(
     from alignkit.workflow.comparing import compare
 
     return compare(options, Path(out).expanduser())
+
+
+def index(corpus: Any, overrides: Overrides = (), *, out: PathLike) -> dict[str, Any]:
+    """Build or update the index in `out`, and return its counts. Only text that it does not have yet is embedded.
+
+    `corpus` is a file, glob or folder, or a list of them; or a `datasets.Dataset` or list of rows with a `text`. The
+    index follows what has changed in them, and keeps the passages of all other files.
+    """
+    options = Indexing.parse(apply_overrides({}, overrides))
+    listed = [corpus] if isinstance(corpus, str | os.PathLike) else corpus
+    are_paths = all(isinstance(item, str | os.PathLike) for item in listed)
+    names, rows = (list(map(str, listed)), None) if are_paths else ([], listed)
+    from alignkit.workflow.indexing import update_index
+
+    return update_index(names, rows, options, Path(out).expanduser())
 
 
 def report(runs: PathLike | Sequence[PathLike], *, out: PathLike | None = None) -> Path:

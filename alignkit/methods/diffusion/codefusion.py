@@ -36,7 +36,7 @@ class CodeFusion(GENIE):
         return super().parts(model, rows) | {"decoder": self.stack(model, self.num_decoder_layers)}
 
     def example(self, group: Group, random: Random, run: Run) -> Group:
-        whole = self.filled(group, run.max_length)
+        whole = self.filled(group, run.max_length, run.stop_tokens)
         if not self.pretraining or random.random() < 0.5:
             return whole
         code = tuple(group.answers[-1].tokens[i] for i in group.answers[-1].content(run.stop_tokens))

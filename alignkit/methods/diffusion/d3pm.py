@@ -46,7 +46,8 @@ class D3PM(Categorical):
     def sampling_options(self) -> tuple[str, ...]:
         return masking.OPTIONS if self.masks else super().sampling_options
 
-    def check_backbone(self, files: ModelFiles) -> None:
+    def check_backbone(self, files: ModelFiles, limit: int | None) -> None:
+        super().check_backbone(files, limit)
         if (
             self.transition == "nearest_neighbor"
             and (size := files.config.get_text_config().vocab_size) > LARGEST_GRAPH

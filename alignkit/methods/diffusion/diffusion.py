@@ -1,7 +1,7 @@
 """What all diffusion methods share: answers of one length, and a time and a seed for each."""
 
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import replace
 from random import Random
 from typing import ClassVar
@@ -17,7 +17,7 @@ from alignkit.decoding.diffusion import Sampling
 from alignkit.engine.method import Method, Updates
 from alignkit.engine.player import Update
 from alignkit.engine.run import Run
-from alignkit.models.denoiser import Denoiser
+from alignkit.models.denoiser import Denoiser, require_backbone
 from alignkit.models.locate import ModelFiles
 
 #: The decoder's options that shape a distribution over tokens.
@@ -48,8 +48,8 @@ class Diffusion(Method):
         """Whether its noise hides tokens, so that a causal backbone does best to keep predicting the next one."""
         return False
 
-    def check_backbone(self, files: ModelFiles) -> None:
-        """Refuse one that it cannot work with, before weights load."""
+    def check_backbone(self, files: ModelFiles, limit: int | None) -> None:
+        require_backbone(files)
 
     @abstractmethod
     def parts(self, model: Denoiser, rows: Iterable[Group]) -> dict[str, nn.Module]:
@@ -67,15 +67,15 @@ class Diffusion(Method):
         """An answer's sum is, on average over `time` and `seed`, at least its negative log-likelihood. [tokens]"""
         raise NotImplementedError("only a method that `has_bound` is asked")
 
-    def filled(self, group: Group, length: int) -> Group:
+    def filled(self, group: Group, length: int, stop_tokens: Container[int]) -> Group:
         """Its answer, with its end token repeated up to `length`. One that was cut has that length already."""
         answer = group.answers[-1]
-        own = answer.tokens[: answer.scored[-1] + 1]
+        own = answer.tokens[: max(answer.content(stop_tokens), default=-1) + 2]
         return replace(group, answers=(Answer(own + own[-1:] * (length - len(group.prompt) - len(own))),))
 
     def example(self, group: Group, random: Random, run: Run) -> Group:
         """What a row is trained as."""
-        return self.filled(group, run.max_length)
+        return self.filled(group, run.max_length, run.stop_tokens)
 
     def prepared(self, batch: Batch, run: Run) -> Batch:
         """The times are stratified: each row has a share of the range to itself."""

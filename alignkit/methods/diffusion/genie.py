@@ -50,7 +50,7 @@ class GENIE(DiffusionLM):
         start, end = random.randint(0, len(text) - size), run.context.tokenizer.eos_token_id
         source = (*group.prompt, *text[:start], MASK, *text[start + size :])
         span = replace(group, prompt=source, answers=(Answer((*text[start : start + size], end)),))
-        return self.filled(span, run.max_length)
+        return self.filled(span, run.max_length, run.stop_tokens)
 
     def source(self, model: Denoiser, batch: Batch) -> Any:
         sizes = torch.tensor([len(group.prompt) for group in batch.groups], device=model.device)

@@ -30,8 +30,8 @@ class SSDLM(Simplex):
 
     def example(self, group: Group, random: Random, run: Run) -> Group:
         """One block, among those that begin before the answer has ended."""
-        start = random.randrange(0, group.answers[-1].scored[-1] + 1, self.block_size)
-        return _block(group, self.filled(group, run.max_length).answers[0].tokens, start, self.block_size)
+        start = random.randrange(0, len(self.filled(group, 0, run.stop_tokens).answers[0].tokens), self.block_size)
+        return _block(group, super().example(group, random, run).answers[0].tokens, start, self.block_size)
 
     def denoise(self, model: Denoiser, sampling: Sampling) -> Iterator[Tensor]:
         batch, size = sampling.batch, sampling.options.block_size or self.block_size

@@ -1,0 +1,1 @@
+"""Methods that learn to use an index."""

@@ -1,0 +1,1 @@
+"""An index of passages or tokens, and what RAG and NPM share around it."""
