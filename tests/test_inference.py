@@ -13,7 +13,7 @@ import alignkit
 from alignkit import UserError
 from alignkit.decoding.decoder import Context, Request
 from alignkit.decoding.sample import Sample
-from alignkit.decoding.session import Session
+from alignkit.models.network import Network
 from tests import tiny
 from tests.test_training import plain_logp, with_adapter
 from tests.tiny import assistant, user
@@ -175,12 +175,14 @@ def test_best_of_n_returns_the_sample_with_the_highest_reward(llama):
 
 
 def test_a_prompt_is_read_once_and_finished_rows_leave(letters, monkeypatch):
-    shapes, read = [], Session._read
-    monkeypatch.setattr(Session, "_read", lambda self, tokens: shapes.append(tuple(tokens.shape)) or read(self, tokens))
+    sizes, read = [], Network.read_packed
+    monkeypatch.setattr(
+        Network, "read_packed", lambda own, ids, *more: sizes.append(ids.shape[1]) or read(own, ids, *more)
+    )
     rows = alignkit.generate(letters, ["a b c"] * 20, ["decoder.name=sample", "decoder.max_new_tokens=6"])
     lengths = [len(row["completion"].split()) for row in rows]
-    assert shapes == [(1, 3), *((sum(n >= step for n in lengths), 1) for step in range(1, 6))]
-    assert shapes[-1][0] < 20
+    assert sizes[1:] == [3, *(sum(n >= step for n in lengths) for step in range(1, 6))]  # the first is a trial
+    assert sizes[-1] < 20
 
 
 def test_a_special_token_can_be_a_stop_string():

@@ -22,6 +22,8 @@ class Goal:
     #: For each clause, its wanted phrases' tokens: one list for each phrase, the usual spelling first. The
     #: others may only open the answer.
     wanted: list[list[list[Tokens]]]
+    #: Tokens that end a word.
+    closers: Tokens
 
 
 @dataclass(frozen=True)
@@ -104,7 +106,8 @@ class NeuroLogic(Constrained):
 
     def _goal(self, context: Context, request: Request) -> Goal:
         constraints, spelt = self.clauses(request), partial(spellings, context)
-        return Goal(request, constraints, [[spelt(p.text) for p in c if p.wanted] for c in constraints.clauses])
+        wanted = [[spelt(phrase.text) for phrase in clause if phrase.wanted] for clause in constraints.clauses]
+        return Goal(request, constraints, wanted, context.continuing(".")[:1] * any(wanted))
 
     def _extended(
         self, context: Context, piece: Callable[[int], str], parent: Hypothesis, logp: Tensor
@@ -113,7 +116,9 @@ class NeuroLogic(Constrained):
         request, constraints = parent.goal.request, parent.goal.constraints
         # Each forbidden phrase may take the place of a few likely tokens.
         likeliest = logp.topk(min(self.num_beams + 2 * sum(parent.met), len(logp))).indices.tolist()
-        proposed = list(dict.fromkeys([*likeliest, *(spelling[n] for spelling, n in parent.begun())]))
+        advancing = (spelling[n] for spelling, n in parent.begun())
+        # A phrase at the end counts only if the next token does not lengthen its last word.
+        proposed = list(dict.fromkeys([*likeliest, *advancing, *parent.goal.closers]))
         for token, gain in zip(proposed, logp[proposed].tolist(), strict=True):
             tokens, text = (*parent.tokens, token), parent.text + piece(token)
             if (ended := self.ended(context, request, tokens)) or "\ufffd" in text:  # a character may span tokens

@@ -16,7 +16,6 @@ from transformers import (
     BitsAndBytesConfig,
     PreTrainedModel,
 )
-from transformers.activations import NewGELUActivation
 from transformers.utils import logging as transformers_logging
 
 from alignkit.config.schema import Model
@@ -26,9 +25,10 @@ from alignkit.models import adapters
 from alignkit.models.classifier import Classifier
 from alignkit.models.denoiser import Denoiser, Design
 from alignkit.models.executor import Executor
+from alignkit.models.fused import with_fast_kernels
 from alignkit.models.locate import DESIGN_WEIGHTS, ModelFiles
+from alignkit.models.memory import keep_freed_memory
 from alignkit.models.network import Bidirectional, Network
-from alignkit.models.onednn import use_onednn
 from alignkit.models.policy import Policy
 from alignkit.models.projection import new_projection
 
@@ -41,6 +41,8 @@ class Loader:
     def __init__(self, options: Model, device: torch.device, seed: int = 0) -> None:
         self._options, self.device, self._seed = options, device, seed
         self.dtype = compute_dtype(options, device)
+        if device.type == "cpu":
+            keep_freed_memory()
         self._bases: dict[tuple[str, str | None], PreTrainedModel] = {}
 
     @classmethod
@@ -161,7 +163,7 @@ class Loader:
 
     def _frozen(self, model: PreTrainedModel, files: ModelFiles) -> Any:
         adapted = model if files.adapter is None else adapters.load(model, files.adapter)
-        return _with_fast_kernels(disable_dropout(adapted).requires_grad_(False))
+        return with_fast_kernels(disable_dropout(adapted).requires_grad_(False))
 
     def _load(self, files: ModelFiles, kind: Any, dtype: torch.dtype, **settings: Any) -> tuple[Any, list[str]]:
         if quantization := self._options.quantization:
@@ -225,15 +227,7 @@ def _trainable(model: Any) -> Any:
     for parameter in model.parameters():
         if parameter.requires_grad and not hasattr(parameter, "ds_id"):  # ZeRO-3 keeps float32 copies itself
             parameter.data = parameter.data.float()
-    return _with_fast_kernels(model)
-
-
-def _with_fast_kernels(model: Any) -> Any:
-    """GPT-2's GELU is spelt out in seven operations, most of which keep a tensor. PyTorch has it as one."""
-    for name, module in list(model.named_modules()):
-        if isinstance(module, NewGELUActivation):
-            model.set_submodule(name, nn.GELU("tanh"))
-    return use_onednn(model)
+    return with_fast_kernels(model)
 
 
 def _quantization(kind: str, dtype: torch.dtype) -> BitsAndBytesConfig:

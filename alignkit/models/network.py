@@ -78,9 +78,13 @@ class Network(nn.Module):
         return self.read_packed(layout.tokens, layout.positions, attend, soft), layout.paths
 
     def read_packed(
-        self, tokens: np.ndarray, positions: np.ndarray, attend: attention.Attend, soft: Tensor | None = None
+        self,
+        tokens: np.ndarray | Tensor,
+        positions: np.ndarray | Tensor,
+        attend: attention.Attend,
+        soft: Tensor | None = None,
     ) -> Tensor:
-        """One row of tokens, of which `attend` knows what each sees. [1, places] -> [places, hidden]"""
+        """One row of tokens or embeddings, of which `attend` knows what each sees. [1, places] -> [places, hidden]"""
         # transformers passes a 4D mask on as it is, instead of building one over the whole row.
         mask = torch.ones(1, 1, 1, 1, dtype=torch.bool, device=self.device)
         return self._read(tokens, soft, attention_mask=mask, position_ids=self.tensor(positions), tree_attention=attend)
@@ -99,8 +103,8 @@ class Network(nn.Module):
         hidden, paths = self.hidden_states(sequences, soft)
         return hidden[self.tensor(np.array([path[-1] for path in paths]))]
 
-    def tensor(self, values: np.ndarray) -> Tensor:
-        return torch.from_numpy(values).to(self.device)
+    def tensor(self, values: np.ndarray | Tensor) -> Tensor:
+        return torch.as_tensor(values, device=self.device)
 
     def enable_activation_checkpointing(self) -> None:
         model = self.transformer
@@ -127,10 +131,10 @@ class Network(nn.Module):
         targets = [np.array(answer.tokens)[scored] for _, answer, scored in answers]
         return hidden, np.concatenate(places), np.concatenate(targets)
 
-    def _read(self, tokens: np.ndarray, soft: Tensor | None, **inputs: Any) -> Tensor:
+    def _read(self, tokens: np.ndarray | Tensor, soft: Tensor | None, **inputs: Any) -> Tensor:
         ids = self.tensor(tokens)
         if soft is None:
-            inputs["input_ids"] = ids
+            inputs["input_ids" if ids.dim() == 2 else "inputs_embeds"] = ids
         else:
             hard = self.embed(ids.clamp(min=0))
             inputs["inputs_embeds"] = torch.where(ids[..., None] < 0, soft[(~ids).clamp(min=0)].to(hard.dtype), hard)

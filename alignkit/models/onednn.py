@@ -5,6 +5,7 @@ rounding. `torch.backends.mkldnn.enabled = False` turns this off.
 """
 
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
 
@@ -19,6 +20,8 @@ M = TypeVar("M", bound=nn.Module)
 _IS_INTEL = hasattr(torch.cpu, "get_capabilities") and "Intel" in torch.cpu.get_capabilities().get("cpu_name", "")
 #: The most rows for which oneDNN is the faster. With AVX2 alone, that is sampling and the head's chunks.
 MAX_ROWS = 8 if _IS_INTEL else {"AVX512": math.inf, "AVX2": 128}.get(torch.backends.cpu.get_cpu_capability(), 0)
+#: oneDNN rearranges its second factor in every call. With so few rows, they are the cheaper one.
+FEW_ROWS = 64
 #: Below this many weights, preparing a kernel for each new shape costs more than it saves.
 MIN_WEIGHTS = 1 << 16
 
@@ -27,8 +30,11 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear`, for use where no gradient is recorded."""
     if not _applies(x, weight):
         return F.linear(x, weight, bias)
-    product: Tensor = torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, bias, "none", [], "")
-    return product
+    multiply: Callable[..., Tensor] = torch.ops.mkldnn._linear_pointwise
+    if x.numel() <= FEW_ROWS * x.shape[-1] and weight.is_contiguous() and not _IS_INTEL:
+        product = multiply(weight, x.reshape(-1, x.shape[-1]).contiguous(), None, "none", [], "").T
+        return (product.contiguous() if bias is None else (product + bias).contiguous()).view(*x.shape[:-1], -1)
+    return multiply(x.contiguous(), weight, bias, "none", [], "")
 
 
 def use_onednn(model: M) -> M:
@@ -57,7 +63,8 @@ def _forward(module: Any, x: Tensor) -> Tensor:
     return output
 
 
-def _weight(module: Any) -> Tensor:
+def weight_of(module: Any) -> Tensor:
+    """[outputs, inputs]"""
     weight: Tensor = module.weight
     return weight.T if isinstance(module, Conv1D) else weight
 
@@ -68,8 +75,8 @@ class _FrozenLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, module: Any) -> Tensor:
         ctx.module = module
-        return linear(x, _weight(module), module.bias)
+        return linear(x, weight_of(module), module.bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return linear(grad, _weight(ctx.module).T), None
+        return linear(grad, weight_of(ctx.module).T), None
