@@ -17,6 +17,8 @@ MAX_PHRASES, MAX_CHARACTERS = 1000, 1000
 MAX_GUESSES = 10_000
 #: What continues a word: a letter, digit or combining mark, but none of the scripts that are written without spaces.
 LETTER = r"(?:[^\W_\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff]|[\u0300-\u036f\u0900-\u0963])"
+#: A letter that no word has. It stands for what may yet follow.
+MORE = "\u01bb"
 FORM = 'Write a list such as ["dog", ["runs", "ran"], {"not": "cat"}].'
 
 
@@ -62,7 +64,7 @@ class Constraints:
 
     def met(self, text: str, ended: bool = True) -> tuple[bool, ...]:
         """An unfinished text's last word may yet grow into one that is not forbidden."""
-        read = {True: folded(text), False: folded(text) if ended else folded(text.rstrip("\ufffd")) + "x"}
+        read = {True: folded(text), False: folded(text) if ended else folded(text.rstrip("\ufffd")) + MORE}
         return tuple(any(p.is_in(read[p.wanted]) == p.wanted for p in clause) for clause in self.clauses)
 
     def broken(self, met: Sequence[bool]) -> bool:
