@@ -2,12 +2,17 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt $(PIP_FLAGS)
 
-.PHONY: demo install test lint
+DATA ?= data
+
+.PHONY: bench demo install test lint
 
 demo: .venv/.base
 	$(BIN)/python examples/demo.py
 
 install: .venv/.dev
+
+bench: .venv/.dev
+	$(BIN)/python benchmarks/speed.py --folder $(DATA) $(ARGS)
 
 test: .venv/.dev
 	$(BIN)/pytest --numprocesses 2 --dist worksteal

@@ -1,4 +1,4 @@
-"""Alignment fine-tuning from one recipe file. The names in `__all__` are the whole public interface."""
+"""Alignment fine-tuning from one recipe file. `__all__`, here and in `extend`, is the whole public interface."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -8,7 +8,9 @@ from alignkit.core.errors import UserError
 if TYPE_CHECKING:
     from alignkit.workflow.catalog import list_names as list
     from alignkit.workflow.data_verbs import audit, prepare
+    from alignkit.workflow.importing import import_recipe
     from alignkit.workflow.inference import generate, score
+    from alignkit.workflow.starting import init, schema
     from alignkit.workflow.verbs import check, index, label, merge, prefetch, push, report, train
     from alignkit.workflow.verbs import evaluate as eval
 
@@ -18,7 +20,9 @@ __all__ = [
     "check",
     "eval",
     "generate",
+    "import_recipe",
     "index",
+    "init",
     "label",
     "list",
     "merge",
@@ -26,6 +30,7 @@ __all__ = [
     "prepare",
     "push",
     "report",
+    "schema",
     "score",
     "train",
 ]
@@ -37,6 +42,9 @@ _VERBS = {
     "eval": ("verbs", "evaluate"),
     "report": ("verbs", "report"),
     "generate": ("inference", "generate"),
+    "import_recipe": ("importing", "import_recipe"),
+    "init": ("starting", "init"),
+    "schema": ("starting", "schema"),
     "index": ("verbs", "index"),
     "label": ("verbs", "label"),
     "list": ("catalog", "list_names"),

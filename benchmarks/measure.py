@@ -28,7 +28,7 @@ def in_fresh_process(script: str, side: str, arguments: Mapping[str, Any], path:
         return json.loads(Path(folder, "result.json").read_text())
 
 
-def serve(main: Callable[[], None], *sides: Callable[..., Result]) -> None:
+def serve(*sides: Callable[..., Result], main: Callable[[], None] = lambda: None) -> None:
     """Be the side that `in_fresh_process` asks for, or else run `main`."""
     if sys.argv[1:2] != ["--side"]:
         main()

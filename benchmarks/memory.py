@@ -44,4 +44,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    serve(main, measured)
+    serve(measured, main=main)

@@ -9,20 +9,7 @@ from pathlib import Path
 import pytest
 
 import alignkit
-from alignkit.cli.app import main
 from tests import runs, tiny
-
-
-@pytest.fixture
-def cli(monkeypatch, capsys):
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["alignkit", *arguments])
-        capsys.readouterr()
-        with pytest.raises(SystemExit) as exit_:
-            main()
-        return exit_.value.code, *capsys.readouterr()
-
-    return run
 
 
 def test_train_then_generate_and_score(cli, recipe):

@@ -3,6 +3,7 @@
 import math
 import re
 from collections import Counter
+from dataclasses import replace
 from random import Random
 from unittest.mock import patch
 
@@ -12,11 +13,14 @@ import torch.nn.functional as F
 
 import alignkit
 from alignkit import UserError
-from alignkit.config.schema import Model
+from alignkit.config.schema import Model, Reward
 from alignkit.decoding.coop_mcts import CoopMCTS, Node
+from alignkit.decoding.das_local import DASLocal
 from alignkit.decoding.decoder import Request
+from alignkit.decoding.guide import Guide
 from alignkit.models.network import Network
 from alignkit.models.prefix_cache import PrefixCache
+from alignkit.rewards.combined import Rewards
 from alignkit.workflow.runner import Runner
 from tests import letters, tiny
 
@@ -198,3 +202,15 @@ def test_chunks_take_a_pass_each_and_single_tokens_are_plain_sampling(size, llam
         chunked = written(llama, prompts=prompts, name="chunked", chunk_size=size, max_new_tokens=7)
     assert passes.call_count == math.ceil(7 / (size or 7))
     assert (chunked == written(llama, prompts=prompts, name="sample", max_new_tokens=7)) == (size == 1)
+
+
+def test_an_answer_that_met_a_stop_string_is_judged_as_training_saw_it(tmp_path):
+    model = tiny.save_letter_model(tmp_path / "model")
+    runner, judge = Runner(Model(name=model), {}), letters.save_discriminator(tmp_path / "judge", model)
+    reward = Rewards([Reward(source=judge)])
+    reward.load(runner._loader)
+    request, context = Request(letters.PROMPT, 0, row={"prompt": "a"}), replace(runner.context, reward=reward)
+    with torch.no_grad():
+        values = Guide(DASLocal(stop_strings=" c"), context, [request])([(0, (1, 2)), (0, (1, 3))])
+        expected = letters.logits(letters.discriminator(judge), [(1, letters.END), (1, 3)])
+    torch.testing.assert_close(values, expected)

@@ -9,7 +9,7 @@ import yaml
 import alignkit
 from alignkit.engine.evaluator import flatten
 from alignkit.methods import METHODS
-from tests import runs, tiny
+from tests import pages, runs, tiny
 from tests.launching import CONFIGS, launch, strict_zero
 
 pytestmark = pytest.mark.distributed
@@ -47,7 +47,9 @@ def test_two_processes_give_the_one_process_result(backend, recipe, online, tmp_
     cases["unlikelihood"]["eval"] = measured
     cases["kto"]["train.activation_checkpointing"] = True
     cases["reward_model"]["model.name"] = "start"
+    pages.write_examples(tmp_path)
     cases |= {
+        "own": {"method": "exponential.py:Exponential"},
         "continued": {"model.name": "start"},
         "merged": {"model.name": "start", "model.lora": None},
         "full": {"model.name": base, "model.lora": None, "model.chat_template": tiny.TEMPLATE},
@@ -55,7 +57,7 @@ def test_two_processes_give_the_one_process_result(backend, recipe, online, tmp_
         "new_tokens": {"method": "sft", "model.name": base, "model.chat_template": tiny.TEMPLATE},
     }
     if backend in ("zero1", "zero2"):  # what differs from method to method is the same there as under the others
-        cases = {name: cases[name] for name in ("dpo", "kto", "ppo", "grpo", "full", "critic")}
+        cases = {name: cases[name] for name in ("dpo", "kto", "ppo", "grpo", "full", "critic", "own")}
     else:
         cases |= {
             name: runs.small_gan(name, online["reward"]) for name in ("selfgan", "seqgan", "fm_gan", "reward_gan")

@@ -1,10 +1,17 @@
+import json
 import re
 import runpy
 from pathlib import Path
 
 import pytest
+import typer
 
-ROOT = Path(__file__).parents[1]
+import alignkit
+from alignkit.cli.app import app
+from tests import pages, runs, tiny
+from tests.pages import ROOT
+
+CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
@@ -17,3 +24,45 @@ def test_the_recipe_reference_is_current():
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_command_parses(page):
+    for arguments in pages.commands(page):
+        command = typer.main.get_command(app)
+        while hasattr(command, "commands"):
+            command, arguments = command.commands[arguments[0]], arguments[1:]
+        Path("ds.json").touch()
+        assert command.make_context("alignkit", arguments, resilient_parsing="--deepspeed" in arguments).params
+
+
+def test_the_tutorial_works_as_typed(cli, hub, llama):
+    hub.publish(CHAT_MODEL, llama)
+    for arguments in pages.commands("docs/tutorial.md"):
+        code, _, stderr = cli(*arguments)
+        assert code == 0, stderr
+    assert len(Path("data/pairs/rejected.jsonl").read_text().splitlines()) == 4
+    assert "preference_accuracy" in Path("report.html").read_text()
+    exec(*pages.blocks("docs/tutorial.md", "python"), names := {})
+    assert any(value.any() for name, value in names["model"].named_parameters() if "lora_B" in name)
+
+
+def test_the_examples_of_extending_work_as_typed(cli, hub, llama):
+    hub.publish(CHAT_MODEL, llama)
+    pages.write_examples(".")
+    assert len(Path("exponential.py").read_text().splitlines()) < 30
+    tickets = [{"subject": f"the {word}", "reply": " good!", "solved": word != "red"} for word in tiny.WORDS[:4]]
+    tiny.write_rows("tickets.jsonl", tickets)
+    for arguments in pages.commands("docs/extending.md"):
+        code, _, stderr = cli(*arguments)
+        assert code == 0, stderr
+    losses = [line["loss"] for line in runs.metrics("runs/dpo")]
+    assert losses[0] == pytest.approx(1, abs=1e-4) and losses[-1] < 1
+    result = json.loads(Path("evals/own/eval.json").read_text())
+    assert (result["rows"], result["systems"]["references"]["figures"]["exclaims"]["value"]) == (3, 1)
+    first = {"decoder": {"name": "extras.py:RunnerUp", "rank": 1, "max_new_tokens": 4}}
+    assert alignkit.generate(llama, ["red"], first) == alignkit.generate(llama, ["red"], ["decoder.max_new_tokens=4"])
+
+    Path("exponential.py").write_text("raise SystemExit('it was run')")
+    assert alignkit.merge("runs/dpo", out="merged") and alignkit.push("runs/dpo", "me/own")
+    assert b"name: exponential.py:Exponential" in hub.repos["me/own"].files["recipe.yaml"]

@@ -254,7 +254,7 @@ def test_a_faulty_function_stops_the_run_which_resumes_once_it_is_mended(fault, 
     [
         ("reward=null", "reward: `ppo` needs one"),
         ("reward=absent.py:f", r"absent\.py: no such file"),
-        ("reward=rewards.py:cuont", "has no function `cuont`. Did you mean `count`"),
+        ("reward=rewards.py:cuont", "has no function or class `cuont`. Did you mean `count`"),
         ("reward=rewards.py", r"Write \S+rewards\.py:function"),
         ("reward=./absent", "no such model folder"),
         ("reward=[rewards.py:count,rewards.py:count]", "two sources are called `count`"),

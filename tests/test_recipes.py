@@ -138,6 +138,10 @@ def test_every_shipped_recipe_trains_with_tiny_parts_put_in(name, llama, monkeyp
     monkeypatch.setattr("alignkit.engine.rollouts.CALIBRATION_SAMPLES", 8)
     rows = tiny.write_rows("rows.jsonl", tiny.pairs(4))
     recipe = with_tiny_parts(read_recipe(name), llama, rows, lambda completion_ids: list(map(sum, completion_ids)))
+    if name in ("cpu/rag", "cpu/npm"):
+        bert, texts = tiny.save_encoder("bert"), [{"text": row["rejected"]} for row in tiny.pairs(4, chat=False)]
+        alignkit.index(texts, {"encoder": bert, "passage_tokens": 8}, out="runs/islands_index")
+        recipe |= {"model": {"name": bert}, "data": {"train": {"path": texts}}} if name == "cpu/npm" else {}
     logs = list(Path(alignkit.train(recipe)["output_dir"]).rglob("metrics.jsonl"))
     assert logs
     for log in logs:

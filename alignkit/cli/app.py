@@ -34,6 +34,40 @@ Trust = Annotated[bool, typer.Option("--trust-remote-code", help="Run code from 
 
 
 @app.command()
+def init(
+    name: Annotated[str, typer.Argument(metavar="METHOD", help="A method; or `recipes`, to copy all shipped files.")],
+    out: Annotated[Path | None, typer.Option(help="The file to write, by default stdout; or the folder.")] = None,
+) -> None:
+    """Write a short, commented recipe."""
+    from alignkit.workflow import starting
+
+    text = starting.init(name, out=out)
+    print(f"{out}\n" if out else text, end="")
+
+
+@app.command("import")
+def import_(
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="A config of TRL, LLaMA-Factory or axolotl.")],
+    out: Annotated[Path | None, typer.Option(help="The recipe to write; by default, stdout.")] = None,
+    method: Annotated[str | None, typer.Option(help="Its trainer, which a config of TRL does not name.")] = None,
+    num_processes: Annotated[int, typer.Option("--num-processes", "--num_processes", help="That it ran on.")] = 1,
+) -> None:
+    """Turn another toolkit's config into a recipe with the same effective batch size, and list what is left out."""
+    from alignkit.workflow.importing import import_recipe
+
+    text = import_recipe(file, out=out, method=method, num_processes=num_processes)
+    print(f"{out}\n" if out else text, end="")
+
+
+@app.command()
+def schema() -> None:
+    """Print a JSON Schema of recipes, for editors."""
+    from alignkit.workflow import starting
+
+    _show(starting.schema())
+
+
+@app.command()
 def train(
     recipe: RecipeName,
     overrides: Overrides = None,

@@ -15,6 +15,12 @@ PATH_KEYS = re.compile(
     r"|(reward|label\.(judge|reward)|eval\.reward|eval\.judge)(\.source)?|label\.models(\..+)?|eval\.(coherence|fluency|mauve)_model"
     r"|method\.index|(eval\.|label\.)?decoder\.(index|amateur)"
 )
+#: Keys whose text is a local path only in the form `file.py:name`.
+CODE_KEYS = re.compile(r"(method|(eval\.|label\.)?decoder)(\.name)?|eval\.metrics|(data|label|prepare)\.(.+\.)?format")
+
+
+def is_path(key: str, value: Any) -> bool:
+    return bool(PATH_KEYS.fullmatch(key) or (CODE_KEYS.fullmatch(key) and ".py:" in str(value)))
 
 
 def child_key(key: str, name: object) -> str:
@@ -26,7 +32,7 @@ def anchor_paths(values: Any, folder: Path, key: str = "") -> Any:
     """Paths that exist under `folder` become absolute. Others stay as typed: they may be Hub ids."""
     if isinstance(values, Mapping):
         return {name: anchor_paths(value, folder, child_key(key, name)) for name, value in values.items()}
-    if not PATH_KEYS.fullmatch(key) or (key == "model.chat_template" and values == "training"):
+    if not is_path(key, values) or (key == "model.chat_template" and values == "training"):
         return values
     if isinstance(values, list) and not key.endswith(".path"):
         return [anchor_paths(value, folder, key) for value in values]

@@ -49,7 +49,7 @@ def read_recipe(recipe: RecipeLike, overrides: Overrides = ()) -> dict[str, Any]
     values = apply_overrides(values, overrides)
     method = values.get("method")
     name = name or (method.get("name") if isinstance(method, Mapping) else method)
-    return {"output_dir": f"runs/{name}"} | anchor_paths(values, Path())
+    return {"output_dir": f"runs/{str(name).rpartition(':')[2]}"} | anchor_paths(values, Path())
 
 
 @contextmanager
@@ -115,14 +115,19 @@ def _locate(name: str, folder: Path) -> Path:
 def _read(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
     if path.resolve() in children:
         raise UserError(f"{path}: `extends` leads back to this file. Remove the cycle.")
+    return _inherit(anchor_paths(read_yaml(path), path.parent), path.parent, (*children, path.resolve()))
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    if not path.is_file():
+        raise UserError(f"{path}: no such file. Check the path.")
     if path.stat().st_size > MAX_BYTES:
         raise UserError(f"{path}: a recipe may have 1 MB at most. Is this the right file?")
     try:
         text = path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError:
         raise UserError(f"{path}: this is not UTF-8 text. Save it as UTF-8.") from None
-    values = _parse_yaml(text, str(path))
-    return _inherit(anchor_paths(values, path.parent), path.parent, (*children, path.resolve()))
+    return _parse_yaml(text, str(path))
 
 
 def _inherit(

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 from pydantic import (
     Field,
@@ -31,6 +31,11 @@ Dialect = Literal[
     "argilla",
 ]
 
+Format = Annotated[
+    Literal[Shape, Dialect] | Annotated[str, Field(pattern=".:.")],
+    either(f"file.py:function, or one of {', '.join(get_args(Shape) + get_args(Dialect))}"),
+]
+
 
 class Join(Options):
     path: Location
@@ -54,8 +59,8 @@ class Source(Options):
     """Keep this share of the rows, evenly spaced."""
     max_rows: PositiveInt | None = None
     """Stop after this many rows, counted after `fraction`."""
-    format: Literal[Shape, Dialect] | None = None
-    """Read the rows as this shape, where their columns fit several."""
+    format: Format | None = None
+    """Read the rows as this shape, where their columns fit several; or through your own `file.py:function`."""
     rename: dict[str, str] = Field(default_factory=dict)
     """The source's column names, mapped to alignkit's."""
     columns: dict[str, Annotated[str | list[str], either("a column or a list of columns")]] = Field(

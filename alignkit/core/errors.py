@@ -36,4 +36,4 @@ def first_line(error: BaseException) -> str:
 def require(module: str, extra: str, purpose: str) -> None:
     """Refuse with the install command when an optional dependency is missing."""
     if find_spec(module) is None:
-        raise UserError(f"{purpose} needs {module}. In alignkit's folder, run: pip install '.[{extra}]'")
+        raise UserError(f"{purpose} needs {module}. Run: pip install 'alignkit[{extra}]'")

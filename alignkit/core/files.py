@@ -6,6 +6,7 @@ import shutil
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from operator import index
 from pathlib import Path
 from typing import Any
 
@@ -68,12 +69,14 @@ def write_json(path: Path, value: object) -> None:
     write_text(path, json.dumps(value, indent=2) + "\n")
 
 
-def read_versioned(path: Path, newest: int) -> dict[str, Any]:
-    """Read one of alignkit's own JSON files, unless a later release wrote it."""
+def read_versioned(path: Path, newest: int, **needed: Any) -> dict[str, Any]:
+    """Read one of alignkit's own JSON files, unless a later release wrote it. `needed` are keys with their types."""
     try:
         content: dict[str, Any] = json.loads(path.read_text(encoding="utf-8"))
-        version = content["format_version"]
-    except (ValueError, KeyError, TypeError) as error:
+        version = index(content["format_version"])
+        if version <= newest and not all(isinstance(content[key], kind) for key, kind in needed.items()):
+            raise TypeError(needed)
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise DamagedFile(f"{path} is damaged. Restore it from a copy, or choose another output_dir.") from error
     if version > newest:
         raise UserError(f"{path} has format version {version}, and this alignkit reads up to {newest}. Upgrade it.")

@@ -1,11 +1,13 @@
 """Recognise a source's rows, and turn them into TRL's. Training and `data prepare` both read through here."""
 
 from collections.abc import Callable, Iterable, Iterator
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any
 
 from alignkit.config.source import Source
+from alignkit.core import user_code
 from alignkit.core.errors import UserError, suggest
 from alignkit.data import ballots, dialects, threads
 from alignkit.data.columns import ANSWERS, OWN, PROMPTS, Row, column, first_of, normal, numbered, pick
@@ -97,7 +99,11 @@ OWN_LEVELS = {
 def convert(rows: Iterable[tuple[str, Row]], source: Source, group_answers: bool) -> Iterator[Converted]:
     """With `group_answers`, rows of one scored answer each become a ranking for each prompt."""
     sieved = enumerate(sieve(rows, source.where))
-    mapped = (_mapped(Converted(at, [i], row, None if kept else "filtered"), source) for i, (at, row, kept) in sieved)
+    items = (Converted(at, [i], row, None if kept else "filtered") for i, (at, row, kept) in sieved)
+    if source.format and user_code.is_named(source.format):
+        function, source = user_code.load(source.format, "format"), source.model_copy(update={"format": None})
+        items = (item if item.reason else _through(function, item) for item in items)
+    mapped = (_mapped(item, source) for item in items)
     for item in mapped:
         if item.reason is None:
             break
@@ -120,6 +126,17 @@ def convert(rows: Iterable[tuple[str, Row]], source: Source, group_answers: bool
 
     yield from (threads.trees if shape == "oasst" else threads.rated)(usable())
     yield from skipped
+
+
+def _through(function: Callable[[Row], Any], item: Converted) -> Converted:
+    """A user's function returns the row in a known shape, or None to leave it out."""
+    try:
+        row = function(deepcopy(item.row))
+    except Exception as error:
+        return replace(item, reason="malformed", detail=f"the function of `format` raised {error!r}.")
+    if row is not None and not isinstance(row, dict):
+        return replace(item, reason="malformed", detail=f"the function of `format` returned {row!r:.60}, not a row.")
+    return replace(item, reason="filtered") if row is None else replace(item, row=row)
 
 
 def _one_by_one(items: Iterable[Converted], source: Source) -> Iterator[Converted]:

@@ -1,5 +1,6 @@
 """A recipe's source, opened: local files, a Hub data set, or rows passed in Python."""
 
+import inspect
 import math
 from collections.abc import Iterator, Mapping
 from functools import cached_property
@@ -11,6 +12,7 @@ from typing import Any
 from alignkit.config.fields import HUB_ID
 from alignkit.config.locations import matching_files
 from alignkit.config.source import Source
+from alignkit.core import user_code
 from alignkit.core.connection import HUB
 from alignkit.core.errors import UserError, first_line, suggest
 from alignkit.core.hashing import file_fingerprint, fingerprint
@@ -69,7 +71,12 @@ class OpenSource:
             content = [digest]
         keys = {"fraction", "max_rows", "format", "rename", "columns", "where", "vote_values", "name"}
         joined = source.join and self._joined and [self._joined.fingerprint, source.join.key]
-        return fingerprint(content, source.model_dump(include=keys, exclude_defaults=True), joined)
+        settings = source.model_dump(include=keys, exclude_defaults=True)
+        if source.format and user_code.is_named(source.format):
+            module = inspect.getmodule(user_code.load(source.format, "format"))
+            file = getattr(module, "__file__", None)
+            settings["format"] = source.format.rpartition(":")[2], file and file_fingerprint(Path(file))
+        return fingerprint(content, settings, joined)
 
     def _all(self) -> Rows:
         names = header_names(self.source)

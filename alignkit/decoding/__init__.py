@@ -10,6 +10,7 @@ if TYPE_CHECKING:
 DECODERS: "Registry[type[Decoder]]" = Registry(
     "decoder",
     __name__,
+    "alignkit.decoding.decoder:Decoder",
     greedy="greedy:Greedy",
     sample="sample:Sample",
     beam="beam:Beam",

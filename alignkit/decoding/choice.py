@@ -21,7 +21,7 @@ def decoder_for(
     """Errors name the key under `section`. Without `files`, the model is taken to have all that the decoder needs."""
     named = named_for(named, design)
     try:
-        decoder = DECODERS[named.name].parse(named.options, "decoder").suited(design, limit)
+        decoder = DECODERS.resolve(named.name).parse(named.options, "decoder").suited(design, limit)
         return decoder.for_model(files) if files else decoder
     except UserError as error:
         raise UserError(re.sub(r"(?m)^decoder\b", lambda _: section, str(error))) from None

@@ -2,11 +2,13 @@
 
 import logging
 import re
+import sys
 from abc import abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import pairwise
+from pathlib import Path
 from typing import Annotated, Any, ClassVar, Self
 
 import torch
@@ -23,6 +25,7 @@ from alignkit.config.fields import OneOrMore
 from alignkit.config.options import Options
 from alignkit.core.errors import UserError
 from alignkit.core.groups import Tokens
+from alignkit.core.hashing import file_fingerprint
 from alignkit.data.chat import Chat
 from alignkit.data.encoder import Encoder
 from alignkit.decoding.session import Rows, Session
@@ -190,6 +193,13 @@ class Decoder(Options):
     def inputs(self) -> str | None:
         """Stands for the content of any file that its options name."""
         return None
+
+    @property
+    def code(self) -> str | None:
+        """Stands for the text of a user's own decoder."""
+        module = sys.modules[type(self).__module__]
+        is_own = not module.__name__.startswith("alignkit.")
+        return file_fingerprint(Path(file)) if is_own and (file := getattr(module, "__file__", None)) else None
 
     @property
     def width(self) -> int:

@@ -34,10 +34,12 @@ class Guide:
     def logits(self, drafts: Sequence[Draft]) -> Tensor:
         """Each source's own; 0 where it does not apply. [drafts, sources]"""
         samples = list(map(self._sample, drafts)) if len(self._readers) < len(self.weights) else []
-        columns = []
+        columns, stopped = [], [i for i, draft in enumerate(drafts) if self._hit_stop_string(*draft)]
         for name, scorer in self._reward.scorers.items():
             if name in self._readers:
                 values = self._readers[name](drafts)
+                if stopped:  # a scorer has learnt such answers without their stop string
+                    values[stopped] = torch.tensor(scorer([self._sample(drafts[i]) for i in stopped], 0))
             else:
                 values = torch.tensor([value or 0.0 for value in scorer(samples, 0)])
             columns.append(values.logit(eps=1e-6) if self._reward.options[name].probability else values)
@@ -47,6 +49,10 @@ class Guide:
         """Only these will be extended."""
         for reader in self._readers.values():
             reader.keep(drafts)
+
+    def _hit_stop_string(self, request: int, tokens: Tokens) -> bool:
+        is_open = self._decoder.stop_strings and tokens and tokens[-1] not in self._context.stop_tokens
+        return bool(is_open) and self._decoder.finished(self._context, self._requests[request], tokens)
 
     def _sample(self, draft: Draft) -> Sample:
         request, tokens = self._requests[draft[0]], draft[1]
@@ -70,13 +76,18 @@ class _TokenReader:
 
     def __init__(self, scorer: ClassifierScorer, prompts: Sequence[Tokens]) -> None:
         self._scorer, self._prompts, self._network = scorer, prompts, scorer.executor.network.eval()
+        self._size = self._network.config.vocab_size
         self._cache = self._network(PrefixCache, prompts)
 
     def __call__(self, drafts: Sequence[Draft]) -> Tensor:
         def outputs(network: Classifier) -> Tensor:
-            return network.head(self._cache.states([self._prompts[i] + tokens for i, tokens in drafts]))
+            return network.head(self._cache.states([self._text(*draft) for draft in drafts]))
 
         return self._scorer.value(self._network(outputs)).cpu()
 
     def keep(self, drafts: Iterable[Draft]) -> None:
-        self._cache.keep(self._prompts[i] + tokens for i, tokens in drafts)
+        self._cache.keep(self._text(*draft) for draft in drafts)
+
+    def _text(self, request: int, tokens: Tokens) -> Tokens:
+        """A generator's embedding may have spare rows, which stand for no text."""
+        return self._prompts[request] + tuple(token for token in tokens if token < self._size)

@@ -122,7 +122,7 @@ class Checkpoints:
         damaged: dict[Path, str] = {}
         for folder in reversed(self._saved()):
             try:
-                state = read_versioned(folder / STATE, FORMAT_VERSION)
+                state = read_versioned(folder / STATE, FORMAT_VERSION, optimizer_steps=dict, shards=dict, progress=dict)
                 fault = next((path.name for path in self._files(folder, state) if not is_whole(path)), None)
             except (DamagedFile, FileNotFoundError, KeyError):
                 fault = STATE

@@ -48,7 +48,7 @@ class Method(Options):
     """A method's fields are its options in the recipe. It knows nothing of devices, ranks or files."""
 
     #: The default learning rate with LoRA, and with all weights trained.
-    learning_rates: ClassVar[tuple[float, float]]
+    learning_rates: ClassVar[tuple[float, float]] = (5e-5, 1e-6)
     #: The arXiv number of the paper that a model card cites.
     paper: ClassVar[str | None] = None
     #: Whether it learns from rewards on the policy's own samples, and so takes `reward`.

@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 import torch
 
-from alignkit.config.schema import Eval, Model, Rewards
+from alignkit.config.schema import Eval, Model, Reward, Rewards
 from alignkit.core.errors import UserError
 from alignkit.evaluation.bootstrap import Bootstrap, Figure
 from alignkit.evaluation.cases import Case, Splitter, clusters
@@ -39,6 +39,7 @@ class Bench:
         self.models: list[ModelFiles] = []
         #: By their metric's name, once they are trained.
         self.base_judges: dict[str, ScorerJudge] = {}
+        self._functions: dict[str, ScorerJudge] = {}
 
     @cached_property
     def bootstrap(self) -> Bootstrap:
@@ -98,6 +99,12 @@ class Bench:
         rewards.refuse_normalised()
         self.models += rewards.models.values()
         return ScorerJudge(rewards, self._loader, self.split)
+
+    def function(self, name: str) -> ScorerJudge:
+        """A user's own metric."""
+        if name not in self._functions:
+            self._functions[name] = self.scorer([Reward(source=name)], "metrics")
+        return self._functions[name]
 
     def _locate(self, name: str) -> ModelFiles:
         self.models.append(locate(name, trust_remote_code=self._trusted))

@@ -8,8 +8,9 @@ from typing import Any, Literal
 
 from alignkit.config.schema import Eval
 from alignkit.core.errors import UserError, require, suggest
+from alignkit.core.user_code import is_named
 from alignkit.evaluation import alignment, degeneration, quality
-from alignkit.evaluation.bench import Bench, Figures
+from alignkit.evaluation.bench import Bench, Figures, answered
 from alignkit.evaluation.systems import ModelSystem, ReadyAnswers, System, writes
 
 #: The systems that a metric applies to, by what a message calls them.
@@ -87,6 +88,20 @@ DEFAULTS = (
 )
 
 
+def metric_named(name: str) -> Metric:
+    if is_named(name):
+        return Metric(partial(_users_own, name))
+    if name not in METRICS:
+        raise UserError(f"metrics: unknown metric `{name}`. {suggest(name, METRICS)}")
+    return METRICS[name]
+
+
+def _users_own(name: str, system: System, bench: Bench) -> Figures:
+    texts = answered(system)
+    scores = bench.function(name).scores([(bench.cases[place], text) for place, text in texts.items()])
+    return {name.rpartition(":")[2]: bench.bootstrap.mean(bench.spread(list(texts), scores))}
+
+
 def implied_metrics(options: Eval) -> list[str]:
     """Naming a reward or a judge asks for its metric."""
     return [name for name, key in (("reward", "reward"), ("win_rate", "judge")) if getattr(options, key)]
@@ -95,9 +110,9 @@ def implied_metrics(options: Eval) -> list[str]:
 def check_metrics(names: Sequence[str], bench: Bench, systems: Sequence[System]) -> None:
     """Find all that would stop a metric, before anything is generated."""
     for name in names:
+        metric = metric_named(name)
         if name not in METRICS:
-            raise UserError(f"metrics: unknown metric `{name}`. {suggest(name, METRICS)}")
-        metric = METRICS[name]
+            bench.function(name)
         if obstacle := metric.obstacle(bench, systems):
             raise UserError(f"metrics: `{name}` {obstacle}. Supply that, or leave the metric out.")
         try:
@@ -111,6 +126,6 @@ def check_metrics(names: Sequence[str], bench: Bench, systems: Sequence[System])
 
 def measure(system: System, names: Sequence[str], bench: Bench) -> Figures:
     figures: Figures = {}
-    for metric in map(METRICS.__getitem__, names):
+    for metric in map(metric_named, names):
         figures |= metric.measure(system, bench) if APPLIES[metric.of](system) else {}
     return {name: figure for name, figure in figures.items() if figure.count}

@@ -128,4 +128,5 @@ def _perplexity(totals: np.ndarray) -> float:
 def _humanness(name: str, system: System, bench: Bench) -> Figures:
     texts = answered(system)
     scores = bench.base_judges[name].scores([(bench.cases[place], text) for place, text in texts.items()])
+    scores = scores * [bool(text.strip()) for text in texts.values()]  # no reference is blank
     return {name: bench.bootstrap.mean(bench.spread(list(texts), scores))}

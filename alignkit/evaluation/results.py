@@ -16,6 +16,10 @@ DENOISING = "denoising.jsonl"
 #: Of `eval.json` and `audit.json`, and the newest of a run's `summary.json`.
 FORMAT_VERSION = 1
 ANSWERS_SHOWN = 30
+#: What a run's summary must hold to be reported and published.
+SUMMARY_KEYS: dict[str, Any] = {"steps": int, "examples": int, "eval": dict, "dropped": dict, "flagged": dict}
+SUMMARY_KEYS |= {"dtype": str, "base_model": str, "model_revision": str | None, "card_fingerprint": str}
+SUMMARY_KEYS |= {"train_seconds": float | int}
 
 Row = dict[str, Any]
 
@@ -59,12 +63,12 @@ def _run(folder: Path, name: str) -> Results:
         {"prompt": row["prompt"], "answers": {title: row[key] for key, title in columns.items()}}
         for row in islice(_rows(folder / "generations.jsonl"), ANSWERS_SHOWN)
     ]
-    samples = list(_rows(folder / "samples.jsonl"))
+    samples, summary = list(_rows(folder / "samples.jsonl")), folder / "summary.json"
     return Results(
         name,
         answers,
         recipe=(folder / "recipe.yaml").read_text(encoding="utf-8"),
-        summary=read_versioned(folder / "summary.json", FORMAT_VERSION) if (folder / "summary.json").is_file() else {},
+        summary=read_versioned(summary, FORMAT_VERSION, **SUMMARY_KEYS) if summary.is_file() else {},
         metrics=list(_rows(folder / "metrics.jsonl")),
         samples=samples[::-1][:: max(len(samples) // 10, 1)][::-1],
         denoising=list(_rows(folder / DENOISING)),

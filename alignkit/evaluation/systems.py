@@ -140,7 +140,7 @@ class ModelSystem:
         """The case's reference, tokenised and cut as the model's own answer would be."""
         assert self.decoder is not None and self.context is not None
         request = Request(self.encoder.prompt(case.asked), 0, self.max_length)
-        own = tuple(self.context.tokenizer(case.references[0], add_special_tokens=False, verbose=False)["input_ids"])
+        own = self.context.continuing(case.references[0], "\n")
         return self.decoder.completion(self.context, request, self.decoder.cut(self.context, request, own)).text
 
     def kl(self) -> np.ndarray:

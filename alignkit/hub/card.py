@@ -47,7 +47,10 @@ def model_card(
 ) -> str:
     """`summary` needs `examples`, `steps` and `eval`. The snippet loads from `place`."""
     name, chosen = recipe["method"]["name"], recipe["hub"].get("license")
-    method, sources = METHODS[name], [source["path"] for source in recipe["data"]["train"]]
+    sources, is_own = [source["path"] for source in recipe["data"]["train"]], name not in METHODS
+    # A user's own method is not imported for a card.
+    method = METHODS[("reward_model" if summary.get("scores_text") else "sft") if is_own else name]
+    name = re.sub(r"\W", "_", name.rpartition(":")[2])
     on_hub = list(dict.fromkeys(path for path in sources if HUB_ID.fullmatch(path)))
     licence = {"license": chosen} if chosen else {"license": "unknown"} | (base.licence() if base else {})
     metadata = ModelCardData(
@@ -69,7 +72,7 @@ def model_card(
         "Base model": f"`{base.name}`, commit `{base.commit}`" if base else "a local model, which is not on the Hub",
         "Licence": f"{licence.get('license_name', licence['license'])}"
         + (", as the base model's" if not chosen and licence["license"] != "unknown" else ""),
-        "Method": f"{getdoc(method)}{paper}",
+        "Method": "One of the author's own." if is_own else f"{getdoc(method)}{paper}",
         "Data": f"{summary['examples']:,} rows of {' and '.join(data)}",
         "Training": f"{summary['steps']:,} rounds of {recipe['train']['global_batch_size']} rows with alignkit"
         + (f", on base weights quantised to {quantization}" if quantization else ""),

@@ -6,6 +6,7 @@ from typing import Any
 
 from alignkit.core.errors import UserError
 from alignkit.core.files import read_versioned
+from alignkit.evaluation.results import SUMMARY_KEYS
 from alignkit.hub.card import Base
 from alignkit.models.locate import DISCRIMINATOR, RUN_FORMAT, ModelFiles, locate
 
@@ -22,7 +23,7 @@ class FinishedRun:
         summary = Path(str(files)).parent / "summary.json"
         if files.recipe is None or not summary.is_file():
             return None
-        record = read_versioned(summary, RUN_FORMAT)
+        record = read_versioned(summary, RUN_FORMAT, **SUMMARY_KEYS)
         if Path(str(files)).name == DISCRIMINATOR and DISCRIMINATOR in record:
             return cls(files, as_discriminator(files.recipe), record | record[DISCRIMINATOR])
         return cls(files, files.recipe, record)

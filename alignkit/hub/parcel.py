@@ -11,7 +11,7 @@ from typing import Any
 import yaml
 from huggingface_hub import DatasetCard, get_token
 
-from alignkit.config.locations import PATH_KEYS, child_key
+from alignkit.config.locations import child_key, is_path
 from alignkit.config.schema import Hub
 from alignkit.core.errors import UserError
 from alignkit.core.files import read_versioned
@@ -86,7 +86,7 @@ def pack(run: FinishedRun, folder: Path, hub: Hub) -> Parcel:
 
 def pack_data(folder: Path, license: str | None) -> Parcel:
     """Of a prepared folder. Its rows may speak of paths, but hold no token."""
-    written = read_versioned(folder / MANIFEST, FORMAT_VERSION)["written"]
+    written = read_versioned(folder / MANIFEST, FORMAT_VERSION, written=dict)["written"]
     rows = {f"{split}.jsonl": folder / f"{split}.jsonl" for split, count in written.items() if count}
     for name, path in rows.items():
         with path.open(encoding="utf-8", errors="replace") as file:
@@ -122,8 +122,8 @@ def _public(values: Any, key: str = "") -> Any:
         return {name: _public(value, child_key(key, name)) for name, value in values.items()}
     if isinstance(values, list):
         return [_public(value, key) for value in values]
-    is_path = isinstance(values, str) and (PATH_KEYS.fullmatch(key) or key.endswith(".data_files"))
-    return PurePath(values).name if is_path and PurePath(values).is_absolute() else values
+    is_local = isinstance(values, str) and (is_path(key, values) or key.endswith(".data_files"))
+    return PurePath(values).name if is_local and PurePath(values).is_absolute() else values
 
 
 def _token_pattern() -> re.Pattern[str]:

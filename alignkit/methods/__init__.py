@@ -10,6 +10,7 @@ if TYPE_CHECKING:
 METHODS: "Registry[type[Method]]" = Registry(
     "method",
     __name__,
+    "alignkit.engine.method:Method",
     sft="likelihood.sft:SFT",
     dpo="preference.dpo:DPO",
     simpo="preference.simpo:SimPO",

@@ -198,7 +198,7 @@ def download_weights(files: ModelFiles) -> None:
 
 def run_record(run: Path) -> dict[str, Any]:
     record = run / RUN_RECORD
-    return read_versioned(record, RUN_FORMAT) if record.is_file() else {}
+    return read_versioned(record, RUN_FORMAT, recipe=dict, fingerprints=dict) if record.is_file() else {}
 
 
 def _recorded_base(adapter: Path, named: str) -> str:

@@ -74,6 +74,11 @@ class RowCache:
 class InPlaceCache(RowCache):
     """For a network that packs. Prompts are read as one tree, and a step or a selection moves only what changes."""
 
+    #: Keys and values by turns, layer after layer. [slots, heads, places, dim]
+    _pools: list[Tensor]
+    #: Of each row. `_real` and the pools are in the slots' order.
+    _slots: list[int]
+
     def select(self, rows: Sequence[int]) -> None:
         """A row stays in its slot if it can. The others are copied into the slots that have become free."""
         sources, owners = [self._slots[row] for row in rows], dict[int, int]()
@@ -98,10 +103,7 @@ class InPlaceCache(RowCache):
 
     def _read_prompts(self, prompts: Sequence[Tokens]) -> Tensor:
         network, tree, width = self._network, prefix_tree(prompts), self._real.shape[1]
-        #: Keys and values by turns, layer after layer. [slots, heads, places, dim]
-        self._pools: list[Tensor] = []
-        #: Of each row. `_real` and the pools are in the slots' order.
-        self._slots = list(range(len(prompts)))
+        self._pools, self._slots = [], list(range(len(prompts)))
         places = network.tensor(np.stack([np.pad(path, (width - len(path), 0)) for path in tree.paths]))
         attend = tree_attention(tree, network.device)
 

@@ -50,7 +50,7 @@ class Rewards:
         for option in options:
             is_function = names_function(option.source)
             scorer = (
-                FunctionScorer(option.source, modules)
+                FunctionScorer(option.source, modules, key)
                 if is_function
                 else ClassifierScorer.named(option, trust_remote_code)
             )

@@ -3,20 +3,18 @@
 import asyncio
 import inspect
 import math
-import pkgutil
-import sys
 import traceback
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from copy import deepcopy
-from importlib.util import module_from_spec, spec_from_file_location
 from numbers import Real
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from alignkit.core.errors import UserError, suggest
+from alignkit.core import user_code
+from alignkit.core.errors import UserError
 from alignkit.core.hashing import file_fingerprint, fingerprint
 from alignkit.core.ranks import Ranks
 from alignkit.rewards.scorer import Sample
@@ -25,9 +23,9 @@ from alignkit.rewards.scorer import Sample
 class FunctionScorer:
     """It runs on the main rank alone: all ranks need the same rewards, and a function may not give them twice."""
 
-    def __init__(self, source: str | Callable[..., Any], modules: dict[str, Any]) -> None:
+    def __init__(self, source: str | Callable[..., Any], modules: dict[str, Any], key: str = "reward") -> None:
         """`modules` are those imported so far: a file with several functions is run once."""
-        self._function = _import(source, modules) if isinstance(source, str) else source
+        self._function = user_code.load(source, key, modules) if isinstance(source, str) else source
         self.name = source.rpartition(":")[2] if isinstance(source, str) else _name_of(source)
         # Only the name: a function that stopped a run must be open to mending before the run resumes.
         self.fingerprint = fingerprint(self.name)
@@ -103,31 +101,3 @@ def _code_of(thing: Any) -> str | None:
     with suppress(OSError, TypeError):  # typed at a prompt, or built in
         return inspect.getsource(getattr(thing, "func", thing))
     return None
-
-
-def _import(source: str, modules: dict[str, Any]) -> Callable[..., Any]:
-    place, _, name = source.rpartition(":")
-    if not place:
-        raise UserError(f"reward: {source} names no function. Write {source}:function.")
-    if place.endswith(".py") and not Path(place).is_file():
-        raise UserError(f"reward: {place}: no such file. Check the path.")
-    try:
-        if place not in modules:
-            modules[place] = _run_file(Path(place)) if place.endswith(".py") else pkgutil.resolve_name(place)
-    except Exception as error:
-        raise UserError(f"reward: importing {place} raised {error!r}. Mend it.") from error
-    function: Callable[..., Any] | None = getattr(modules[place], name, None)
-    if not callable(function):
-        defined = [key for key, value in vars(modules[place]).items() if callable(value) and not key.startswith("_")]
-        raise UserError(f"reward: {place} has no function `{name}`. {suggest(name, defined)}")
-    return function
-
-
-def _run_file(path: Path) -> Any:
-    spec = spec_from_file_location(f"alignkit_reward_{fingerprint(path)}", path)
-    assert spec is not None and spec.loader is not None
-    module = sys.modules[spec.name] = module_from_spec(spec)
-    if str(path.parent) not in sys.path:
-        sys.path.append(str(path.parent))  # it may import its neighbours
-    spec.loader.exec_module(module)
-    return module

@@ -1,5 +1,7 @@
 """A GAN's discriminator, checked without weights."""
 
+import logging
+
 from torch import nn
 from transformers import PreTrainedTokenizerBase
 
@@ -9,8 +11,10 @@ from alignkit.engine.method import Rival
 from alignkit.methods import METHODS
 from alignkit.models.locate import DISCRIMINATOR, ModelFiles, locate
 from alignkit.models.skeleton import skeleton
-from alignkit.models.tokenizer import context_length, load_tokenizer, mark_scorer
+from alignkit.models.tokenizer import context_length, load_tokenizer, mark_scorer, scores_prefixes
 from alignkit.rewards.classifiers import ClassifierScorer
+
+logger = logging.getLogger(__name__)
 
 
 class Adversary:
@@ -20,9 +24,13 @@ class Adversary:
         self.rival, model = rival, recipe.model
         self.files = files = locate(rival.start, trust_remote_code=model.trust_remote_code) if rival.start else policy
         self.tokenizer = load_tokenizer(files, None if rival.start else model.chat_template)
+        if prefixes and files.has_head and not scores_prefixes(self.tokenizer):
+            logger.warning(
+                "method.discriminator: %s was trained on whole texts only, and will misjudge prefixes at first.", files
+            )
         mark_scorer(self.tokenizer, prefixes)
         if rival.start:
-            self._require_suitable(recipe, tokenizer)
+            self._require_suitable(recipe, policy, tokenizer)
         lora = model.lora and model.lora.model_copy(update={"lora_dropout": 0.0, "modules_to_save": None})
         if lora and (files.config.model_type != policy.config.model_type or not isinstance(lora.target_modules, str)):
             lora = lora.model_copy(update={"target_modules": "all-linear"})
@@ -40,14 +48,16 @@ class Adversary:
     def skeleton(self) -> nn.Module:
         return skeleton(self.files, self.model.lora, is_classifier=True)
 
-    def _require_suitable(self, recipe: Recipe, generator: PreTrainedTokenizerBase) -> None:
+    def _require_suitable(self, recipe: Recipe, policy: ModelFiles, generator: PreTrainedTokenizerBase) -> None:
         files, method = self.files, recipe.method.name
-        problem = None
+        problem, rows = None, [own.config.get_text_config().vocab_size for own in (files, policy)]
         if files.has_head and files.labels > 1:
             problem = "it has several labels, and a discriminator has one output"
         elif files.is_encoder and self.rival.reads != "text":
             problem = f"`{method}` reads a causal model's states, and this is an encoder"
-        elif self.rival.reads == "tokens" and self.tokenizer.get_vocab() != generator.get_vocab():
+        elif self.rival.reads == "tokens" and (
+            self.tokenizer.get_vocab() != generator.get_vocab() or rows[0] < rows[1]
+        ):
             problem = f"`{method}` passes it the generator's tokens, and the two have different vocabularies"
         elif (
             self.rival.reads == "tokens" and (context_length(files, self.tokenizer) or 1 << 30) < recipe.data.max_length

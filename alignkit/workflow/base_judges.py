@@ -15,6 +15,7 @@ from alignkit.evaluation.bench import Bench
 from alignkit.evaluation.cases import Case, read_cases
 from alignkit.evaluation.systems import ModelSystem, System
 from alignkit.models.locate import ModelFiles, locate
+from alignkit.models.tokenizer import load_tokenizer
 from alignkit.rewards.scorer import Sample
 from alignkit.workflow.job import Job
 from alignkit.workflow.training import run_job
@@ -42,6 +43,9 @@ class BaseJudges:
             )
         named = options.base_judge.model
         model = {"name": named} if named else {"name": first.base, "revision": first.revision}
+        template = self._systems[0].encoder.tokenizer.chat_template
+        if not named and template != load_tokenizer(replace(first, adapter=None)).chat_template:
+            model["chat_template"] = template
         self._recipe: dict[str, Any] = {
             "method": {"name": "discriminator", "prefixes": False},
             "model": model | {"trust_remote_code": first.trust_remote_code},
@@ -51,6 +55,8 @@ class BaseJudges:
         try:
             start = self._parsed("-", "-").model
             files = locate(start.name, start.revision, start.trust_remote_code)
+            if files.has_head:
+                raise UserError(f"{files} scores text already, and may have guided a system. Name a language model.")
         except UserError as error:
             raise UserError(f"base_judge: {error}") from None
         self._key = files.fingerprint, self._recipe
@@ -65,6 +71,8 @@ class BaseJudges:
 
     def train(self, name: str, rows: list[dict[str, Any]], folder: Path) -> Reward:
         """A judge of the same rows and options is found again."""
+        if not rows:
+            raise UserError(f"base_judge: all answers that the judge of {name} would learn from are blank.")
         run = folder / f"{name}-{fingerprint(self._key, rows)[:12]}"
         write_text(file := run.with_suffix(".jsonl"), "".join(map(json_line, rows)))
         run_job(Job(self._parsed(str(file), str(run))))
@@ -75,11 +83,12 @@ class BaseJudges:
 
 
 def labelled(system: ModelSystem, cases: list[Case]) -> list[dict[str, Any]]:
-    """For each case, its reference and the system's answer."""
+    """For each case, its reference and the system's answer. A blank answer needs no judge."""
     return [
         {"prompt": case.asked.prompt, "completion": Sample(case.row, text).completion, "label": is_human}
         for case, written in zip(cases, replace(system, cases=cases).texts, strict=True)
         for text, is_human in ((system.as_written(case), True), (written, False))
+        if written.strip()
     ]
 
 

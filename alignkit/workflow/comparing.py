@@ -45,7 +45,9 @@ def compare(options: Comparison, out: Path) -> dict[str, Any]:
     header = {"format_version": FORMAT_VERSION, "data": source.label, "data_fingerprint": source.fingerprint}
     if not (out / RESULT).is_file():
         require_unused(out)
-    elif (earlier := read_versioned(out / RESULT, FORMAT_VERSION))["data_fingerprint"] != source.fingerprint:
+    elif (earlier := read_versioned(out / RESULT, FORMAT_VERSION, data=str, data_fingerprint=str))[
+        "data_fingerprint"
+    ] != source.fingerprint:
         raise UserError(f"{out} holds an evaluation on other rows, of {earlier['data']}. Choose another folder.")
     contest = Contest(options, source, out)
     with locked(out):
@@ -73,7 +75,9 @@ class Contest:
         models = {name: self._model(name, runner) for name, runner in self._runners.items()}
         design = next((runner.design for runner in self._writers.values() if runner.design), None)
         common = named_for(options.decoder, design)
-        longest = DECODERS[common.name].parse(common.options, "decoder").max_new_tokens or (design and design.length)
+        longest = DECODERS.resolve(common.name).parse(common.options, "decoder").max_new_tokens or (
+            design and design.length
+        )
         prefix = min(options.prefix_tokens, design.length // 2) if design else options.prefix_tokens
         cases = read_cases([source], split, prefix, longest or 0)
         kept = [i for i, case in enumerate(cases) if all(model.fits(case) for model in models.values())]
@@ -102,7 +106,7 @@ class Contest:
                 system.context = replace(
                     system.context, reward=self._guide(system.name, system.decoder, system.context)
                 )
-                if system.scores_answers and any(metrics.METRICS[name].needs_start for name in self.metrics):
+                if system.scores_answers and any(metrics.metric_named(name).needs_start for name in self.metrics):
                     system.start = self._start(system)
         first = next((runner.files for runner in self._writers.values()), None)
         self._judges = base_judges.BaseJudges(options, bench, self.systems, first) if options.base_judge else None

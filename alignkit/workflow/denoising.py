@@ -10,6 +10,7 @@ from alignkit.config.schema import Recipe
 from alignkit.core.errors import UserError
 from alignkit.core.files import json_line, write_text
 from alignkit.core.groups import Group, Tokens
+from alignkit.core.user_code import is_named
 from alignkit.decoding.decoder import Context, Request
 from alignkit.decoding.diffusion import Diffusion as Sampler
 from alignkit.decoding.sampler import LocalSampler
@@ -27,6 +28,10 @@ SHAPING = ("latent_size", "num_layers", "num_decoder_layers", "transition", "num
 
 
 def new_design(method: Diffusion, recipe: Recipe, files: ModelFiles, tokenizer: PreTrainedTokenizerBase) -> Design:
+    if is_named(recipe.method.name):
+        raise UserError(
+            "method.name: a diffusion model needs its method to be sampled, and loading runs no user's code."
+        )
     name, length = recipe.method.name, recipe.data.max_length
     if earlier := read_design(files):
         assert isinstance(earlier.process, Diffusion)

@@ -32,7 +32,7 @@ class Kept:
     def path(self, decoder: Decoder, requests: Sequence[Request]) -> Path:
         asked = [(request.prompt, request.seed, decoder.room(request)) for request in requests]
         columns = [{key: r.row[key] for key in decoder.reads if key in r.row} for r in requests]
-        options = type(decoder).__name__, decoder.model_dump(exclude_defaults=True)
+        options = type(decoder).__name__, decoder.model_dump(exclude_defaults=True), *filter(None, [decoder.code])
         key = fingerprint(self.settings(), *options, asked, *[columns] * any(columns))[:12]
         label = re.sub(r"[^\w-]+", "_", self.name)[-60:]
         return next(self.folder.glob(f"*-{key}.jsonl"), self.folder / f"{label}-{key}.jsonl")

@@ -18,7 +18,7 @@ from alignkit.engine.run import Run
 from alignkit.evaluation.bench import Bench
 from alignkit.evaluation.cases import Splitter, read_cases
 from alignkit.evaluation.intervals import Estimate
-from alignkit.evaluation.metrics import METRICS, check_metrics, measure
+from alignkit.evaluation.metrics import check_metrics, measure, metric_named
 from alignkit.evaluation.systems import ModelSystem
 from alignkit.models.denoiser import Design
 from alignkit.models.executor import Executor
@@ -55,7 +55,7 @@ class HeldOut:
         if decoder.guided:
             raise UserError(f"eval.decoder: `{options.decoder.name}` is for `alignkit eval`, not for a run.")
         self._names = names
-        self.needs_reference = any(METRICS[name].needs_start or METRICS[name].tool == "judge" for name in names)
+        self.needs_reference = any(metric.needs_start or metric.tool == "judge" for metric in map(metric_named, names))
         self._model = ModelSystem(
             "the model",
             cases=[],

@@ -10,6 +10,7 @@ from torch import nn
 
 from alignkit.config.schema import Lora, MethodDecoder, Named, Recipe
 from alignkit.core.errors import UserError, require, suggest
+from alignkit.core.user_code import is_named
 from alignkit.data.encoder import Encoder
 from alignkit.data.selection import Selector
 from alignkit.data.shapes import COLUMNS
@@ -45,7 +46,7 @@ from alignkit.workflow.retrieval import Retrieval
 
 class Job:
     def __init__(self, recipe: Recipe) -> None:
-        self.method = METHODS[recipe.method.name].parse(recipe.method.options, "method")
+        self.method = METHODS.resolve(recipe.method.name).parse(recipe.method.options, "method")
         _check_trackers(recipe.train.report_to)
         if recipe.model.quantization:
             require("bitsandbytes", "quantization", "model.quantization")
@@ -61,6 +62,8 @@ class Job:
             self.writer = locate(other, trust_remote_code=recipe.model.trust_remote_code)
             self.writer.require_language_model()
             tokenizer = load_tokenizer(self.writer)
+            if not tokenizer.chat_template:
+                tokenizer = load_tokenizer(self.writer, recipe.model.chat_template)
         self.context = Context(tokenizer, frozenset(stop_tokens(self.writer, tokenizer)))
         named, self.decoder = self._decoder(recipe)
         if recipe.reward and not self.method.online:
@@ -216,7 +219,7 @@ class Job:
                 raise UserError(f"decoder: `{method}` samples no answers. Remove it, or set eval.decoder instead.")
             return None, None
         name = asked.name or default.name
-        kind = DECODERS[name]
+        kind = DECODERS.resolve(name)
         if name not in (self.method.decoders or [name] * (kind.trains and not kind.guided)):
             allowed = "`, `".join(self.method.decoders or [default.name])
             raise UserError(f"decoder.name: `{method}` cannot train with `{name}`. Use `{allowed}`.")
@@ -251,7 +254,7 @@ class Job:
 
     def _check_evaluation(self) -> None:
         recipe = self.recipe
-        for name in recipe.eval.metrics or ():
+        for name in (name for name in recipe.eval.metrics or () if not is_named(name)):
             if name not in METRICS | OWN_METRICS:
                 raise UserError(f"eval.metrics: unknown metric `{name}`. {suggest(name, METRICS | OWN_METRICS)}")
             if name not in (*METRICS, *self.method.metrics):

@@ -69,7 +69,7 @@ class Labelling:
         if not record.is_file():
             require_unused(self.path)
             return None
-        saved = read_versioned(record, FORMAT_VERSION)["fingerprints"]
+        saved = read_versioned(record, FORMAT_VERSION, fingerprints=dict)["fingerprints"]
         if not summary.is_file():  # a function that raised is open to mending
             saved["judging code"] = self._fingerprints["judging code"]
         if changed := [key for key, value in self._fingerprints.items() if saved.get(key) != value]:

@@ -129,7 +129,7 @@ class Pipeline:
         recipe = Recipe.parse(values | {"output_dir": folder})
         if "hub" in stage.inherited and stage.name != self._last:  # the top level's is for the pipeline's result
             recipe = recipe.model_copy(update={"hub": Hub()})
-        method = METHODS[recipe.method.name].parse(recipe.method.options, "method")
+        method = METHODS.resolve(recipe.method.name).parse(recipe.method.options, "method")
         takes = {"reward": method.online, "decoder": method.writes}  # the top level holds them for others
         return Job(recipe.model_copy(update={key: None for key in takes if key in stage.inherited and not takes[key]}))
 

@@ -14,7 +14,7 @@ from alignkit.core.hashing import file_fingerprint, fingerprint
 from alignkit.data.tokenised import tokenizer_fingerprint
 from alignkit.decoding import DECODERS
 from alignkit.methods import METHODS
-from alignkit.models.locate import DISCRIMINATOR, RUN_FORMAT, RUN_RECORD
+from alignkit.models.locate import DISCRIMINATOR, RUN_FORMAT, RUN_RECORD, run_record
 from alignkit.workflow.job import Job
 
 #: NFS may show a new file on another node this much later.
@@ -76,7 +76,7 @@ class RunFolder:
             require_unused(self.path)
         elif any(path.exists() for path in (self._metrics, self.checkpoints, self._summary)):
             # A run that failed before its first round has left nothing to protect.
-            self._require_same_run(read_versioned(self._record, RUN_FORMAT))
+            self._require_same_run(run_record(self.path))
         return read_versioned(self._summary, RUN_FORMAT) if self._summary.is_file() else None
 
     def require_shared(self) -> None:
@@ -138,8 +138,9 @@ def _with_current_defaults(saved: Mapping[str, Any]) -> dict[str, Any]:
     """A run from an earlier release lacks the keys that were added since."""
     recipe = Recipe.parse({**saved, "reward": None, "eval": {}, "data": saved["data"] | {"train": "-", "eval": None}})
     values = recipe.model_dump(mode="json")
-    values["method"] |= METHODS[recipe.method.name].parse(recipe.method.options).model_dump(mode="json")
-    if recipe.decoder:
+    if recipe.method.name in METHODS:  # a user's own is not imported for a stored recipe
+        values["method"] |= METHODS[recipe.method.name].parse(recipe.method.options).model_dump(mode="json")
+    if recipe.decoder and recipe.decoder.name in DECODERS:
         values["decoder"] |= DECODERS[recipe.decoder.name].parse(recipe.decoder.options).model_dump(mode="json")
     values["data"]["train"], values["reward"] = saved["data"]["train"], saved.get("reward")
     return values

@@ -109,7 +109,7 @@ class Runner:
 
     def fingerprint(self, decoder: Decoder, reward: Rewards | None) -> str:
         """Of all that decides the answer to a request."""
-        options = type(decoder).__name__, decoder.model_dump(exclude_defaults=True), decoder.inputs
+        options = type(decoder).__name__, decoder.model_dump(exclude_defaults=True), decoder.inputs, decoder.code
         guide = reward and (reward.fingerprint, reward.code)
         return fingerprint(self.files.fingerprint, self._options, self.encoder.settings, options, guide)
 

@@ -91,6 +91,7 @@ def _train(job: Job, data: dict[str, Tokenised], folder: RunFolder, cluster: Clu
             write_sample(run, job.design, next(iter(held_out or data["train"])), folder.path)
 
         facts = {"examples": len(data["train"]), "steps": loop.progress.step, "eval": loop.figures}
+        facts["scores_text"] = job.method.trains_classifier
         rival = job.adversary and _export_rival(job.adversary, run, plain, facts, folder.path / DISCRIMINATOR, cluster)
 
         def add_files(output: Path) -> None:
@@ -108,6 +109,7 @@ def _train(job: Job, data: dict[str, Tokenised], folder: RunFolder, cluster: Clu
 
     optional = {
         DISCRIMINATOR: rival,
+        "scores_text": job.method.trains_classifier,
         "stop_reason": loop.progress.stop_reason,
         "first_rows": data["train"].tally.examples,
         "eval_examples": held_out and len(held_out),
@@ -116,7 +118,7 @@ def _train(job: Job, data: dict[str, Tokenised], folder: RunFolder, cluster: Clu
         "eval_on_start": loop.progress.eval_on_start,
     }
     summary = {
-        "method": recipe.method.name,
+        "method": recipe.method.name.rpartition(":")[2],
         "world_size": cluster.size,
         "backend": backend,
         "device": torch.cuda.get_device_name() if cluster.device.type == "cuda" else "cpu",

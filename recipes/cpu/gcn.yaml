@@ -1,4 +1,4 @@
-# GCN with nucleus proposals. For the tree search's, set decoder.name=coop_mcts in its stage.
+# GCN, with proposals from a nucleus sampler.
 extends: discriminator.yaml
 stages:
   gcn:

@@ -26,6 +26,8 @@ class CooperativeGAN(GAN):
                 "method.prefixes: the decoder scores unfinished answers, which the discriminator would never see. "
                 "Set it to true, or use another decoder."
             )
+        if len(getattr(decoder, "weights", None) or [1]) != 1:
+            raise UserError("decoder.weights: there is one discriminator. Give one weight.")
         if decoder.inputs:
             raise UserError("decoder.fit_on: the discriminator changes in every round. Set decoder.weights instead.")
 
