@@ -1,6 +1,7 @@
 """Constrained decoders on CommonGen, with distilgpt2 tuned on its training set.
 
-A concept is covered by any word of the training set that has its Porter stem. A second search also forbids three common words.
+A concept is covered by any word of the training set that has its Porter stem.
+A second search also forbids three common words.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""How time and memory grow with the rows, the token budget, the vocabulary, the length and the index. Weights are random."""
+"""How time and memory grow with the rows, the token budget, the vocabulary, the length and the index."""
 
 import argparse
 import json
@@ -116,7 +116,7 @@ def main() -> None:
 
     def vocabulary() -> str:
         runs = [trained(8, 256, {"vocab_size": size}) for size in (49152, 196608)]
-        return f"Four times the vocabulary, which adds {3 * 49152 * 192 * 4 >> 20} MB of weights: {ratios('peak_mb', *runs)}"
+        return f"Four times the vocabulary, with {3 * 49152 * 192 * 4 >> 20} MB more: {ratios('peak_mb', *runs)}"
 
     def length() -> str:
         return f"One pair of 8,192 tokens: {trained(1, 8192, None, activation_checkpointing=True)['peak_mb']} MB"

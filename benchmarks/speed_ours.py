@@ -40,7 +40,7 @@ def recipe(method: str, model: str, rows: Any, max_length: int, batch: int, outp
 
 
 def prepare(folder: Path, method: str, model: str, data: str, shared: str, **case: Any) -> Result:
-    """Write the first rows that fit whole, and the same in the order in which alignkit trains. Count their arithmetic."""
+    """Write the first rows that fit whole, also in the order in which alignkit trains. Count their arithmetic."""
     writes, room = bool(case["new_tokens"]), case["max_length"] - case["new_tokens"]
     job, by_prompt = load_job(recipe("dpo", model, data, 1024 if writes else room, 1, folder), ()), defaultdict(list)
     for item in items(job.sources["train"]):

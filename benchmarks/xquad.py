@@ -1,4 +1,4 @@
-"""Retrieval, RAG and NPM on XQuAD's English passages. NPM trains on all but every fourth article, whose answers are its gaps."""
+"""Retrieval, RAG and NPM on XQuAD's English passages. Every fourth article is held out from NPM, and gives its gaps."""
 
 import argparse
 import json
