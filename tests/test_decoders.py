@@ -255,12 +255,18 @@ def test_lookahead_changes_the_search_unless_its_weight_is_zero(llama):
         ("cafe", "cafe\u0301", False),
         ("don't", "don\u2019t", True),
         ("c++", "in C++17", True),
+        ("কল", "কলা", False),
         ("a.c", "abc", False),
         ("猫", "黒猫です", True),
     ],
 )
 def test_a_phrase_matches_as_whole_words(phrase, text, found):
     assert Constraints.of({"constraints": [phrase, {"not": phrase}]}).met(text) == (found, not found)
+
+
+def test_a_wanted_phrase_is_not_glued_to_the_prompt():
+    constraints = Constraints.of({"prompt": "the red", "constraints": ["dog"]})
+    assert (constraints.met("dog"), constraints.met(" dog")) == ((False,), (True,))
 
 
 def test_a_forbidden_word_may_still_grow_into_another():
@@ -287,7 +293,7 @@ def test_coverage_and_exact_match_as_worked_on_paper():
         {"prompt": "p", "completion": "The red cat", "constraints": ["cat", "red", "dog"]},
         {"prompt": "q", "completion": "big dog", "constraints": ["dog"]},
     ]
-    answers = tiny.write_rows("a.jsonl", [{"completion": "red cat, category"}, {"completion": "A big dog."}])
+    answers = tiny.write_rows("a.jsonl", [{"completion": " red cat, category"}, {"completion": " A big dog."}])
     figures = alignkit.eval(answers, rows, {"metrics": ["coverage", "exact_match"]}, out="e")["systems"][answers][
         "figures"
     ]

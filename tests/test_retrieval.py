@@ -108,6 +108,16 @@ def test_an_interrupted_update_leaves_the_old_index_whole(step, build):
     assert passages()[0] == ("docs/0.txt", "good")
 
 
+def test_an_update_touches_no_file_of_the_users_and_keeps_one_that_was_named_by_itself(build):
+    Path("docs/faq.csv").write_text("text\ngood dog\n")
+    Path("blob").write_text("red bird")
+    Path("link.txt").symlink_to("blob")
+    build(["docs", "docs/faq.csv", "link.txt"])
+    tiny.write_rows("index/data-2024.jsonl", [{"text": "slow cat"}])
+    assert build(["docs", "index/data-2024.jsonl"])["passages"] == 7
+    assert Path("index/data-2024.jsonl").exists()
+
+
 def test_a_moved_index_still_knows_its_files_and_its_encoder(build):
     build()
     Path("far/away").mkdir(parents=True)

@@ -154,3 +154,32 @@ def test_the_schema_takes_every_shipped_recipe_and_finds_mistakes():
         assert [error.message[:200] for error in validator.iter_errors(read_recipe(name))] == [], name
     wrong = [{"trian": {}}, {"method": "dop"}, {"method": {"name": "dpo", "bta": 1}}, {"train": {"seed": "a"}}]
     assert not any(map(validator.is_valid, wrong))
+
+
+@pytest.mark.parametrize(
+    ("config", "key", "expected"),
+    [
+        ({"dataset_name": "c/d", "output_dir": "support-bot-sft"}, "method", {"name": "sft"}),
+        ({"dataset_name": "c/d", "loss_type": "simpo", "beta": 2.0}, "method", {"name": "simpo", "beta": 2.0}),
+        (
+            {
+                "packing": True,
+                "dataset_mixer": {"c/d": 0.5, "e/f": 0},
+                "dataset_splits": ["train_a", "train_b", "test_a"],
+            },
+            "data",
+            {
+                "train": [{"path": "c/d", "split": split, "fraction": 0.5} for split in ("train_a", "train_b")],
+                "eval": [{"path": "c/d", "split": "test_a"}],
+            },
+        ),
+        (
+            {"packing": True, "datasets": [{"path": "json", "data_files": ["a.jsonl"], "split": "train"}]},
+            "data",
+            {"train": [{"path": "a.jsonl"}]},
+        ),
+    ],
+)
+def test_trls_other_ways_to_say_it(config, key, expected):
+    Path("c.yaml").write_text(yaml.safe_dump({"model_name_or_path": "a/b"} | config))
+    assert yaml.safe_load(alignkit.import_recipe("c.yaml"))[key] == expected

@@ -1,6 +1,7 @@
 """Translate a config of TRL or alignment-handbook, LLaMA-Factory or axolotl into the keys of a recipe."""
 
 import json
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -26,6 +27,10 @@ COMMON = {
     "trust_remote_code": "model.trust_remote_code",
     "output_dir": "output_dir",
 }
+TRAINERS = {name: name for name in ("sft", "dpo", "orpo", "simpo", "kto", "ppo", "grpo", "rloo")}
+TRAINERS |= {"reward": "reward_model", "rm": "reward_model"}
+SUFFIXES = (".json", ".jsonl", ".csv", ".parquet")
+SOURCE_KEYS = ("path", "name", "split", "revision", "data_files", "fraction")
 LORA = {
     **dict.fromkeys(["lora_r", "lora_rank"], "r"),
     **dict.fromkeys(["lora_modules_to_save", "additional_target"], "modules_to_save"),
@@ -43,8 +48,9 @@ class Translation:
     #: Dotted keys of the recipe, each with its value and the key that it came from.
     values: dict[str, tuple[Any, str]] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
-    #: Rows of an optimizer step on one process.
+    #: Rows of an optimizer step: on one process, unless it `is_global`.
     batch: int = 1
+    is_global: bool = False
 
     def take(self, key: str, default: Any = None) -> Any:
         return default if (value := self.left.pop(key, None)) is None else value
@@ -76,6 +82,7 @@ def translate(config: Mapping[str, Any], path: Path, method: str | None) -> tupl
         raise UserError(f"{path} has neither `model_name_or_path` nor `base_model`, so it is no config that is known.")
     own = Translation(dict(config), path.parent, method)
     try:
+        own.notes += [f"{key}: null is not carried over." for key in ("max_length",) if config.get(key, 0) is None]
         own.move(COMMON)
         reader(own, path)
         _finish(own)
@@ -87,10 +94,11 @@ def translate(config: Mapping[str, Any], path: Path, method: str | None) -> tupl
 def _trl(own: Translation, path: Path) -> None:
     clues = {"grpo": "num_generations", "ppo": "kl_coef", "kto": "desirable_weight", "simpo": "simpo_gamma"}
     clues |= {"reward_model": "center_rewards_coefficient", "sft": "packing"}
-    words = "/".join([*path.parts[-2:], str(own.values.get("output_dir", [""])[0])]).lower()
-    named = (name for name in ("grpo", "rloo", "orpo", "simpo", "kto", "dpo", "ppo", "reward", "sft") if name in words)
-    guess = next(named, None) or next((name for name, key in clues.items() if key in own.left), None)
-    guess = {"reward": "reward_model"}.get(guess or "", guess) or ("dpo" if "beta" in own.left else None)
+    places = (path.stem, path.parent.name, str(own.values.get("output_dir", [""])[0]))
+    words = (word for place in places for word in re.findall("[a-z]+", place.lower()))
+    guess = "simpo" if own.left.get("loss_type") == "simpo" and own.take("loss_type") else None
+    guess = guess or next((TRAINERS[word] for word in words if word in TRAINERS), None)
+    guess = guess or next((name for name, key in (clues | {"dpo": "beta"}).items() if key in own.left), None)
     if not (own.method or guess):
         raise UserError(f"{path} does not say which trainer it is for. Name it, as in --method sft.")
     own.notes += [] if own.method else [f"The file does not name its trainer, so `{guess}` is a guess: see --method."]
@@ -100,22 +108,40 @@ def _trl(own: Translation, path: Path) -> None:
     own.default("train.learning_rate", {"sft": 2e-5, "reward_model": 1e-4, "ppo": 3e-6}.get(str(own.method), 1e-6))
     own.move({"reward_model_name_or_path": "reward", "reward_model_path": "reward"})
     own.move({"chat_template_path": "model.chat_template", "chat_template": "model.chat_template"})
-    _adapter(own, own.take("use_peft"), own.take("lora_target_modules", ["q_proj", "v_proj"]))
-    splits = own.take("dataset_splits") or [own.take("dataset_train_split", "train"), own.take("dataset_test_split")]
-    sources = [{"path": name, "fraction": share} for name, share in own.take("dataset_mixer", {}).items()]
-    if name := own.take("dataset_name"):
-        sources.append({"path": name, "name": own.take("dataset_config")})
-    for key, split in zip(("train", "eval"), splits, strict=False):
-        own.set(f"data.{key}", [_source(s | {"split": split}) for s in sources if split] or None, "dataset_name")
-    if mixture := own.take("dataset_mixture"):
-        listed = [
-            {"path": d["id"], "name": d.get("config"), "split": d.get("split"), "fraction": d.get("weight")}
-            for d in mixture["datasets"]
-        ]
-        own.set("data.train", [_source(source) for source in listed], "dataset_mixture")
-        own.left |= {f"dataset_mixture.{key}": value for key, value in mixture.items() if key != "datasets"}
+    own.default("decoder.max_new_tokens", 512) if own.method in ("grpo", "rloo") else None
+    if (uses_lora := own.take("use_peft")) and "lora_target_modules" not in own.left:
+        own.notes.append("LoRA goes on all linear layers, where TRL leaves the choice to PEFT.")
+    if uses_lora and "lora_dropout" not in own.left:
+        own.notes.append("LoRA has no dropout, where TRL's default is 0.05: it would tie the result to the hardware.")
+    _adapter(own, uses_lora, own.take("lora_target_modules"))
+    _trl_data(own)
     if own.take("push_to_hub"):
         own.move({"hub_model_id": "hub.repo_id", "hub_private_repo": "hub.private"})
+
+
+def _trl_data(own: Translation) -> None:
+    evaluates = own.take("eval_strategy", "no") not in ("no", False)
+    splits = {"train": [own.take("dataset_train_split", "train")]}
+    splits["eval"] = [own.take("dataset_test_split", "test")] if evaluates else []
+    if listed := own.take("dataset_splits"):
+        splits = {
+            "train": [name for name in listed if "test" not in name],
+            "eval": [name for name in listed if "test" in name],
+        }
+    shares = {name: share for name, share in own.take("dataset_mixer", {}).items() if share}
+    sources = [{"path": name} for name in shares]
+    sources += [{"path": name, "name": own.take("dataset_config")}] if (name := own.take("dataset_name")) else []
+    mixed = {key: [source | {"split": split} for source in sources for split in names] for key, names in splits.items()}
+    mixed["train"] = [source | {"fraction": shares.get(source["path"])} for source in mixed["train"]]
+    mixture = dict(own.take("dataset_mixture", {}))
+    ours = {"id": "path", "config": "name", "weight": "fraction"} | {key: key for key in SOURCE_KEYS}
+    for i, entry in enumerate([*own.take("datasets", []), *mixture.pop("datasets", [])]):
+        source = {ours[key]: value for key, value in entry.items() if key in ours}
+        mixed["train"] += [source] if source.get("fraction") != 0 else []
+        own.left |= {f"datasets.{i}.{key}": value for key, value in entry.items() if key not in ours}
+    own.left |= {f"dataset_mixture.{key}": value for key, value in mixture.items()}
+    for key, listed in mixed.items():
+        own.set(f"data.{key}", [_source(own, source) for source in listed] or None, "the data sets")
 
 
 def _llama_factory(own: Translation, path: Path) -> None:
@@ -146,11 +172,11 @@ def _llama_factory(own: Translation, path: Path) -> None:
     _adapter(own, kind == "lora", "all-linear" if targets == "all" else _listed(targets))
     folder, most = own.take("dataset_dir", "data"), own.take("max_samples")
     for ours, theirs in (("train", "dataset"), ("eval", "eval_dataset")):
-        sources = [_catalogued(own, folder, name) | {"max_rows": most} for name in _listed(own.take(theirs, []))]
-        own.set(f"data.{ours}", [_source(source) for source in sources] or None, theirs)
+        sources = [_catalogued(own, folder, name, stage) | {"max_rows": most} for name in _listed(own.take(theirs, []))]
+        own.set(f"data.{ours}", [_source(own, source) for source in sources] or None, theirs)
 
 
-def _catalogued(own: Translation, folder: str, name: str) -> dict[str, Any]:
+def _catalogued(own: Translation, folder: str, name: str, stage: str) -> dict[str, Any]:
     """LLaMA-Factory's entry in `dataset_info.json`, whose folder is relative to where it is run."""
     places = [Path(folder), *(above / folder for above in (own.folder.resolve(), *own.folder.resolve().parents))]
     found = next((place for place in places if (place / "dataset_info.json").is_file()), None)
@@ -158,8 +184,13 @@ def _catalogued(own: Translation, folder: str, name: str) -> dict[str, Any]:
     if not (found and entry):
         own.notes.append(f"There is no {folder}/dataset_info.json with `{name}`. Check that data set's path.")
         return {"path": name if Path(name).suffix else f"{folder}/{name}.json"}
-    ours = {"prompt": "instruction", "query": "input", "response": "output", "kto_tag": "label"}
-    ours |= {"messages": "conversations"} if "tags" not in entry else {}
+    ours = {
+        "prompt": "text" if stage == "pt" else "instruction",
+        "query": "input",
+        "response": "output",
+        "kto_tag": "label",
+    }
+    ours["messages"] = _turns_column(entry.get("tags", {}).get("role_tag", "from"), entry.get("ranking"))
     columns = {theirs: ours.get(role, role) for role, theirs in entry.get("columns", {}).items()}
     place = {"path": entry["hf_hub_url"]} if "hf_hub_url" in entry else {"path": str(found / entry["file_name"])}
     renamed = {theirs: role for theirs, role in columns.items() if theirs != role}
@@ -171,6 +202,8 @@ def _axolotl(own: Translation, path: Path) -> None:
     own.method = own.method or {"ipo": "dpo"}.get(kind, kind)
     own.set("method.loss_type", "ipo" if kind == "ipo" else None, "rl")
     own.batch = own.take("micro_batch_size", 1) * own.take("gradient_accumulation_steps", 1)
+    if total := own.take("batch_size"):  # over all processes
+        own.batch, own.is_global = total, True
     own.left |= own.take("trl", {})
     own.move(COMMON | {"num_epochs": "train.num_train_epochs", "lr_scheduler": "train.lr_scheduler_type"})
     own.default("train.lr_scheduler_type", "cosine")
@@ -190,11 +223,12 @@ def _axolotl(own: Translation, path: Path) -> None:
         sources = []
         for i, entry in enumerate(own.take(theirs, [])):
             entry = dict(entry)
-            source = {key: entry.pop(key, None) for key in ("path", "name", "split", "revision", "data_files")}
+            source = {key: entry.pop(key, None) for key in SOURCE_KEYS}
             names = {entry.pop(key): role for key, role in fields.items() if key in entry}
-            if "chosen" in names.values():  # there, the messages are the prompt
-                names = {column: "prompt" if role == "messages" else role for column, role in names.items()}
-            sources.append(_source(source | {"rename": {a: b for a, b in names.items() if a != b}}))
+            role = entry.pop("message_property_mappings", {}).get("role") or entry.pop("message_field_role", "role")
+            turns = _turns_column(role, "chosen" in names.values())
+            names = {column: turns if ours == "messages" else ours for column, ours in names.items()}
+            sources.append(_source(own, source | {"rename": {a: b for a, b in names.items() if a != b}}))
             own.left |= {f"{theirs}.{i}.{key}": value for key, value in entry.items()}
         own.set(f"data.{ours}", sources or None, theirs)
 
@@ -221,11 +255,20 @@ def _finish(own: Translation) -> None:
         own.left |= {own.values.pop(key)[1]: True for key in needing}
 
 
-def _source(source: dict[str, Any]) -> dict[str, Any]:
-    """Without what is unset, and without a split for a single file."""
-    is_file = source["path"].endswith((".json", ".jsonl", ".csv", ".parquet"))
-    idle = {"fraction": 1, "split": source.get("split") if is_file else None}
-    return {key: value for key, value in source.items() if value and value != idle.get(key)}
+def _turns_column(role_key: str, has_pair: Any) -> str:
+    """What alignkit calls the messages: ShareGPT's, those before a pair of answers, or a whole conversation."""
+    return "conversations" if role_key == "from" else "prompt" if has_pair else "messages"
+
+
+def _source(own: Translation, source: dict[str, Any]) -> dict[str, Any]:
+    """Without what is unset. A local file has no split."""
+    source, files = dict(source), source.get("data_files")
+    files = files[0] if isinstance(files, list) and len(files) == 1 else files
+    if isinstance(files, str) and (source["path"] in ("json", "csv", "parquet") or source["path"].endswith(SUFFIXES)):
+        source |= {"path": source["path"] if source["path"].endswith(SUFFIXES) else files, "data_files": None}
+    if source["path"].endswith(SUFFIXES) and "[" in (split := source.pop("split", None) or ""):
+        own.notes.append(f"The slice {split} of {source['path']} is not carried over. Set `fraction` or `max_rows`.")
+    return {key: value for key, value in source.items() if value and (key, value) != ("fraction", 1)}
 
 
 def _listed(names: Any) -> list[str]:

@@ -17,7 +17,7 @@ Row = dict[str, Any]
 #: The columns of TRL's shapes.
 OWN = frozenset(
     {"prompt", "completion", "completions", "chosen", "rejected", "label", "scores", "messages", "text"}
-    | {"tools", "chat_template_kwargs", "margin"}
+    | {"tools", "chat_template_kwargs", "margin", "constraints", "suffix"}
 )
 PROMPTS = ("prompt", "instruction", "question", "query", "input", "text")
 ANSWERS = ("completion", "response", "answer", "output", "reply", "result", "summary")

@@ -27,8 +27,10 @@ class Constrained(Decoder):
         return replace(completion, columns={"satisfied": list(self.clauses(request).met(completion.text))})
 
 
-def spellings(context: Context, phrase: str) -> list[Tokens]:
-    """A phrase's usual tokens: as given, after a space; then with a capital, and at the start of a line."""
+def spellings(context: Context, phrase: str, unspaced: bool = True) -> list[Tokens]:
+    """A phrase's usual tokens: as given, after a space; then with a capital, and perhaps without the space."""
     forms = (phrase, phrase[0].upper() + phrase[1:])
-    found = [context.continuing(f" {form}") for form in forms] + [context.continuing(form, "\n") for form in forms]
+    found = [context.continuing(f" {form}") for form in forms] + [
+        context.continuing(form, "\n") for form in forms * unspaced
+    ]
     return [tokens for tokens in dict.fromkeys(found) if tokens]

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Annotated, Any
-from unicodedata import normalize
+from unicodedata import category, normalize
 
 from pydantic import AfterValidator
 
@@ -15,8 +15,9 @@ from alignkit.core.errors import UserError
 MAX_PHRASES, MAX_CHARACTERS = 1000, 1000
 #: The most assignments that the search for a contradiction tries.
 MAX_GUESSES = 10_000
+_MARKS = "".join(c for c in map(chr, (*range(0xE00), *range(0xF00, 0x2100))) if category(c)[0] == "M")
 #: What continues a word: a letter, digit or combining mark, but none of the scripts that are written without spaces.
-LETTER = r"(?:[^\W_\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff]|[\u0300-\u036f\u0900-\u0963])"
+LETTER = rf"(?:[^\W_\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff]|[{_MARKS}])"
 #: A letter that no word has. It stands for what may yet follow.
 MORE = "\u01bb"
 FORM = 'Write a list such as ["dog", ["runs", "ran"], {"not": "cat"}].'
@@ -53,18 +54,23 @@ Clause = tuple[Phrase, ...]
 @dataclass(frozen=True)
 class Constraints:
     clauses: tuple[Clause, ...]
+    #: Whether the prompt ends in a word, which an answer without a space would only lengthen.
+    after_word: bool = False
 
     @classmethod
     def of(cls, row: Mapping[str, Any], common: Sequence[Any] = ()) -> "Constraints":
         """The row's own clauses, then the `common` ones."""
-        constraints = cls((*_clauses(row.get("constraints")), *_clauses(common)))
+        constraints = cls((*_clauses(row.get("constraints")), *_clauses(common)), _ends_in_word(row.get("prompt")))
         if sum(map(len, constraints.clauses)) > MAX_PHRASES:
             raise UserError(f"`constraints` may have {MAX_PHRASES} phrases at most.")
         return constraints
 
     def met(self, text: str, ended: bool = True) -> tuple[bool, ...]:
         """An unfinished text's last word may yet grow into one that is not forbidden."""
-        read = {True: folded(text), False: folded(text) if ended else folded(text.rstrip("\ufffd")) + MORE}
+        read = {
+            True: MORE * self.after_word + folded(text),
+            False: folded(text) if ended else folded(text.rstrip("\ufffd")) + MORE,
+        }
         return tuple(any(p.is_in(read[p.wanted]) == p.wanted for p in clause) for clause in self.clauses)
 
     def broken(self, met: Sequence[bool]) -> bool:
@@ -87,6 +93,10 @@ class Constraints:
         if not guesses:
             clashing = sorted({f"`{p.text}`" for p in banned if any(p.key in keys for keys in inside.values())})
             raise UserError(f"`constraints` contradict each other about {', '.join(clashing)}. Remove a clause.")
+
+
+def _ends_in_word(prompt: Any) -> bool:
+    return isinstance(prompt, str) and bool(re.fullmatch(LETTER, prompt[-1:]))
 
 
 def _clauses(value: Any) -> list[Clause]:

@@ -21,7 +21,7 @@ class ContrastiveSearch(StepwiseDecoder):
 
     @property
     def width(self) -> int:
-        return 2  # the cache keeps room to grow
+        return self.top_k
 
     def open(self, policy: Policy, context: Context, requests: Sequence[Request]) -> Trial:
         return Trial(policy, [request.prompt for request in requests])

@@ -60,7 +60,7 @@ class Gibbs(Decoder):
 
     random = guided = True
     trains = False
-    reads = ("completion",)
+    reads = ("completion", "text")
 
     num_sweeps: PositiveInt = 4
     """The most passes over a text. It stops after the first in which it was accepted."""
@@ -84,7 +84,7 @@ class Gibbs(Decoder):
         tokenizer, row = context.tokenizer, dict(request.row)
         if "completion" in row:
             text = text_of(parse_row(row, ["prompt_completion"]).answers[0])
-        elif isinstance(text := row["prompt"], str):
+        elif isinstance(text := row.get("text") or row["prompt"], str):
             start = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
             request = replace(request, prompt=(start,), row=row | {"prompt": ""})
         else:

@@ -51,7 +51,7 @@ class LookBack(StepwiseDecoder):
 
     @property
     def width(self) -> int:
-        return 2  # the cache keeps room to grow
+        return self.top_k
 
     def open(self, policy: Policy, context: Context, requests: Sequence[Request]) -> Memory:
         return Memory(policy, [request.prompt for request in requests])

@@ -105,7 +105,8 @@ class NeuroLogic(Constrained):
         return pools
 
     def _goal(self, context: Context, request: Request) -> Goal:
-        constraints, spelt = self.clauses(request), partial(spellings, context)
+        constraints = self.clauses(request)
+        spelt = partial(spellings, context, unspaced=not constraints.after_word)
         wanted = [[spelt(phrase.text) for phrase in clause if phrase.wanted] for clause in constraints.clauses]
         return Goal(request, constraints, wanted, context.continuing(".")[:1] * any(wanted))
 

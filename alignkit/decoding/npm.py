@@ -90,5 +90,5 @@ class NPM(Decoder):
         if not isinstance(prompt := request.row["prompt"], str):
             raise UserError("`npm` fills a gap in plain text. Give the text before it as `prompt`.")
         before = context.tokenizer(prompt.rstrip(), split_special_tokens=True, verbose=False)["input_ids"]
-        masks, after = (context.tokenizer.mask_token_id,) * 2, context.continuing(suffix_of(request))
+        masks, after = (context.tokenizer.mask_token_id,) * 2, context.continuing(suffix_of(request), ".")
         return (*before[:-1], *masks, *after, before[-1]), len(before) - 1

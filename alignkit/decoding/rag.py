@@ -111,9 +111,7 @@ class RAG(Retrieving, Sample):
     def open(self, policy: Policy, context: Context, requests: Sequence[Request]) -> Rows:
         if self.mode == "prompt":
             return super().open(policy, context, requests)
-        cosines = torch.tensor(
-            [[source["score"] for source in r.row["sources"]] for r in requests], device=policy.device
-        )
+        cosines = torch.tensor([request.row["cosines"] for request in requests], device=policy.device)
         weights = (cosines / self.retrieval_temperature).log_softmax(1)
         return Mixture(policy, [request.row["prompts"] for request in requests], weights, self.mode == "sequence")
 
@@ -128,5 +126,7 @@ class RAG(Retrieving, Sample):
         filled = [self.augmented(self._encoder, asked(request.row), [p.titled for p in part], most) for part in parts]
         prompts = [self._encoder.prompt(example) for example, _ in filled]
         sources = [{"source": p.source, "text": p.text, "score": c} for p, c in zip(passages, cosines, strict=True)]
-        used = sources[: filled[0][1]] if self.mode == "prompt" else sources
-        return replace(request, prompt=max(prompts, key=len), row={"prompts": prompts, "sources": used})
+        used = sources[: filled[0][1]] if self.mode == "prompt" else sources * any(count for _, count in filled)
+        return replace(
+            request, prompt=max(prompts, key=len), row={"prompts": prompts, "cosines": cosines, "sources": used}
+        )

@@ -44,7 +44,13 @@ def roots_of(name: str) -> list[Path]:
     path = Path(name).expanduser()
     if not (roots := [path] if name and path.is_dir() else matching_files(str(path))):
         raise UserError(f"{name}: no such file or folder. Check the path; to take its passages out, set remove=PATH.")
-    return [root.resolve() for root in roots]
+    return list(map(whole_path, roots))
+
+
+def whole_path(name: str | Path) -> Path:
+    """A linked file keeps its own name, which tells its format."""
+    path = Path(name).expanduser()
+    return path.resolve() if path.is_dir() else path.parent.resolve() / path.name
 
 
 def files_under(root: Path) -> list[Path]:
@@ -52,10 +58,16 @@ def files_under(root: Path) -> list[Path]:
         if not (root.name.lower().endswith(PLAIN) or suffix_of(root)):
             raise UserError(f"{root}: cannot tell the format from this name. Use one of {', '.join(PLAIN + SUFFIXES)}.")
         return [root]
-    visible = [p for p in root.rglob("*") if p.is_file() and not any(n[0] == "." for n in p.relative_to(root).parts)]
-    files = sorted(path for path in visible if path.name.lower().endswith(FOUND))
+    visible = [
+        p
+        for p in root.rglob("*")
+        if (p.is_file() or p.is_symlink()) and not any(n[0] == "." for n in p.relative_to(root).parts)
+    ]
+    files = sorted(path for path in visible if path.is_file() and path.name.lower().endswith(FOUND))
     if others := sorted(set(visible) - set(files)):
-        logger.warning("%s: %d files of other kinds are left out, such as %s.", root, len(others), others[0].name)
+        logger.warning(
+            "%s: %d linked folders or files of other kinds are left out, such as %s.", root, len(others), others[0].name
+        )
     return files
 
 
@@ -70,6 +82,8 @@ class Cutter:
         self._markdown = MarkdownSplitter.from_huggingface_tokenizer(self._counter, size)
 
     def file(self, path: Path, name: str) -> Iterator[Passage]:
+        if name != name.encode(errors="replace").decode():
+            raise UserError(f"{name!a}: this file's name is not UTF-8. Rename it.")
         if not path.name.lower().endswith(PLAIN):
             yield from self.rows(((origin.removeprefix(f"{path}, "), row) for origin, row in read_file(path)), name)
             return

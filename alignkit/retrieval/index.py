@@ -20,6 +20,8 @@ from alignkit.retrieval.corpus import Passage
 
 FORMAT_VERSION = 1
 RECORD, VECTORS, PASSAGES = "index.json", "vectors.faiss", "passages.parquet"
+#: The folders of data. Nothing else in an index's folder is ever removed.
+DATA = "data-" + "[0-9a-f]" * 12
 #: A passage's vectors [vectors, hidden], and the characters at which the text of each starts and ends.
 Embedded = tuple[np.ndarray, list[list[int]]]
 
@@ -131,5 +133,5 @@ def write_index(
         folder / RECORD,
         {"format_version": FORMAT_VERSION, **record, "layout": layout.model_dump(), "checksums": checksums},
     )
-    for old in {*folder.glob("data-*"), *folder.glob(".data-*.partial")} - {data}:
+    for old in {*folder.glob(DATA), *folder.glob(f".{DATA}.partial")} - {data}:
         remove(old)

@@ -257,6 +257,11 @@ class Contest:
             has_texts = isinstance(system, ReadyAnswers) or system.has_written
             if blank := has_texts and sum(text is not None and not text.strip() for text in system.texts):
                 yield f"{system.name} has {blank} blank answers. They count, and a blank answer repeats nothing."
+            decoder = self._about.get(system.name, {}).get("decoder", {}).get("name")
+            if decoder == "rag" and "perplexity" in measured[system.name]:
+                yield f"The perplexity of {system.name} is that of the model without passages."
+            if decoder == "gibbs" and any("completion" in case.row for case in self.bench.cases):
+                yield f"{system.name} revises the references, so likeness to them shows only how much it keeps."
             if not measured[system.name] and not system.is_reference:
                 yield f"None of the metrics applies to {system.name}."
         for name, runner in self._writers.items():

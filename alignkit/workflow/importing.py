@@ -40,7 +40,10 @@ def import_recipe(
         *own.notes,
         f"The batch size is that of {num_processes} process{'es' * (num_processes > 1)}: see --num-processes.",
     ]
-    left = [*(f"{key}: it has no counterpart" for key, value in own.left.items() if value is not None), *refused]
+    left = [
+        *(f"{key}: it has no counterpart, or no use here" for key, value in own.left.items() if value is not None),
+        *refused,
+    ]
     notes += ["Not carried over:", *(f"  {line}" for line in left)] if left else []
     for note in notes:
         logger.info("%s", _one_line(note))
@@ -54,7 +57,7 @@ def import_recipe(
 def _set_batch(own: Translation, num_processes: int) -> None:
     if not isinstance(own.batch, int) or own.batch < 1:
         raise UserError("The batch size and gradient_accumulation_steps must be positive whole numbers. Mend them.")
-    rows = own.batch * num_processes
+    rows = own.batch * (1 if own.is_global else num_processes)
     if own.method in ("grpo", "rloo"):  # they count answers, and a recipe counts prompts
         default = METHODS[own.method].model_fields["num_generations"].default
         count = own.values.get("method.num_generations", [default])[0]

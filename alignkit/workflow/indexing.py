@@ -16,8 +16,8 @@ from alignkit.engine.tracking import counted
 from alignkit.models.embedder import Embedder
 from alignkit.models.loading import Loader
 from alignkit.models.locate import ModelFiles, locate
-from alignkit.retrieval.corpus import Cutter, Passage, files_under, roots_of
-from alignkit.retrieval.index import RECORD, Embedded, Index, write_index
+from alignkit.retrieval.corpus import Cutter, Passage, files_under, roots_of, whole_path
+from alignkit.retrieval.index import DATA, RECORD, Embedded, Index, write_index
 
 #: Passages that are sorted and batched together.
 WINDOW = 256
@@ -28,7 +28,7 @@ def update_index(names: Sequence[str], rows: Iterable[Any] | None, options: Inde
     require("faiss", "retrieval", "An index")
     require("semantic_text_splitter", "retrieval", "An index")
     roots = [root for name in names for root in roots_of(name)]
-    if not (out / RECORD).is_file() and (out.is_file() or set(out.glob("[!.]*")) - set(out.glob("data-" + "?" * 12))):
+    if not (out / RECORD).is_file() and (out.is_file() or set(out.glob("[!.]*")) - set(out.glob(DATA))):
         raise UserError(f"{out} holds files that are not an index. Choose another folder.")
     with locked(out):
         old = Index(out) if (out / RECORD).is_file() else None
@@ -40,6 +40,10 @@ def update_index(names: Sequence[str], rows: Iterable[Any] | None, options: Inde
             raise UserError(f"passage_tokens: {files} reads {room} tokens of text. Set it to that or less.")
         before = [old.passage(number) for number in range(len(old))] if old is not None else []
         passages = _kept(old, before, roots, options.remove, rows is not None) if old is not None else []
+        # A file that was once named by itself stays while it exists, though its folder would not yield it.
+        earlier = [old.located(name) for name in {passage.file for passage in before}] if old is not None else []
+        gone = [whole_path(name) for name in options.remove]
+        roots += sorted(p for p in earlier if p.is_file() and _under(p, roots) and not _under(p, gone))
         passages += _cut(Cutter(embedder.tokenizer, layout.passage_tokens), roots, rows, out)
         if not passages:
             raise UserError(f"{', '.join(names) or 'The corpus'} leaves no text to index. Name text, Markdown or rows.")
@@ -88,12 +92,11 @@ def _encoder(options: Indexing, old: Index | None, out: Path) -> tuple[ModelFile
 
 def _kept(old: Index, passages: list[Passage], roots: list[Path], removed: list[str], has_rows: bool) -> list[Passage]:
     paths = {name: old.located(name) for name in {passage.file for passage in passages} - {IN_MEMORY}}
-    gone = [Path(name).expanduser().resolve() for name in removed]
+    gone = list(map(whole_path, removed))
     for name, root in zip(removed, gone, strict=True):
         if not any(path.is_relative_to(root) for path in paths.values()):
             raise UserError(f"remove: {old.folder} has no passage from {name}. Check the path.")
-    replaced = {*roots, *gone}
-    names = {name: _name_of(p, old.folder) for name, p in paths.items() if replaced.isdisjoint([p, *p.parents])}
+    names = {name: _name_of(p, old.folder) for name, p in paths.items() if not _under(p, [*roots, *gone])}
     names |= {} if has_rows else {IN_MEMORY: IN_MEMORY}
     return [replace(passage, file=names[passage.file]) for passage in passages if passage.file in names]
 
@@ -116,6 +119,10 @@ def _embedded(embedder: Embedder, layout: Layout, texts: list[str]) -> dict[str,
         else:
             embedded += [(vector[None], [[0, len(t)]]) for vector, t in zip(embedder(window), window, strict=True)]
     return dict(zip(texts, embedded, strict=True))
+
+
+def _under(path: Path, roots: Iterable[Path]) -> bool:
+    return not {path, *path.parents}.isdisjoint(roots)
 
 
 def _name_of(path: Path, out: Path) -> str:

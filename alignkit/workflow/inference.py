@@ -130,7 +130,7 @@ def _written(rows: Iterable[Row], target: Path | None) -> Iterator[Row]:
     if target is None:
         yield from rows
         return
-    with atomic(target) as scratch, scratch.open("w", encoding="utf-8") as file:
+    with atomic(target) as scratch, scratch.open("w", encoding="utf-8", errors="backslashreplace") as file:
         for row in rows:
             file.write(json_line(row))
             yield row

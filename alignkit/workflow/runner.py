@@ -1,5 +1,6 @@
 """One model, loaded for inference on one device, over a stream of rows."""
 
+import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
@@ -35,6 +36,7 @@ from alignkit.models.tokenizer import classifier_encoder, context_length, give_e
 from alignkit.rewards.combined import Rewards
 from alignkit.workflow.journal import Journal
 
+logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 SCORED_SHAPES: tuple[Shape, ...] = ("ranking", "preference", "prompt_completion", "messages", "text")
@@ -118,6 +120,8 @@ class Runner:
         return self.executor.measure(batch, answer_logp)["logp"].values
 
     def decoder(self, named: Named, section: str = "decoder") -> Decoder:
+        if self.files.retriever and named.name != "rag":
+            logger.warning("%s was trained to read passages. Set decoder.name=rag and decoder.index.", self.files)
         return decoder_for(named, self.files, self.design, self.limit, section)
 
     def guide(self, decoder: Decoder, sources: schema.Rewards | None) -> Rewards | None:
