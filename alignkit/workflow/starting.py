@@ -86,6 +86,8 @@ def _loosened(node: Any) -> Any:
     if not isinstance(node, dict):
         return node
     own = {key: _loosened(value) for key, value in node.items() if key != "required"}
+    if own.get("type") == "string" and "enum" not in own:  # a number is read as its text
+        return own | {"type": ["string", "number"]}
     if own.get("type") == "array" and "items" in own:
         return {"anyOf": [own["items"], own], **{key: own[key] for key in ("description", "default") if key in own}}
     return own

@@ -62,9 +62,12 @@ def _objective(prefixes: bool, model: Classifier, batch: Batch) -> Terms:
         logits = model.reward(batch)
         return {"loss": Loss(discriminator_loss(logits, batch.scores), answers), **verdicts(batch, logits)}
     logits, wanted = prefix_logits(model, batch), batch.scores.repeat_interleave(batch.lengths)
+    # As one prefix among many, the end token is learnt last: a pretrained model forgets the text there.
+    last = logits[batch.lengths.cumsum(0) - 1]
     return {
-        "loss": Loss(discriminator_loss(logits, wanted), tokens),
-        **verdicts(batch, logits[batch.lengths.cumsum(0) - 1]),
+        "prefix_loss": Loss(discriminator_loss(logits, wanted), tokens, weight=0.5),
+        "answer_loss": Loss(discriminator_loss(last, batch.scores), answers, weight=0.5),
+        **verdicts(batch, last),
     }
 
 
