@@ -4,7 +4,7 @@ PIP := $(BIN)/pip install --quiet --constraint constraints.txt $(PIP_FLAGS)
 
 DATA ?= data
 
-.PHONY: bench demo install test lint
+.PHONY: bench demo install test test-all lint
 
 demo: .venv/.base
 	$(BIN)/python examples/demo.py
@@ -15,6 +15,9 @@ bench: .venv/.dev
 	$(BIN)/python benchmarks/speed.py --folder $(DATA) $(ARGS)
 
 test: .venv/.dev
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not slow'
+
+test-all: .venv/.dev
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 lint: .venv/.dev

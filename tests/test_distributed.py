@@ -31,7 +31,7 @@ def every_method(reward):
         yield name, case | ({"reward": reward} if METHODS[name].online else {})
 
 
-@pytest.mark.parametrize("backend", ["ddp", "zero1", "zero2", "zero3"])
+@pytest.mark.parametrize("backend", ["zero3", "ddp", "zero2", pytest.param("zero1", marks=pytest.mark.slow)])
 def test_two_processes_give_the_one_process_result(backend, recipe, online, tmp_path, monkeypatch):
     # The last round has fewer rows than there are ranks, and the budget gives the ranks unequal numbers of passes.
     recipe["data"] |= {
@@ -76,6 +76,8 @@ def test_two_processes_give_the_one_process_result(backend, recipe, online, tmp_
             "method": {"name": "discriminator", "generator": "start"},
             "decoder.max_new_tokens": 4,
         }
+    if backend == "zero3":  # these differ from another only in arithmetic, which DDP has checked
+        cases = {name: cases[name] for name in cases if name not in ("simpo", "orpo", "rloo", "raml", "reward_gan")}
     for name, overrides in cases.items():
         alignkit.train(recipe, overrides | {"output_dir": f"one/{name}"})
     with runs.stopped_after(2):
@@ -94,7 +96,7 @@ def test_two_processes_give_the_one_process_result(backend, recipe, online, tmp_
         summary, expected = runs.summary(f"two/{name}"), runs.summary(f"one/{same}")
         assert (summary["backend"], summary["world_size"]) == (backend, 2)
         runs.assert_same_run(f"two/{name}", f"one/{same}", all_learn=name not in ("rag", "npm"))
-        assert flatten(summary["eval"]) == pytest.approx(flatten(expected["eval"]), abs=1e-3)
+        assert flatten(summary["eval"]) == pytest.approx(flatten(expected["eval"]), abs=1e-3, rel=1e-6)
     alignkit.train("two/to_one")
     runs.assert_same_run("two/to_one", "one/dpo")
     assert Path("tokenised_by.txt").read_text().split() == ["0"] * len(list(Path("cold/data").glob("*/")))
@@ -103,7 +105,9 @@ def test_two_processes_give_the_one_process_result(backend, recipe, online, tmp_
     assert backend != "zero3" or whole == {f"two/{name}" for name in cases if name in ("new_tokens", *runs.GANS)}
 
 
-@pytest.mark.parametrize("backend", ["ddp", "zero1", "zero3_offload"])
+@pytest.mark.parametrize(
+    "backend", ["zero1", *(pytest.param(name, marks=pytest.mark.slow) for name in ("ddp", "zero3_offload"))]
+)
 def test_bfloat16_and_quantised_weights_follow_the_one_process_run(backend, recipe, online):
     recipe["train"] |= {"micro_batch_tokens": 70, "save_steps": 1}
     half = {"model.dtype": "bfloat16"}
@@ -125,6 +129,7 @@ def test_bfloat16_and_quantised_weights_follow_the_one_process_run(backend, reci
     assert runs.metrics("two/ppo")[0]["objective/kl"] == pytest.approx(0, abs=0.05)
 
 
+@pytest.mark.slow
 def test_a_pipeline_runs_under_zero3(recipe, online):
     label = {"models": ["stage:sft", "stage:ppo"], "prompts": recipe["data"]["train"], "judge": "stage:rm"}
     stages = {

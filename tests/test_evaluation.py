@@ -22,7 +22,6 @@ from alignkit.evaluation import repetition
 from alignkit.evaluation.bootstrap import Bootstrap
 from alignkit.evaluation.judges import QUESTION, length_controlled
 from tests import runs, tiny
-from tests.test_cli import cli  # noqa: F401
 from tests.test_training import margins, with_adapter
 
 SHORT = {"decoder.max_new_tokens": 8}
@@ -200,7 +199,7 @@ def test_intervals_are_as_wide_as_theory_says_and_differences_are_paired():
     assert doubled == pytest.approx(estimate | {"count": 800})  # a prompt that recurs is no more evidence
 
 
-def test_the_command_prints_its_decoder_and_keeps_generations_for_new_metrics(cli, online, llama, monkeypatch):  # noqa: F811
+def test_the_command_prints_its_decoder_and_keeps_generations_for_new_metrics(cli, online, llama, monkeypatch):
     alignkit.train(online)
     arguments = ["eval", llama, "run", "--data", "pairs.jsonl", "--out", "e", "decoder.max_new_tokens=6"]
     arguments += ["models.blocked={name: run, decoder: {no_repeat_ngram_size: 1}}"]

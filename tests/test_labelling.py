@@ -11,7 +11,6 @@ from alignkit import UserError
 from alignkit.core.files import read_lines
 from alignkit.workflow.voting import ask_person
 from tests import tiny
-from tests.test_cli import cli  # noqa: F401
 
 SHORT = {"decoder.max_new_tokens": 4}
 
@@ -53,7 +52,7 @@ def test_a_model_against_itself_wins_half(llama, reward_run):
     assert votes()[0]["judge"] == {"kind": "model", "name": "rm"}
 
 
-def test_a_person_votes_ties_skips_quits_and_continues(cli, recipe, llama, monkeypatch, request):  # noqa: F811
+def test_a_person_votes_ties_skips_quits_and_continues(cli, recipe, llama, monkeypatch, request):
     def session(keys, name):
         monkeypatch.setattr("sys.stdin", io.StringIO(keys))
         arguments = ["--prompts", "pairs.jsonl", "--out", "votes", "decoder.max_new_tokens=4", "prompts.max_rows=5"]

@@ -66,6 +66,7 @@ def test_an_error_on_one_rank_ends_both_nodes_with_its_message(online):
 
 
 @pytest.mark.distributed
+@pytest.mark.slow
 def test_torchrun_with_a_users_deepspeed_config(recipe):
     Path("ds.json").write_text(json.dumps(USUAL))
     recipe["train"] |= {"global_batch_size": 1, "max_steps": 4}
@@ -78,6 +79,7 @@ def test_torchrun_with_a_users_deepspeed_config(recipe):
 
 
 @pytest.mark.distributed
+@pytest.mark.slow
 def test_offloading_resumes_and_keeps_the_result(recipe):
     runs.write_recipe("recipe.yaml", recipe)
     with runs.stopped_after(2):
@@ -88,7 +90,9 @@ def test_offloading_resumes_and_keeps_the_result(recipe):
 
 
 @pytest.mark.distributed
-@pytest.mark.parametrize(("config", "processes"), [("zero2.yaml", 2), ("single.yaml", 1)])
+@pytest.mark.parametrize(
+    ("config", "processes"), [("zero2.yaml", 2), pytest.param("single.yaml", 1, marks=pytest.mark.slow)]
+)
 def test_the_sbatch_script_saves_and_requeues_at_its_signal(config, processes, stalling):
     """SLURM's commands are stand-ins here, with its environment set."""
     commands = {
@@ -118,6 +122,7 @@ def test_the_sbatch_script_saves_and_requeues_at_its_signal(config, processes, s
 
 
 @pytest.mark.distributed
+@pytest.mark.slow
 def test_several_cpu_processes_that_would_be_one_are_refused(recipe):
     path = runs.write_recipe("recipe.yaml", recipe)
     with started(accelerate(CONFIGS / "single.yaml", "--cpu", "-m", "alignkit", "train", path)) as process:

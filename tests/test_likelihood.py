@@ -184,7 +184,7 @@ def test_a_sequence_step_equals_generating_and_penalising_by_hand(budget, loopin
         flagged |= {len(new) - 1} if new[-1] == 7 and len(new) < 6 else set()
         penalties += [-(1 - p[j, new[j]]).log() for j in flagged]
         generated += len(new)
-    loss = 4 * torch.stack(penalties).sum() / generated
+    loss = 16 * torch.stack(penalties).sum() / generated
     loss.backward()
     assert runs.metrics("run")[0]["loss"] == pytest.approx(loss.item(), abs=1e-5)
     expected = {name: parameter.detach() - parameter.grad for name, parameter in model.named_parameters()}

@@ -64,6 +64,7 @@ def test_ppo_and_dpo_reach_the_closed_form_optimum_of_a_bandit(tmp_path):
         torch.testing.assert_close(distribution(with_adapter(folder, run), answers), optimum, atol=0.01, rtol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "method", [{"name": "ppo", "kl_coef": 0.5, "lam": 1, "vf_coef": 0.5}, {"name": "rloo", "beta": 0.5}], ids=str
 )
@@ -255,7 +256,7 @@ def test_a_faulty_function_stops_the_run_which_resumes_once_it_is_mended(fault, 
         ("reward=null", "reward: `ppo` needs one"),
         ("reward=absent.py:f", r"absent\.py: no such file"),
         ("reward=rewards.py:cuont", "has no function or class `cuont`. Did you mean `count`"),
-        ("reward=rewards.py", r"Write \S+rewards\.py:function"),
+        ("reward=rewards.py", r"Write \S+rewards\.py:NAME"),
         ("reward=./absent", "no such model folder"),
         ("reward=[rewards.py:count,rewards.py:count]", "two sources are called `count`"),
         ("decoder.name=greedy", "own distribution"),

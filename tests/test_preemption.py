@@ -42,6 +42,7 @@ def test_ppo_stopped_by_sigterm_under_zero3_resumes_on_one_process(stalling):
 
 
 @pytest.mark.distributed
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["one rank", "the launcher, which dies of it"])
 def test_sigusr1_stops_all_ranks(target, stalling):
     runs.write_recipe("recipe.yaml", stalling)

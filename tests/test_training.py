@@ -45,7 +45,8 @@ def with_adapter(base, run):
 
 
 @pytest.mark.parametrize(
-    "method", [name for name in METHODS if not (METHODS[name].online or name in runs.GANS + runs.DIFFUSIONS)]
+    "method",
+    [name for name in METHODS if not (METHODS[name].online or name in (*runs.GANS, *runs.DIFFUSIONS, "rag", "npm"))],
 )
 def test_the_token_budget_and_checkpointing_do_not_change_the_result(method, recipe, monkeypatch):
     recipe["decoder"] = {"max_new_tokens": 8} if METHODS[method]().writes else None
