@@ -20,6 +20,7 @@ OPTIONS = {
     "grpo": {"num_generations": 3, "beta": 0.1},
     "sequence_unlikelihood": {"ngram_size": 1, "penalize": ["repeats", "random"]},
 }
+CORE = ("dpo", "kto", "ppo", "grpo", "full", "critic", "own")
 
 
 def every_method(reward):
@@ -31,8 +32,17 @@ def every_method(reward):
         yield name, case | ({"reward": reward} if METHODS[name].online else {})
 
 
-@pytest.mark.parametrize("backend", ["zero3", "ddp", "zero2", pytest.param("zero1", marks=pytest.mark.slow)])
-def test_two_processes_give_the_one_process_result(backend, recipe, online, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("backend", "everything"),
+    [
+        ("zero3", False),
+        ("ddp", True),
+        ("zero2", False),
+        pytest.param("zero1", False, marks=pytest.mark.slow),
+        pytest.param("zero3", True, marks=pytest.mark.slow),
+    ],
+)
+def test_two_processes_give_the_one_process_result(backend, everything, recipe, online, tmp_path, monkeypatch):
     # The last round has fewer rows than there are ranks, and the budget gives the ranks unequal numbers of passes.
     recipe["data"] |= {
         "train": tiny.write_rows(tmp_path / "nine.jsonl", tiny.pairs(9)),
@@ -57,7 +67,7 @@ def test_two_processes_give_the_one_process_result(backend, recipe, online, tmp_
         "new_tokens": {"method": "sft", "model.name": base, "model.chat_template": tiny.TEMPLATE},
     }
     if backend in ("zero1", "zero2"):  # what differs from method to method is the same there as under the others
-        cases = {name: cases[name] for name in ("dpo", "kto", "ppo", "grpo", "full", "critic", "own")}
+        cases = {name: cases[name] for name in CORE}
     else:
         cases |= {
             name: runs.small_gan(name, online["reward"]) for name in ("selfgan", "seqgan", "fm_gan", "reward_gan")
@@ -76,8 +86,8 @@ def test_two_processes_give_the_one_process_result(backend, recipe, online, tmp_
             "method": {"name": "discriminator", "generator": "start"},
             "decoder.max_new_tokens": 4,
         }
-    if backend == "zero3":  # these differ from another only in arithmetic, which DDP has checked
-        cases = {name: cases[name] for name in cases if name not in ("simpo", "orpo", "rloo", "raml", "reward_gan")}
+    if backend == "zero3" and not everything:  # each case takes ten seconds there
+        cases = {name: cases[name] for name in (*CORE, "selfgan", "seqgan", "fm_gan", "mdlm", "genie", "tess")}
     for name, overrides in cases.items():
         alignkit.train(recipe, overrides | {"output_dir": f"one/{name}"})
     with runs.stopped_after(2):

@@ -273,7 +273,7 @@ def test_a_spreadsheet_of_generations_answers_chat_prompts():
 
 def test_a_missing_extra_gives_its_install_command(llama, no_weights, monkeypatch):
     monkeypatch.setattr("alignkit.core.errors.find_spec", lambda name: None)
-    with pytest.raises(UserError, match=r"`rouge`: .*pip install '\.\[metrics\]'"):
+    with pytest.raises(UserError, match=r"`rouge`: .*pip install 'alignkit\[metrics\]'"):
         alignkit.eval(llama, tiny.pairs(2), ["metrics=rouge"], out="e")
 
 
