@@ -82,7 +82,7 @@ class Job:
             decoder=named,
         )
         rival, prefixes = self.method.needed_rival, self.method.scores_prefixes
-        self.adversary = rival and Adversary(rival, prefixes, self.recipe, self.files, self.tokenizer)
+        self.adversary = Adversary(rival, prefixes, self.recipe, self.files, self.tokenizer) if rival else None
         self.design: Design | None = None
         if isinstance(self.method, Diffusion):
             self.design = new_design(self.method, self.recipe, self.files, self.tokenizer)
