@@ -97,6 +97,19 @@ def test_scores_and_gradients_equal_plain_passes(architecture, lora, tmp_path, m
     assert_equals_plain(policy, folder, lora)
 
 
+@pytest.mark.parametrize(("architecture", "kept"), [("llama", 2), ("gemma2", 4)], ids=["swiglu", "another gate"])
+def test_a_swiglu_keeps_two_of_its_four_wide_tensors(architecture, kept, tmp_path):
+    policy, wide = load(tiny.save_model(tmp_path, architecture)), set()
+
+    def note(tensor):
+        wide.update([tensor.data_ptr()] if tensor.shape == (1, 5, policy.config.intermediate_size) else [])
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        policy.hidden_states([(5, 6, 7, 8, 9)])
+    assert len(wide) == kept * policy.config.num_hidden_layers
+
+
 @pytest.mark.parametrize("architecture", ["llama", "gemma2"])
 def test_temperature_and_activation_checkpointing(architecture, tmp_path):
     folder = tiny.save_model(tmp_path, architecture)

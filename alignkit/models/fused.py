@@ -4,9 +4,11 @@ from functools import partial
 from typing import Any, TypeVar
 
 import torch
+import torch.nn.functional as F
 from peft.tuners import lora
 from torch import Tensor, nn
-from transformers.activations import NewGELUActivation
+from transformers.activations import NewGELUActivation, SiLUActivation
+from transformers.models.llama.modeling_llama import LlamaMLP
 from transformers.pytorch_utils import Conv1D
 
 from alignkit.models.onednn import linear, use_onednn, weight_of
@@ -19,42 +21,78 @@ def with_fast_kernels(model: M) -> M:
     for name, module in list(model.named_modules()):
         if isinstance(module, NewGELUActivation):
             model.set_submodule(name, nn.GELU("tanh"))
-        elif type(module) is lora.Linear and type(module.base_layer) in (nn.Linear, Conv1D):
+        elif _is_adapted(module):
             module.forward = partial(_adapted, module)
+        elif _is_swiglu(module) and _is_adapted(module.down_proj):
+            module.forward = partial(_swiglu, module)
     return use_onednn(model)
 
 
-def _adapted(layer: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+def _is_adapted(module: Any) -> bool:
+    return type(module) is lora.Linear and type(module.base_layer) in (nn.Linear, Conv1D)
+
+
+def _is_swiglu(module: Any) -> bool:
+    """Many architectures have a copy of Llama's class, and others have its attributes but compute something else."""
+    own, llama = getattr(type(module).forward, "__code__", None), LlamaMLP.forward.__code__
+    same = own is not None and (own.co_code, own.co_names) == (llama.co_code, llama.co_names)
+    return same and isinstance(module.act_fn, nn.SiLU | SiLUActivation)
+
+
+def _adapter(layer: Any) -> tuple[Tensor, Tensor, Any, float] | None:
     """PEFT keeps all but one plain, active adapter; and ZeRO-3's layers, whose weights come with their own calls."""
     base, (name, *others) = layer.base_layer, layer.active_adapters or [None]
-    usual = args or kwargs or others or layer.disable_adapters or layer.merged or name not in layer.lora_A
-    if not (usual or name in layer.lora_variant or getattr(layer.lora_dropout[name], "p", 0)):
-        down, up = layer.lora_A[name], layer.lora_B[name]
-        plain = up.bias is None and not hasattr(up.weight, "ds_id") and torch.backends.mkldnn.enabled
-        if plain and not base.weight.requires_grad and (base.bias is None or not base.bias.requires_grad):
-            dtype = base.weight.dtype
-            return _LoRA.apply(x.to(dtype), down.weight.to(dtype), up.weight.to(dtype), base, layer.scaling[name])
-    return type(layer).forward(layer, x, *args, **kwargs)
+    if others or layer.disable_adapters or layer.merged or name not in layer.lora_A or name in layer.lora_variant:
+        return None
+    down, up = layer.lora_A[name], layer.lora_B[name]
+    if getattr(layer.lora_dropout[name], "p", 0) or up.bias is not None or hasattr(up.weight, "ds_id"):
+        return None
+    if not torch.backends.mkldnn.enabled or any(parameter.requires_grad for parameter in base.parameters()):
+        return None
+    return down.weight.to(base.weight.dtype), up.weight.to(base.weight.dtype), base, layer.scaling[name]
+
+
+def _adapted(layer: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+    if args or kwargs or (adapter := _adapter(layer)) is None:
+        return type(layer).forward(layer, x, *args, **kwargs)
+    return _LoRA.apply(x.to(adapter[0].dtype), None, *adapter)
+
+
+def _swiglu(mlp: Any, x: Tensor) -> Any:
+    if (adapter := _adapter(mlp.down_proj)) is None:
+        return type(mlp).forward(mlp, x)
+    return _LoRA.apply(mlp.up_proj(x).to(adapter[0].dtype), mlp.gate_proj(x).to(adapter[0].dtype), *adapter)
 
 
 class _LoRA(torch.autograd.Function):
-    """The adapter's product is added in place, in both directions."""
+    """The adapter's product is added in place, in both directions.
+
+    With a gate, the layer's input is `silu(gate) * x`. Neither that nor its first factor is kept: they are a third of
+    a Llama layer's activations, and cheap to compute again.
+    """
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, down: Tensor, up: Tensor, base: Any, scale: float) -> Tensor:
-        low = x.reshape(-1, x.shape[-1]) @ down.T
+    def forward(ctx: Any, x: Tensor, gate: Tensor | None, down: Tensor, up: Tensor, base: Any, scale: float) -> Tensor:
+        inputs = x if gate is None else F.silu(gate).mul_(x)
+        low = inputs.reshape(-1, x.shape[-1]) @ down.T
         ctx.base, ctx.scale = base, scale
-        ctx.save_for_backward(x, down, up, low)
-        output = linear(x, weight_of(base), base.bias)
+        ctx.save_for_backward(x, gate, down, up, low)
+        output = linear(inputs, weight_of(base), base.bias)
         output.view(len(low), -1).addmm_(low, up.T, alpha=scale)
         return output
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (x, down, up, low), (needs_x, needs_adapter, *_) = ctx.saved_tensors, ctx.needs_input_grad
+        (x, gate, down, up, low), (needs_x, needs_gate, needs_adapter, *_) = ctx.saved_tensors, ctx.needs_input_grad
         grad = grad.reshape(len(low), -1)
-        by_low = (grad @ up).mul_(ctx.scale)
-        by_x = linear(grad, weight_of(ctx.base).T).addmm_(by_low, down).view(x.shape) if needs_x else None
-        if not needs_adapter:
-            return by_x, None, None, None, None
-        return by_x, by_low.T @ x.reshape(len(low), -1), (low.T @ grad).mul_(ctx.scale).T, None, None
+        by_low, opened = (grad @ up).mul_(ctx.scale), None if gate is None else F.silu(gate)
+        by_x = by_gate = by_down = by_up = None
+        if needs_x or needs_gate:
+            by_x = linear(grad, weight_of(ctx.base).T).addmm_(by_low, down).view(x.shape)
+            if opened is not None:
+                by_gate = torch.ops.aten.silu_backward(by_x * x, gate)
+                by_x *= opened
+        if needs_adapter:
+            by_down = by_low.T @ (x if opened is None else opened.mul_(x)).reshape(len(low), -1)
+            by_up = (low.T @ grad).mul_(ctx.scale).T
+        return by_x, by_gate, by_down, by_up, None, None
