@@ -1,11 +1,12 @@
 """What a user's own method or decoder is written with. These names are public: see docs/extending.md."""
 
 from alignkit.core.batch import Batch
-from alignkit.core.terms import Loss, Term, answers, pairs, tokens
+from alignkit.core.terms import Loss, Term, Terms, answers, pairs, rows, tokens
 from alignkit.data.selection import RowNeeds
 from alignkit.decoding.decoder import StepwiseDecoder
-from alignkit.engine.method import Method
+from alignkit.engine.method import Method, Updates
 from alignkit.engine.player import Update
+from alignkit.engine.run import Run
 from alignkit.methods.preference.pairwise import PairwiseMethod, pair_metrics
 
 __all__ = [
@@ -14,11 +15,15 @@ __all__ = [
     "Method",
     "PairwiseMethod",
     "RowNeeds",
+    "Run",
     "StepwiseDecoder",
     "Term",
+    "Terms",
     "Update",
+    "Updates",
     "answers",
     "pair_metrics",
     "pairs",
+    "rows",
     "tokens",
 ]

@@ -95,7 +95,7 @@ def test_the_bound_is_marked_and_lies_just_above_the_languages_own_perplexity(le
 
 def test_the_candidate_most_like_the_others_is_chosen(learnt):
     assert consensus([(1, 2, 3, 4), (1, 2, 3, 9), (7, 2, 3, 4), (5, 6, 7, 8)]) == 0
-    few, chosen = (written(learnt, [""] * 30, temperature=3, num_candidates=n) for n in (1, 12))
+    few, chosen = (written(learnt, [""] * 30, temperature=3, n=n) for n in (1, 12))
     assert sum(map(AGREEING.__contains__, chosen)) > sum(map(AGREEING.__contains__, few))
 
 

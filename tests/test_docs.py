@@ -63,6 +63,9 @@ def test_the_examples_of_extending_work_as_typed(cli, hub, llama):
     first = {"decoder": {"name": "extras.py:RunnerUp", "rank": 1, "max_new_tokens": 4}}
     assert alignkit.generate(llama, ["red"], first) == alignkit.generate(llama, ["red"], ["decoder.max_new_tokens=4"])
 
+    Path("exponential.py").write_text(Path("exponential.py").read_text().replace(".exp()", ".exp2()"))
+    with pytest.raises(alignkit.UserError, match="method: its code has changed"):
+        alignkit.train("runs/dpo")
     Path("exponential.py").write_text("raise SystemExit('it was run')")
     assert alignkit.merge("runs/dpo", out="merged") and alignkit.push("runs/dpo", "me/own")
     assert b"name: exponential.py:Exponential" in hub.repos["me/own"].files["recipe.yaml"]

@@ -79,6 +79,13 @@ def test_another_run_is_refused_with_the_difference(recipe, tmp_path, request):
     assert runs.snapshot("run") == before
 
 
+def test_a_key_that_only_begins_like_a_files_name_may_not_change(recipe, online):
+    settings = runs.small_gan("gumbel_gan", online["reward"]) | {"train.max_steps": 1}
+    alignkit.train(recipe, settings)
+    with pytest.raises(UserError, match=r"method\.discriminator_steps: 1 -> 2"):
+        alignkit.train("run", ["method.discriminator_steps=2"])
+
+
 def test_data_that_only_moved_still_resumes(recipe):
     with runs.stopped_after(2):
         alignkit.train(recipe, ["train.save_steps=1"])

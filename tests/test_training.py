@@ -218,3 +218,11 @@ def test_kto_has_no_baseline_without_another_prompt(recipe):
     alignkit.train(recipe, {"method": "kto", "train.global_batch_size": 1})
     assert {line["kl"] for line in runs.metrics("run")} == {0}
     assert runs.metrics("run")[-1]["loss"] != pytest.approx(0.5, abs=1e-3)
+
+
+def test_rows_that_a_source_leaves_out_are_counted_and_are_no_fault(recipe):
+    rows = [row | {"lang": "en" if i < 3 else "de"} for i, row in enumerate(tiny.pairs(10))]
+    recipe["data"] |= {"train": {"path": tiny.write_rows("mixed.jsonl", rows), "where": "lang == 'en'"}}
+    assert "7 more filtered" in str(alignkit.check(recipe))
+    assert alignkit.train(recipe, ["train.max_steps=1"])["dropped"] == {"filtered": 7}
+    assert "`where` does not hold" in Path("run/report.html").read_text()

@@ -115,12 +115,16 @@ def _trl(own: Translation, path: Path) -> None:
         own.notes.append("LoRA has no dropout, where TRL's default is 0.05: it would tie the result to the hardware.")
     _adapter(own, uses_lora, own.take("lora_target_modules"))
     _trl_data(own)
-    if own.take("push_to_hub"):
+    if (pushes := own.take("push_to_hub")) and not own.left.get("hub_model_id"):
+        own.notes.append("Nothing is pushed until `hub.repo_id` names a repository.")
+    elif pushes:
         own.move({"hub_model_id": "hub.repo_id", "hub_private_repo": "hub.private"})
 
 
 def _trl_data(own: Translation) -> None:
-    evaluates = own.take("eval_strategy", "no") not in ("no", False)
+    evaluates = (strategy := own.take("eval_strategy", "no")) not in ("no", False)
+    if strategy == "epoch":
+        own.notes.append("Evaluation runs at the end, and not after each epoch: see `train.eval_steps`.")
     splits = {"train": [own.take("dataset_train_split", "train")]}
     splits["eval"] = [own.take("dataset_test_split", "test")] if evaluates else []
     if listed := own.take("dataset_splits"):
@@ -164,8 +168,8 @@ def _llama_factory(own: Translation, path: Path) -> None:
     own.move({"reward_model": "reward", "adapter_name_or_path": "model.name"})
     if (kind := own.take("finetuning_type", "lora")) not in ("lora", "full"):
         own.left["finetuning_type"] = kind
-    own.left.setdefault("lora_rank", 8)
-    own.left.setdefault("lora_alpha", 2 * own.left["lora_rank"])
+    if kind == "lora":
+        own.left.setdefault("lora_alpha", 2 * own.left.setdefault("lora_rank", 8))
     own.left |= {key: _listed(own.left[key]) for key in ("additional_target",) if own.left.get(key)}
     targets = own.take("lora_target", "all")
     own.left |= {f"load_in_{bits}bit": True for bits in [own.take("quantization_bit")] if bits}

@@ -14,7 +14,8 @@ from omegaconf.errors import OmegaConfBaseException
 from alignkit.config.locations import anchor_paths, child_key
 from alignkit.core.errors import UserError, first_line, suggest
 
-RecipeLike = str | os.PathLike[str] | Mapping[str, Any]
+PathLike = str | os.PathLike[str]
+RecipeLike = PathLike | Mapping[str, Any]
 #: `key=value` strings as on the command line, or a mapping of dotted keys to values.
 Overrides = Sequence[str] | Mapping[str, Any]
 

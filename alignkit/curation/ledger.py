@@ -4,12 +4,12 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from alignkit.data.reasons import LEFT_OUT
+
 #: The keys appear in `rejected.jsonl`, the manifest and the audit.
 REASONS = {
     "malformed": "the row has none of the known shapes, or a value of the wrong kind",
-    "filtered": "`where` does not hold",
-    "deleted": "the message is marked as deleted, or failed its review",
-    "orphan": "an earlier message of its conversation is missing or dropped",
+    **LEFT_OUT,
     "wrong_shape": "the row does not say enough for this output",
     "empty_prompt": "the prompt is blank",
     "empty_answer": "an answer is blank or missing",

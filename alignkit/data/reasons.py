@@ -17,3 +17,9 @@ NOTES = {
     "no_prompt": "the row has an answer but no prompt",
     "control_token": "the text holds one of the template's control tokens, which is kept as plain text",
 }
+#: Why a source leaves out a stored row. These do not count towards `data.max_dropped`.
+LEFT_OUT = {
+    "filtered": "`where` does not hold, or the function of `format` gave nothing",
+    "deleted": "the message is marked as deleted, or failed its review",
+    "orphan": "an earlier message of its conversation is missing or dropped",
+}

@@ -2,6 +2,7 @@
 
 import inspect
 import math
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from functools import cached_property
 from glob import escape
@@ -32,6 +33,8 @@ class OpenSource:
         self.label = source.path if isinstance(source.path, str) else "the given rows"
         #: The shape that the source names, if it is one of TRL's.
         self.shape = next((shape for shape in COLUMNS if shape == source.format), None)
+        #: The last reading's stored rows that became no row, by their reason.
+        self.left_out = Counter[str]()
         self._files: list[Path] = []
         self._rows: Any = source.path
         self._joined = source.join and OpenSource(Source(path=source.join.path), default_split)
@@ -41,11 +44,14 @@ class OpenSource:
             self._rows = None if self._files else _download(source, split)
 
     def __iter__(self) -> Rows:
+        self.left_out.clear()
         for item in self.converted(self.raw()):
             if item.reason == "malformed":
                 raise UserError(f"{item.origin}: {item.detail}")
             if item.reason is None:
                 yield item.origin, item.row
+            else:
+                self.left_out[item.reason] += 1
 
     @property
     def is_local(self) -> bool:

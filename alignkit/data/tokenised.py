@@ -26,7 +26,7 @@ from alignkit.data.selection import Dropped, Selector
 from alignkit.data.sources import OpenSource
 
 #: Part of the cache's key: raise it whenever the same rows would give other tokens or another layout.
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 CHUNK_ROWS = 512
 EXAMPLES_KEPT = 3
 
@@ -55,6 +55,8 @@ class Tally:
     notes: Counter[str] = field(default_factory=Counter)
     #: The first few rows of each reason and note.
     examples: dict[str, list[str]] = field(default_factory=dict)
+    #: Stored rows that their source left out, and so are not among those read.
+    left_out: Counter[str] = field(default_factory=Counter)
 
     def add(self, origin: str, dropped: str | None, notes: Sequence[str]) -> None:
         self.read += 1
@@ -83,7 +85,7 @@ class Tokenised:
     def __init__(self, folder: Path) -> None:
         self._table = pa.ipc.open_file(pa.memory_map(str(folder / "groups.arrow"))).read_all()
         tally = json.loads((folder / "tally.json").read_text(encoding="utf-8"))
-        self.tally = Tally(tally["read"], Counter(tally["dropped"]), Counter(tally["notes"]), tally["examples"])
+        self.tally = Tally(**tally | {key: Counter(tally[key]) for key in ("dropped", "notes", "left_out")})
 
     def __len__(self) -> int:
         return len(self._table)
@@ -128,12 +130,17 @@ def tokenise(sources: Sequence[OpenSource], selector: Selector, processes: int |
     with FileLock(folder.with_suffix(".lock")):  # one process builds it, and the others find it built
         if not folder.exists():
             with atomic(folder) as scratch:
-                _build(scratch, items(sources), selector, processes or min(os.cpu_count() or 1, 16))
+                _build(scratch, sources, selector, processes or min(os.cpu_count() or 1, 16))
     return Tokenised(folder)
 
 
 def items(sources: Sequence[OpenSource]) -> Iterator[Item]:
     return ((origin, row, source.shape) for source in sources for origin, row in source)
+
+
+def left_out(sources: Sequence[OpenSource]) -> Counter[str]:
+    """Once they have been read."""
+    return sum((source.left_out for source in sources), Counter[str]())
 
 
 def select(selector: Selector, item: Item) -> tuple[Group | None, tuple[str, str | None, list[str]]]:
@@ -150,14 +157,15 @@ def tokenizer_fingerprint(tokenizer: PreTrainedTokenizerBase) -> str:
     return fingerprint(definition, tokenizer.chat_template, tokenizer.special_tokens_map)
 
 
-def _build(folder: Path, rows: Iterator[Item], selector: Selector, processes: int) -> None:
+def _build(folder: Path, sources: Sequence[OpenSource], selector: Selector, processes: int) -> None:
     folder.mkdir()
-    tally = Tally()
+    tally, rows = Tally(), items(sources)
     with pa.ipc.new_file(str(folder / "groups.arrow"), SCHEMA) as writer:
         for records, outcomes in _convert_all(iter(lambda: list(islice(rows, CHUNK_ROWS)), []), selector, processes):
             writer.write_batch(records)
             for outcome in outcomes:
                 tally.add(*outcome)
+    tally.left_out = left_out(sources)
     (folder / "tally.json").write_text(json.dumps(vars(tally)), encoding="utf-8")
 
 

@@ -20,7 +20,7 @@ from alignkit.models.denoiser import MASK, Design
 from alignkit.models.locate import ModelFiles
 
 #: The options that every diffusion method heeds.
-COMMON = ("max_new_tokens", "stop_strings", "num_steps", "num_candidates")
+COMMON = ("max_new_tokens", "stop_strings", "num_steps", "n")
 #: Drafts that are kept of each answer.
 DRAFTS = 12
 
@@ -75,7 +75,7 @@ class Diffusion(Sample):
     """For Gaussian noise: in this share of the steps, the last, the prediction snaps to its nearest embedding."""
     projection: Literal["sample", "greedy", "multi_hot"] = "sample"
     """For simplex noise: the tokens that a step's logits are reduced to. `multi_hot` keeps all within `top_p`."""
-    num_candidates: PositiveInt = 1
+    n: PositiveInt = 1
     """Draw this many, and return the one with the best mean BLEU-2 against the others (minimum Bayes risk)."""
 
     _design: Design
@@ -104,7 +104,7 @@ class Diffusion(Sample):
 
     @property
     def width(self) -> int:
-        return 8 * self.num_candidates  # a token holds a whole distribution, where others hold keys and values
+        return 8 * self.n  # a token holds a whole distribution, where others hold keys and values
 
     def room(self, request: Request) -> int:
         return super().room(request) if self._told else self._design.length - len(request.prompt)
@@ -116,7 +116,7 @@ class Diffusion(Sample):
         raise NotImplementedError("only a guided decoder is asked")
 
     def decode(self, policy: Any, context: Context, requests: Sequence[Request]) -> list[Completion]:
-        draws = [replace(r, seed=derive_seed(r.seed, k)) for r in requests for k in range(self.num_candidates)]
+        draws = [replace(r, seed=derive_seed(r.seed, k)) for r in requests for k in range(self.n)]
         canvases, gaps = zip(*(self._canvas(context, request) for request in draws), strict=True)
         groups = [Group(r.prompt, (Answer(own),), r.origin, r.row) for r, own in zip(draws, canvases, strict=True)]
         batch = Batch(groups, {}, policy.device)
@@ -131,7 +131,7 @@ class Diffusion(Sample):
             drafts = tuple(map(tuple, own.tolist()))
             completion = self.completion(context, request, self.cut(context, request, drafts[-1][: gap or None]))
             drawn.append(replace(completion, finished=completion.finished or bool(gap), drafts=drafts))
-        pools = (drawn[i : i + self.num_candidates] for i in range(0, len(drawn), self.num_candidates))
+        pools = (drawn[i : i + self.n] for i in range(0, len(drawn), self.n))
         return [pool[consensus([completion.tokens for completion in pool])] for pool in pools]
 
     def _canvas(self, context: Context, request: Request) -> tuple[Tokens, int]:

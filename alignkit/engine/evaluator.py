@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from alignkit.core.batch import Batch
+from alignkit.core.errors import UserError
 from alignkit.core.groups import Group
 from alignkit.core.hashing import derive_seed
 from alignkit.core.terms import Term, answers
@@ -38,6 +39,10 @@ class Outcome:
 
     @property
     def margins(self) -> np.ndarray:
+        if self.margin_term not in self.values:
+            raise UserError(
+                f"data.eval: the method's objective gives no `{self.margin_term}`. Add `pair_metrics` to it."
+            )
         return self.values[self.margin_term]
 
 

@@ -11,7 +11,7 @@ import jinja2
 from alignkit.config.comparison import by_short_names
 from alignkit.core.errors import UserError
 from alignkit.core.files import write_text
-from alignkit.data.reasons import DROP_REASONS, NOTES
+from alignkit.data.reasons import DROP_REASONS, LEFT_OUT, NOTES
 from alignkit.evaluation import audit_tables, curves, tables
 from alignkit.evaluation.repetition import PIECE, in_repeated_ngrams
 from alignkit.evaluation.results import Results, Row, read_results
@@ -42,7 +42,7 @@ def write_report(folders: Sequence[Path], path: Path) -> None:
         colours=curves.COLOURS,
         run_figures=_figures(runs),
         answers=_side_by_side(results),
-        meanings=DROP_REASONS | NOTES,
+        meanings=DROP_REASONS | LEFT_OUT | NOTES,
         tables=tables,
         with_repeats=with_repeats,
     )

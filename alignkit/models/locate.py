@@ -31,7 +31,8 @@ RETRIEVER, RETRIEVER_WEIGHTS = "retriever.json", "retriever.safetensors"
 ADDED_FILES = (PROJECTION, DESIGN, DESIGN_WEIGHTS, RETRIEVER, RETRIEVER_WEIGHTS)
 #: The folder beside a GAN's adapter, and the key of its entries in the run's records.
 DISCRIMINATOR = "discriminator"
-PIPELINE_RECORD, RUN_RECORD, RUN_FORMAT = "pipeline.json", "run.json", 1
+PIPELINE_RECORD, PIPELINE_FORMAT = "pipeline.json", 1
+RUN_RECORD, RUN_FORMAT = "run.json", 1
 HEAD_WEIGHT = re.compile(r"\.(score|classifier|classifier\.out_proj)\.weight$")
 
 
@@ -175,7 +176,8 @@ def locate(name: str, revision: str | None = None, trust_remote_code: bool = Fal
     except (OSError, ValueError) as error:
         raise UserError(
             f"{name}: transformers cannot read this model ({first_line(error)}) "
-            "If it has code of its own that you trust, set model.trust_remote_code=true."
+            "If it has code of its own that you trust, set model.trust_remote_code=true (for `index`, without "
+            "`model.`; for `merge` and `push`, pass --trust-remote-code)."
         ) from None
     return ModelFiles(base, revision, None if local else folder.name, config, trust_remote_code, adapter, added)
 
@@ -222,7 +224,7 @@ def _folder_of(name: str, revision: str | None) -> Path:
     path = Path(name)
     if name and path.is_dir():
         if (path / PIPELINE_RECORD).is_file():  # a pipeline stands for the last stage that it trains
-            last = json.loads((path / PIPELINE_RECORD).read_text(encoding="utf-8"))["output"]
+            last = read_versioned(path / PIPELINE_RECORD, PIPELINE_FORMAT, output=str | None)["output"]
             if last and (path / "summary.json").is_file():
                 return _folder_of(str(path / last), revision)
         for folder in (path, path / "adapter", path / "model"):

@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from peft import PeftModel
 from torch import Tensor, nn
-from torch._dynamo.exc import ShortenTraceback
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import PreTrainedModel
 
@@ -164,7 +163,9 @@ class Network(nn.Module):
             obstacle = None if relative_error(states(), expected) < self.tolerance else "a trial gave other results"
         except attention.UnsupportedAttention as error:
             obstacle = str(error)
-        except ShortenTraceback as error:  # what torch.compile's failures derive from
+        except RuntimeError as error:  # torch.compile's failures have no public type
+            if not type(error).__module__.startswith(("torch._dynamo", "torch._inductor")):
+                raise
             obstacle = f"the attention kernel does not compile: {first_line(error)}"
         if obstacle:
             self.transformer.set_attn_implementation(usual)

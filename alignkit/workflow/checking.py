@@ -13,9 +13,9 @@ from transformers import PreTrainedTokenizerBase
 from alignkit.config.hardware import Hardware
 from alignkit.core.errors import UserError
 from alignkit.core.groups import Group
-from alignkit.data.reasons import DROP_REASONS, NOTES
+from alignkit.data.reasons import DROP_REASONS, LEFT_OUT, NOTES
 from alignkit.data.shapes import parse_row
-from alignkit.data.tokenised import Tally, items, select
+from alignkit.data.tokenised import Tally, items, left_out, select
 from alignkit.engine.schedule import total_rounds
 from alignkit.workflow.job import Job
 from alignkit.workflow.publishing import check_push
@@ -51,6 +51,7 @@ class CheckReport:
             tally = report.tally
             sample = f", of which a sample of {tally.read} was checked" if tally.read < report.rows else ""
             lines += ["", f"data.{key}: {report.rows} rows{sample}; {tally.dropped.total()} would be dropped"]
+            lines += [f"  {count} more {name}: {LEFT_OUT[name]}" for name, count in tally.left_out.most_common()]
             for counts, meanings in ((tally.dropped, DROP_REASONS), (tally.notes, NOTES)):
                 for name, count in counts.most_common():
                     lines += [f"  {count} {name}: {meanings[name]}", *(f"      {row}" for row in tally.examples[name])]
@@ -110,7 +111,7 @@ def _sample(job: Job, key: str) -> tuple[RowsReport, list[Group]]:
         except UserError as error:
             raise UserError(f"{origin}: {error}") from None
     stride = max(math.ceil(rows / SAMPLE_ROWS), 1)
-    tally, groups = Tally(), []
+    tally, groups = Tally(left_out=left_out(job.sources[key])), []
     for i, item in enumerate(items(job.sources[key])):
         if i % stride == 0:
             group, outcome = select(job.selector, item)

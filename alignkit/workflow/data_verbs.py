@@ -6,15 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from alignkit.config.preparation import Audit, Prepare
-from alignkit.config.recipes import Overrides, apply_overrides, read_recipe, shipped_recipes
+from alignkit.config.recipes import Overrides, PathLike, apply_overrides, read_recipe, shipped_recipes
 from alignkit.core.connection import HUB
 from alignkit.core.errors import UserError
 from alignkit.core.files import require_unused, write_json
 from alignkit.curation.audit import audit as run_audit
 from alignkit.curation.preparation import Preparation
 from alignkit.evaluation.results import AUDIT
-
-PathLike = str | os.PathLike[str]
 
 
 @HUB.falling_back_to_cache()

@@ -2,14 +2,13 @@
 
 import json
 import logging
-import os
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from alignkit.config.foreign import Translation, translate
-from alignkit.config.recipes import apply_overrides, read_yaml
+from alignkit.config.recipes import PathLike, apply_overrides, read_yaml
 from alignkit.config.schema import Recipe
 from alignkit.core.errors import UserError, first_line
 from alignkit.methods import METHODS
@@ -17,7 +16,6 @@ from alignkit.workflow.starting import written
 
 logger = logging.getLogger(__name__)
 
-PathLike = str | os.PathLike[str]
 SECTIONS = ("method", "model", "data", "decoder", "reward", "train", "output_dir", "hub")
 
 

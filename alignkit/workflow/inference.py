@@ -1,6 +1,5 @@
 """`score` and `generate`: a model over the rows of a source."""
 
-import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -10,9 +9,10 @@ from pydantic import Field
 from alignkit.config import schema
 from alignkit.config.fields import TokenBudget
 from alignkit.config.options import Options
-from alignkit.config.recipes import Overrides, apply_overrides
+from alignkit.config.recipes import Overrides, PathLike, apply_overrides
 from alignkit.config.schema import Model, Named, Unnamed, decoder_named
 from alignkit.config.source import Source
+from alignkit.core.connection import HUB
 from alignkit.core.errors import UserError
 from alignkit.core.files import atomic, json_line
 from alignkit.core.hashing import fingerprint
@@ -21,7 +21,6 @@ if TYPE_CHECKING:
     from alignkit.data.sources import OpenSource
     from alignkit.workflow.runner import Runner
 
-PathLike = str | os.PathLike[str]
 Row = dict[str, Any]
 
 
@@ -49,6 +48,7 @@ class Generation(Inference):
     """With a row's place in the source, decides its sample."""
 
 
+@HUB.falling_back_to_cache()
 def score(
     model: PathLike, data: Any, overrides: Overrides = (), *, out: PathLike | None = None, overwrite: bool = False
 ) -> list[Row]:
@@ -60,6 +60,7 @@ def score(
     return list(stream_scores(model, data, overrides, out, overwrite))
 
 
+@HUB.falling_back_to_cache()
 def generate(
     model: PathLike, prompts: Any, overrides: Overrides = (), *, out: PathLike | None = None, overwrite: bool = False
 ) -> list[Row]:
@@ -117,7 +118,7 @@ def _settings(model: PathLike, data: Any, overrides: Overrides) -> dict[str, Any
 def _free(out: PathLike | None, overwrite: bool) -> Path | None:
     if out is None:
         return None
-    path = Path(out)
+    path = Path(out).expanduser()
     if path.exists() and not path.is_file():
         raise UserError(f"{out} is not a regular file. Name one, or leave --out away to write to stdout.")
     if path.exists() and not overwrite:

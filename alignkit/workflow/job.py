@@ -156,7 +156,8 @@ class Job:
     @property
     def keeps_start(self) -> bool:
         """Whether it needs a frozen copy of the model: new text needs its scores long after the weights have moved."""
-        asks_later = self.method.needs_reference or bool(self.held_out and self.held_out.needs_reference)
+        evaluates_kl = self.held_out is not None and (self.held_out.needs_reference or self.method.online)
+        asks_later = self.method.needs_reference or evaluates_kl
         return asks_later and self.recipe.model.lora is None
 
     def new_tokens(self, used: set[int]) -> list[int]:

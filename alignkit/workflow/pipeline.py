@@ -25,7 +25,7 @@ from alignkit.evaluation.report import REPORT, write_report
 from alignkit.hub.export import write_stand_in
 from alignkit.methods import METHODS
 from alignkit.methods.diffusion.records import write_design
-from alignkit.models.locate import DESIGN_WEIGHTS, DISCRIMINATOR, PIPELINE_RECORD, PROJECTION
+from alignkit.models.locate import DESIGN_WEIGHTS, DISCRIMINATOR, PIPELINE_FORMAT, PIPELINE_RECORD, PROJECTION
 from alignkit.workflow.checking import CheckReport, check_job
 from alignkit.workflow.job import Job
 from alignkit.workflow.labelling import Labelling
@@ -33,8 +33,6 @@ from alignkit.workflow.run_folder import RunFolder
 from alignkit.workflow.training import run_job
 
 logger = logging.getLogger(__name__)
-
-FORMAT_VERSION = 1
 
 
 @dataclass(frozen=True)
@@ -104,7 +102,7 @@ class Pipeline:
                 with _blamed_on(stage):
                     summaries[stage.name] = self._run_stage(stage, outputs, cluster)
                 outputs[stage.name] = str((self.path / stage.name).resolve())
-            summary = {"format_version": FORMAT_VERSION, "stages": summaries}
+            summary = {"format_version": PIPELINE_FORMAT, "stages": summaries}
             cluster.on_main(lambda: write_json(self.path / "summary.json", summary))
             cluster.on_main(lambda: write_report([self.path], self.path / REPORT))
         return {"output_dir": str(self.path), **summary}
@@ -135,12 +133,12 @@ class Pipeline:
 
     def _inspect(self) -> None:
         if (self.path / PIPELINE_RECORD).is_file():
-            read_versioned(self.path / PIPELINE_RECORD, FORMAT_VERSION)
+            read_versioned(self.path / PIPELINE_RECORD, PIPELINE_FORMAT)
         else:
             require_unused(self.path)
 
     def _begin(self) -> None:
-        write_json(self.path / PIPELINE_RECORD, {"format_version": FORMAT_VERSION, "output": self._last})
+        write_json(self.path / PIPELINE_RECORD, {"format_version": PIPELINE_FORMAT, "output": self._last})
         plain = json.loads(
             json.dumps(self._values, default=lambda value: str(value) if isinstance(value, Path) else IN_MEMORY)
         )

@@ -86,7 +86,9 @@ def push_result(job: Job, folder: Path) -> dict[str, Any] | None:
     hub, trusted = job.recipe.hub, job.recipe.model.trust_remote_code
 
     def recorded() -> dict[str, Any] | None:
-        pushes = reversed(read_lines(folder / PUSHES))
+        pushes = read_lines(folder / PUSHES)[::-1]
+        if any(push["format_version"] > FORMAT_VERSION for push in pushes):
+            raise UserError(f"{folder / PUSHES} has a newer format version than this alignkit reads. Upgrade it.")
         return next((p for p in pushes if (p["repo_id"], p["merged"]) == (hub.repo_id, hub.merged)), None)
 
     if hub.repo_id is None or recorded():

@@ -8,6 +8,7 @@ from typing import Any
 import yaml
 
 from alignkit.config.schema import Recipe
+from alignkit.core import user_code
 from alignkit.core.errors import DifferentRun, UserError
 from alignkit.core.files import appear, read_versioned, require_unused, write_json, write_text
 from alignkit.core.hashing import file_fingerprint, fingerprint
@@ -89,7 +90,7 @@ class RunFolder:
         base = self._job.files.base_record(self.path) if self._job.recipe.model.lora else None
         record: dict[str, Any] = {
             "fingerprints": self.fingerprints,
-            "reward_code": self._reward_code,
+            **self._code,
             "base": base,
             "recipe": recipe,
         }
@@ -107,8 +108,14 @@ class RunFolder:
         return content
 
     @property
-    def _reward_code(self) -> str | None:
-        return self._job.online.rewards.code if self._job.online else None
+    def _code(self) -> dict[str, str | None]:
+        """The user's own, which may be mended while the run is unfinished."""
+        job = self._job
+        return {
+            "reward_code": job.online.rewards.code if job.online else None,
+            "method_code": user_code.version_of(job.recipe.method.name),
+            "decoder_code": job.decoder.code if job.decoder else None,
+        }
 
     def _require_same_run(self, record: Mapping[str, Any]) -> None:
         old, new = (
@@ -118,15 +125,16 @@ class RunFolder:
         differences = [
             f"{key}: {old.get(key)} -> {new.get(key)}"
             for key in old | new
-            if old.get(key) != new.get(key) and not key.startswith((*FREE_KEYS, *CONTENT_KEYS))
+            if old.get(key) != new.get(key) and key not in CONTENT_KEYS and not key.startswith(FREE_KEYS)
         ]
         for name, value in record["fingerprints"].items():
             if value != self.fingerprints[name]:
                 keys = [key for key, content in CONTENT_KEYS.items() if content == name]
                 moved = [f"{key}: {old.get(key)} -> {new.get(key)}" for key in keys if old.get(key) != new.get(key)]
                 differences += moved or [f"{keys[0]}: the {name} has other content than when the run began"]
-        if not differences and self._summary.is_file() and record.get("reward_code") != self._reward_code:
-            differences.append("reward: a function's code has changed since the run finished")
+        if not differences and self._summary.is_file():
+            changed = (key.removesuffix("_code") for key, code in self._code.items() if record.get(key) != code)
+            differences = [f"{key}: its code has changed since the run finished" for key in changed]
         if differences:
             listed = "".join(f"\n  {line:.400}" for line in differences)
             raise DifferentRun(

@@ -1,7 +1,6 @@
 """`alignkit init` and `alignkit schema`: what a user starts a recipe from."""
 
 import json
-import os
 import shutil
 from inspect import getdoc
 from pathlib import Path
@@ -11,14 +10,13 @@ from pydantic.json_schema import models_json_schema
 
 from alignkit.config.options import Options
 from alignkit.config.preparation import Prepare
-from alignkit.config.recipes import SHIPPED
+from alignkit.config.recipes import SHIPPED, PathLike
 from alignkit.config.schema import Label, Recipe
 from alignkit.core.errors import UserError
 from alignkit.core.files import atomic, write_text
 from alignkit.decoding import DECODERS
 from alignkit.methods import METHODS
 
-PathLike = str | os.PathLike[str]
 #: The method's options that a new recipe shows.
 SHOWN = 4
 

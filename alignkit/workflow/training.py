@@ -59,7 +59,9 @@ def run_job(job: Job) -> dict[str, Any]:
 def _load_rows(job: Job, key: str) -> Tokenised:
     rows = tokenise(job.sources[key], job.selector, job.recipe.data.num_proc)
     rows.tally.require_enough(f"data.{key}", job.recipe.data.max_dropped)
-    dropped = "".join(f", {count} dropped ({reason})" for reason, count in rows.tally.dropped.items())
+    dropped = "".join(
+        f", {count} dropped ({reason})" for reason, count in (rows.tally.left_out + rows.tally.dropped).items()
+    )
     notes = "".join(f", {count} {note}" for note, count in rows.tally.notes.items())
     logger.info("data.%s: %d rows%s%s", key, len(rows), notes, dropped)
     return rows
@@ -113,7 +115,7 @@ def _train(job: Job, data: dict[str, Tokenised], folder: RunFolder, cluster: Clu
         "stop_reason": loop.progress.stop_reason,
         "first_rows": data["train"].tally.examples,
         "eval_examples": held_out and len(held_out),
-        "eval_dropped": held_out and dict(held_out.tally.dropped),
+        "eval_dropped": held_out and dict(held_out.tally.left_out + held_out.tally.dropped),
         "eval_notes": job.held_out and job.held_out.notes,
         "eval_on_start": loop.progress.eval_on_start,
     }
@@ -127,7 +129,7 @@ def _train(job: Job, data: dict[str, Tokenised], folder: RunFolder, cluster: Clu
         "micro_batch_tokens": run.policy.budget,
         "steps": loop.progress.step,
         "examples": len(data["train"]),
-        "dropped": dict(data["train"].tally.dropped),
+        "dropped": dict(data["train"].tally.left_out + data["train"].tally.dropped),
         "flagged": dict(data["train"].tally.notes),
         "train_seconds": round(loop.progress.train_seconds, 3),
         "peak_memory_mb": max(cluster.gather(peak_memory_mb(cluster.device))),

@@ -10,7 +10,7 @@ from alignkit.config.hardware import Hardware
 from alignkit.config.indexing import Indexing
 from alignkit.config.pipelines import unfold
 from alignkit.config.preparation import Prepare
-from alignkit.config.recipes import Overrides, RecipeLike, apply_overrides, blamed_on, read_recipe
+from alignkit.config.recipes import Overrides, PathLike, RecipeLike, apply_overrides, blamed_on, read_recipe
 from alignkit.config.schema import Hub, Label, Recipe
 from alignkit.core.connection import HUB
 from alignkit.core.errors import UserError
@@ -21,8 +21,6 @@ if TYPE_CHECKING:
     from alignkit.workflow.checking import CheckReport
     from alignkit.workflow.job import Job
     from alignkit.workflow.pipeline import Pipeline, PipelineReport
-
-PathLike = str | os.PathLike[str]
 
 
 @HUB.falling_back_to_cache()
@@ -108,6 +106,7 @@ def push(
     return publishing.push(open_run(str(folder), trust_remote_code), hub, dry_run)
 
 
+@HUB.falling_back_to_cache()
 def label(
     models: PathLike | Sequence[PathLike] | Mapping[str, PathLike],
     prompts: Any,
@@ -125,9 +124,10 @@ def label(
     options = Label.parse(apply_overrides({"models": models, "prompts": source, "judge": judge}, overrides))
     from alignkit.workflow.labelling import Labelling
 
-    return Labelling(options, Path(out)).run()
+    return Labelling(options, Path(out).expanduser()).run()
 
 
+@HUB.falling_back_to_cache()
 def evaluate(
     models: PathLike | Sequence[PathLike] | Mapping[str, Any], data: Any, overrides: Overrides = (), *, out: PathLike
 ) -> dict[str, Any]:
@@ -143,6 +143,7 @@ def evaluate(
     return compare(options, Path(out).expanduser())
 
 
+@HUB.falling_back_to_cache()
 def index(corpus: Any, overrides: Overrides = (), *, out: PathLike) -> dict[str, Any]:
     """Build or update the index in `out`, and return its counts. Only text that it does not have yet is embedded.
 

@@ -34,6 +34,10 @@ class GRPO(OnlineMethod):
     loss_type: Literal["dapo", "grpo"] = "dapo"
     """Average over all tokens of the round, or over each answer first."""
 
+    @property
+    def needs_reference(self) -> bool:
+        return bool(self.beta or self.max_kl)
+
     def updates(self, batch: Batch, run: Run) -> Updates:
         episodes = run.sample(batch, self.num_generations)
         if self.beta or self.max_kl:
