@@ -223,6 +223,14 @@ def test_a_narrow_beam_reaches_phrases_of_many_tokens_and_avoids_the_models_favo
         assert (favourites - {"slow"}).isdisjoint(words)
 
 
+@pytest.mark.parametrize("name", ["neurologic", "neurologic_astar"])
+def test_a_beam_of_one_passes_over_a_forbidden_favourite(name, lettered):
+    usual = {p: text.split() for p, text in zip("abcdefg", written(lettered, list("abcdefg")), strict=True)}
+    rows = [{"prompt": prompt, "constraints": [{"not": words[0]}]} for prompt, words in usual.items() if words]
+    texts = written(lettered, rows, name=name, num_beams=1, max_new_tokens=3)
+    assert any(texts) and not any(usual[row["prompt"]][0] in text for row, text in zip(rows, texts, strict=True))
+
+
 def test_lookahead_gives_a_wanted_phrases_best_chance_along_the_greedy_continuation(lettered):
     model, runner = letters.generator(lettered), Runner(Model(name=lettered), {})
     decoder, policy = NeuroLogicAStar(lookahead=3), runner.executor.network
@@ -366,6 +374,11 @@ def test_gibbs_changes_no_more_than_its_scorers_need(lettered):
     rows = alignkit.generate(lettered, ["b c d e", "b g c", "b a g c"], {"decoder.name": "gibbs", "reward": rewards})
     assert all(row["accepted"] and "g" in row["completion"] and "a" not in row["completion"] for row in rows)
     assert [sum(map(str.__ne__, row["completion"], row["draft"])) for row in rows] == [1, 0, 1]
+
+
+def test_eval_refuses_to_score_a_revision_after_its_own_draft(llama, no_weights):
+    with pytest.raises(UserError, match="each row's `completion`"):
+        alignkit.eval(llama, [{"prompt": "the red dog"}], {"decoder.name": "gibbs", "reward": has_cat}, out="e")
 
 
 def test_eval_runs_one_model_with_several_decoders(llama):

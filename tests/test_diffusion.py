@@ -199,6 +199,14 @@ def test_check_counts_the_added_modules_and_holds_a_continued_model_to_their_siz
         alignkit.eval("run", tiny.pairs(2), {"models.run": {"name": "run", "decoder": {"top_k": 1}}}, out="e")
 
 
+def test_eval_cuts_its_answers_at_max_length(learnt):
+    options = {"metrics": "length", "max_length": 3}
+    alignkit.eval({"m": learnt}, [{"prompt": ""}], options, out="e")
+    assert (
+        json.loads(Path("e/answers.jsonl").read_text())["answers"]["m"].split() == written(learnt, [""])[0].split()[:2]
+    )
+
+
 def test_steps_are_passes(learnt):
     with patch.object(Denoiser, "read", autospec=True, side_effect=Denoiser.read) as passes:
         written(learnt, [""], num_steps=2), written(learnt, [""], num_steps=2, block_size=3), written(learnt, [""])

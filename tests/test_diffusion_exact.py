@@ -11,6 +11,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from alignkit import UserError
 from alignkit.config.schema import Model, Named
 from alignkit.core.batch import Batch
 from alignkit.core.groups import Answer, Group
@@ -341,6 +342,12 @@ def test_projection_leaves_a_clean_vector_unchanged(options, hot):
     guess, projected = METHODS["ssd_lm"]().projected(clean + torch.arange(8) / 99, sampling, 0)
     assert tuple(guess.tolist()) == TEXT and (projected > 0).sum(1).tolist() == [hot] * 3
     assert torch.equal(projected, clean) == (hot == 1)
+
+
+@pytest.mark.parametrize("options", [{"projection": "multi_hot"}, {"projection": "greedy", "top_p": 0.9}], ids=str)
+def test_a_projection_that_would_ignore_or_keep_everything_is_refused(options):
+    with pytest.raises(UserError, match=r"decoder\.projection"):
+        Diffusion(**options).suited(SimpleNamespace(process=METHODS["tess"]()), None)
 
 
 def test_ssd_lm_writes_block_after_block_on_clean_text(build, folder):

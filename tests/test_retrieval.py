@@ -96,6 +96,11 @@ def test_an_update_embeds_only_what_is_new_and_equals_a_rebuild(unit, build):
         assert vectors == pytest.approx(expected, abs=1e-5) and spans == own
 
 
+def test_a_file_is_removed_though_its_folder_is_named(build):
+    build()
+    assert alignkit.index("docs", {"remove": "docs/3.txt"}, out="index")["removed"] == 1
+
+
 @pytest.mark.parametrize("step", ["pyarrow.parquet.write_table", "alignkit.retrieval.index.write_json"])
 def test_an_interrupted_update_leaves_the_old_index_whole(step, build):
     build()

@@ -49,7 +49,7 @@ class COLD(Constrained):
         return 4 * self.length  # a soft token holds several distributions
 
     def check_request(self, context: Context, request: Request) -> None:
-        if not all(phrase.wanted for clause in self.clauses(request).clauses for phrase in clause):
+        if self.clauses(request).forbids:
             raise UserError("`cold` cannot forbid a phrase. Use `neurologic`.")
         task = self.task(context, request)
         if any(min(map(len, phrases)) > self._size for phrases in task.keywords):

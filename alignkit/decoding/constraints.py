@@ -65,6 +65,10 @@ class Constraints:
             raise UserError(f"`constraints` may have {MAX_PHRASES} phrases at most.")
         return constraints
 
+    @cached_property
+    def forbids(self) -> bool:
+        return not all(phrase.wanted for clause in self.clauses for phrase in clause)
+
     def met(self, text: str, ended: bool = True) -> tuple[bool, ...]:
         """An unfinished text's last word may yet grow into one that is not forbidden."""
         read = {

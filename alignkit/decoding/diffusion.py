@@ -89,6 +89,11 @@ class Diffusion(Sample):
         for key in self.model_dump(exclude_defaults=True):
             if key not in heeded:
                 raise UserError(f"decoder.{key}: the sampler of `{design.name}` has no use for it. Remove it.")
+        is_truncated = self.model_dump(exclude_defaults=True).keys() & {"top_k", "top_p", "min_p"}
+        if self.projection == "multi_hot" and not is_truncated:
+            raise UserError("decoder.projection: `multi_hot` would keep every token. Set decoder.top_p, as to 0.9.")
+        if self.projection == "greedy" and (is_truncated or self.temperature != 1):
+            raise UserError("decoder.projection: `greedy` has no use for a temperature or a truncation. Remove it.")
         if limit and (self.max_new_tokens or 0) >= limit:
             raise UserError(f"decoder.max_new_tokens: the model reads {limit} tokens, the prompt's included. Lower it.")
         suited = self.model_copy(update={"max_new_tokens": self.max_new_tokens or design.length})
@@ -107,7 +112,7 @@ class Diffusion(Sample):
         return 8 * self.n  # a token holds a whole distribution, where others hold keys and values
 
     def room(self, request: Request) -> int:
-        return super().room(request) if self._told else self._design.length - len(request.prompt)
+        return min(super().room(request), self._size(request))
 
     def check_request(self, context: Context, request: Request) -> None:
         self._canvas(context, request)
@@ -134,6 +139,10 @@ class Diffusion(Sample):
         pools = (drawn[i : i + self.n] for i in range(0, len(drawn), self.n))
         return [pool[consensus([completion.tokens for completion in pool])] for pool in pools]
 
+    def _size(self, request: Request) -> int:
+        """Tokens that are denoised. By default they are as many as in training, even if the answer is then cut."""
+        return super().room(request) if self._told else self._design.length - len(request.prompt)
+
     def _canvas(self, context: Context, request: Request) -> tuple[Tokens, int]:
         """The answer before the first step, and the size of its gap if the row has a suffix."""
         suffix, room = suffix_of(request), self._design.length - len(request.prompt)
@@ -143,14 +152,13 @@ class Diffusion(Sample):
                     f"its prompt fills the {self._design.length} tokens that the model was trained on. Shorten it, "
                     "or set decoder.max_new_tokens."
                 )
-            return (MASK,) * self.room(request), 0
+            return (MASK,) * self._size(request), 0
         if "suffix" not in self._design.process.sampling_options:
             raise UserError(f"has a `suffix`, which `{self._design.name}` cannot see ahead to. Remove the column.")
         if not (self._told and self.max_new_tokens):
             raise UserError("has a `suffix`. Set decoder.max_new_tokens to the size of the gap.")
-        tokenizer = context.tokenizer
-        given = tuple(tokenizer(suffix, add_special_tokens=False, split_special_tokens=True)["input_ids"])
-        end = tokenizer.eos_token_id if isinstance(request.row["prompt"], str) else context.end_of_turn
+        given = context.continuing(suffix)
+        end = context.tokenizer.eos_token_id if isinstance(request.row["prompt"], str) else context.end_of_turn
         if (spare := room - self.max_new_tokens - len(given)) < 0:
             raise UserError(
                 f"its prompt, gap and suffix pass the {self._design.length} tokens of training. Shorten them."

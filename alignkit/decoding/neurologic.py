@@ -36,6 +36,8 @@ class Hypothesis:
     ended: bool = False
     #: What it is chosen by, among those that meet the same clauses.
     rank: float = 0.0
+    #: Whether it ends in a forbidden word, and so survives only if that word grows into another.
+    at_risk: bool = False
 
     @property
     def whole(self) -> Tokens:
@@ -127,7 +129,8 @@ class NeuroLogic(Constrained):
             if gain > -float("inf") and not constraints.broken(met := constraints.met(text, ended)):
                 total = parent.logp + gain
                 likelihood = total / len(tokens) ** self.length_penalty
-                yield Hypothesis(parent.goal, met, tokens, text, total, ended, likelihood)
+                at_risk = constraints.forbids and constraints.broken(constraints.met(text))
+                yield Hypothesis(parent.goal, met, tokens, text, total, ended, likelihood, at_risk)
 
     def _pruned(self, pool: list[Hypothesis]) -> list[Hypothesis]:
         pool = sorted(pool, key=lambda hypothesis: -hypothesis.logp)[: self.num_candidates]
@@ -147,7 +150,7 @@ def in_turns(pool: list[Hypothesis]) -> list[Hypothesis]:
     """The best for each set of met clauses, then the second best for each, and so on.
 
     Before them all comes the one that is furthest into another phrase, among those that meet the most clauses. So
-    even a narrow beam finishes a phrase of many unlikely tokens.
+    even a narrow beam finishes a phrase of many unlikely tokens. After them all come those at risk.
     """
     pool = sorted(pool, key=lambda hypothesis: (-sum(hypothesis.met), -hypothesis.rank))
     leaders = (hypothesis for hypothesis in pool if sum(hypothesis.met) == sum(pool[0].met))
@@ -155,6 +158,6 @@ def in_turns(pool: list[Hypothesis]) -> list[Hypothesis]:
     taken, turns = Counter[tuple[bool, ...]](), []
     for hypothesis in pool:
         leads = hypothesis is furthest and hypothesis.progress > 0
-        turns.append((-1 if leads else taken[hypothesis.met], hypothesis))
-        taken[hypothesis.met] += not leads
+        turns.append((-1 if leads else len(pool) if hypothesis.at_risk else taken[hypothesis.met], hypothesis))
+        taken[hypothesis.met] += not (leads or hypothesis.at_risk)
     return [hypothesis for _, hypothesis in sorted(turns, key=lambda turn: turn[0])]

@@ -17,6 +17,7 @@ from alignkit.data.sources import OpenSource
 from alignkit.decoding import DECODERS
 from alignkit.decoding.choice import named_for
 from alignkit.decoding.decoder import Context, Decoder
+from alignkit.decoding.gibbs import Gibbs
 from alignkit.engine.cluster import default_device
 from alignkit.evaluation import metrics
 from alignkit.evaluation.bench import Bench, Figures
@@ -103,6 +104,11 @@ class Contest:
         metrics.check_metrics(self.metrics, bench, self.systems)
         for system in self.systems:
             if isinstance(system, ModelSystem) and system.decoder and system.context:
+                if isinstance(system.decoder, Gibbs) and not all("completion" in case.row for case in bench.cases):
+                    raise UserError(
+                        f"{system.name}: `gibbs` is measured on what it makes of each row's `completion`. Write the "
+                        'rows as {"prompt": "", "completion": TEXT}.'
+                    )
                 system.context = replace(
                     system.context, reward=self._guide(system.name, system.decoder, system.context)
                 )
@@ -260,7 +266,7 @@ class Contest:
             decoder = self._about.get(system.name, {}).get("decoder", {}).get("name")
             if decoder == "rag" and "perplexity" in measured[system.name]:
                 yield f"The perplexity of {system.name} is that of the model without passages."
-            if decoder == "gibbs" and any("completion" in case.row for case in self.bench.cases):
+            if decoder == "gibbs":
                 yield f"{system.name} revises the references, so likeness to them shows only how much it keeps."
             if not measured[system.name] and not system.is_reference:
                 yield f"None of the metrics applies to {system.name}."

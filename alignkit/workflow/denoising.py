@@ -1,5 +1,6 @@
 """A diffusion run's design, checked without weights; and the sample that its report shows step by step."""
 
+import logging
 from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
@@ -21,6 +22,8 @@ from alignkit.methods.diffusion.records import read_design
 from alignkit.models.denoiser import MASK, Design
 from alignkit.models.locate import ModelFiles
 
+logger = logging.getLogger(__name__)
+
 #: The most passes that the sample may cost for each block.
 SAMPLE_STEPS = 32
 #: The options that decide the shape of the added modules.
@@ -41,6 +44,8 @@ def new_design(method: Diffusion, recipe: Recipe, files: ModelFiles, tokenizer: 
         for key in (key for key in SHAPING if key in old and key in new and old[key] != new[key]):
             raise UserError(f"method.{key}: the continued model has {old[key]}, not {new[key]}. Set it to that.")
         return replace(earlier, name=name, process=method, length=length)
+    if getattr(method, "transition", None) == "nearest_neighbor" and recipe.model.from_config is not None:
+        logger.warning("Random embeddings make arbitrary neighbours. Train with `sft` first, and start from that run.")
     predicts_next = not files.is_encoder and recipe.model.from_config is None
     return Design(name, method, length, method.masks and predicts_next, tokenizer.mask_token_id)
 

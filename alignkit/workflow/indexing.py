@@ -43,8 +43,8 @@ def update_index(names: Sequence[str], rows: Iterable[Any] | None, options: Inde
         # A file that was once named by itself stays while it exists, though its folder would not yield it.
         earlier = [old.located(name) for name in {passage.file for passage in before}] if old is not None else []
         gone = [whole_path(name) for name in options.remove]
-        roots += sorted(p for p in earlier if p.is_file() and _under(p, roots) and not _under(p, gone))
-        passages += _cut(Cutter(embedder.tokenizer, layout.passage_tokens), roots, rows, out)
+        roots += sorted(p for p in earlier if p.is_file() and _under(p, roots))
+        passages += _cut(Cutter(embedder.tokenizer, layout.passage_tokens), roots, gone, rows, out)
         if not passages:
             raise UserError(f"{', '.join(names) or 'The corpus'} leaves no text to index. Name text, Markdown or rows.")
         passages.sort(key=lambda passage: passage.file)
@@ -101,12 +101,12 @@ def _kept(old: Index, passages: list[Passage], roots: list[Path], removed: list[
     return [replace(passage, file=names[passage.file]) for passage in passages if passage.file in names]
 
 
-def _cut(cutter: Cutter, roots: list[Path], rows: Iterable[Any] | None, out: Path) -> list[Passage]:
-    paths = dict.fromkeys(path for root in roots for path in files_under(root))
+def _cut(cutter: Cutter, roots: list[Path], gone: list[Path], rows: Iterable[Any] | None, out: Path) -> list[Passage]:
+    paths = dict.fromkeys(path for root in roots for path in files_under(root) if not _under(path, gone))
     passages = [passage for path in paths for passage in cutter.file(path, _name_of(path, out))]
     given = (row if isinstance(row, Mapping) else {"text": row} for row in rows or ())
     passages += cutter.rows(((f"row {i}", dict(row)) for i, row in enumerate(given, start=1)), IN_MEMORY)
-    if (roots or rows is not None) and not passages:
+    if (roots or rows is not None) and not (passages or gone):
         raise UserError(f"{', '.join(map(str, roots)) or 'The corpus'} has no text. Name text, Markdown or rows.")
     return passages
 

@@ -148,7 +148,7 @@ def index(corpus: Any, overrides: Overrides = (), *, out: PathLike) -> dict[str,
     """Build or update the index in `out`, and return its counts. Only text that it does not have yet is embedded.
 
     `corpus` is a file, glob or folder, or a list of them; or a `datasets.Dataset` or list of rows with a `text`. The
-    index follows what has changed in them, and keeps the passages of all other files.
+    index follows what has changed in them, and what is deleted from a folder. It keeps all other files' passages.
     """
     options = Indexing.parse(apply_overrides({}, overrides))
     listed = [corpus] if isinstance(corpus, str | os.PathLike) else corpus

@@ -26,7 +26,8 @@ class CodeFusion(GENIE):
     num_decoder_layers: PositiveInt = 2
     """Of the decoder, in which each token sees all that were denoised."""
     pretraining: bool = False
-    """Take each answer for a piece of code. Half are denoised from nothing, and half from a copy with hidden words."""
+    """Take each answer for a piece of code. Half are denoised from their prompt alone, which for a `text` is empty;
+    and half from a copy with hidden words too."""
     mask_rate: float = Field(0.3, gt=0, le=1)
     """The share of the identifiers and keywords that pretraining hides."""
     language: str = "python"

@@ -54,7 +54,7 @@ class D3PM(Categorical):
         ):
             raise UserError(
                 f"method.transition: nearest_neighbor takes at most {LARGEST_GRAPH:,} tokens, and the model has "
-                f"{size:,}. Choose another transition, or set model.from_config.vocab_size."
+                f"{size:,}. Choose another transition, or start from an `sft` run with model.from_config.vocab_size."
             )
 
     def level(self, time: Tensor) -> Tensor:
