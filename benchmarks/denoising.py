@@ -35,7 +35,7 @@ METHODS: dict[str, dict[str, Any]] = {
 STEPS = {"mdlm, pretrained": (1, 2, 4, 8), "ar_diffusion": (2, 5, 10, 50)}
 
 
-def trained(name: str, options: argparse.Namespace) -> tuple[str, int]:
+def trained(name: str, options: argparse.Namespace) -> tuple[str, str]:
     model, train = {"name": "distilbert/distilgpt2"}, {"global_batch_size": 8, "learning_rate": 1e-3}
     if "pretrained" not in name:
         model |= {"from_config": SMALL, "lora": None}
@@ -43,7 +43,7 @@ def trained(name: str, options: argparse.Namespace) -> tuple[str, int]:
     data = {"train": str(options.rows / "train.jsonl"), "max_length": LENGTH}
     recipe = {"method": METHODS[name], "model": model, "data": data, "train": train | {"warmup_steps": 0.05}}
     summary = train_for(options.minutes, recipe, options.out / name.replace(", ", "_"))
-    return summary["output_dir"], summary["steps"]
+    return summary["output_dir"], f"{summary['steps']} in {summary['train_seconds']:.0f} s"
 
 
 def write_ngrams(captions: list[str], order: int, count: int, path: Path) -> str:

@@ -49,14 +49,16 @@ def on_single_threads(function: Callable[..., Any], calls: Iterable[tuple[Any, .
 
 
 def train_for(minutes: float, recipe: Mapping[str, Any], folder: Path) -> Result:
-    """A few rounds find how many fit. A run that has begun keeps its number."""
+    """Two short trials find how many fit. A run that has begun keeps its number."""
     import alignkit
 
     if (folder / "recipe.yaml").exists():
         return alignkit.train(folder)
-    with tempfile.TemporaryDirectory() as scratch:
-        trial = alignkit.train(recipe, {"train.max_steps": 6, "output_dir": scratch})
-    steps = max(round(60 * minutes * trial["steps"] / trial["train_seconds"]), 1)
+    steps = 4
+    for share in (0.06, 1):  # the first trial is slowed by its start and its checkpoint
+        with tempfile.TemporaryDirectory() as scratch:
+            trial = alignkit.train(recipe, {"train.max_steps": steps, "output_dir": scratch})
+        steps = max(round(60 * minutes * share * steps / trial["train_seconds"]), 1)
     return alignkit.train(recipe, {"train.max_steps": steps, "output_dir": folder})
 
 
