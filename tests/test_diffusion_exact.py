@@ -261,6 +261,18 @@ def test_diffusion_lms_loss_is_the_papers_and_clamping_snaps_the_prediction(buil
     ]
 
 
+def test_under_the_anchor_loss_a_step_takes_the_mean_embedding_by_the_tokens_chances(build, folder):
+    method, model = build("diffusion_lm")
+    table = method.table(model).detach()
+    far = 3 * table[:3].flip(1)
+    with (
+        patch.object(type(method), "predict", lambda *_: far),
+        patch("alignkit.methods.diffusion.diffusion_lm.gaussian_posterior", wraps=formulas.gaussian_posterior) as steps,
+    ):
+        sampled(model, folder, 1, num_steps=1, clamp=0)
+    torch.testing.assert_close(steps.call_args.args[0], (-torch.cdist(far, table).square() / 2).softmax(1) @ table)
+
+
 def test_diffuseqs_prompt_lies_in_the_answers_space_and_never_changes(build, folder):
     method, model = build("diffuseq")
     with patch.object(Denoiser, "read", autospec=True, side_effect=Denoiser.read) as passes:

@@ -32,7 +32,7 @@ class DiffusionLM(Diffusion):
     """Steps from clean embeddings to pure noise."""
     anchor_coef: NonNegativeFloat = 1.0
     """The weight of the rounding loss on the prediction, which keeps the embeddings apart (Gao et al., 2022). At 0
-    the loss is the paper's."""
+    the loss and the sampler are the paper's."""
 
     @property
     def sampling_options(self) -> tuple[str, ...]:
@@ -108,6 +108,8 @@ class DiffusionLM(Diffusion):
             logits = rounding(self.decoded(model, batch, source, predicted), table)
             yield (guess := sampling.settled(sampling.allowed(logits).argmax(1)))
             snaps = (batch.targets != MASK) | (step <= options.clamp * sampling.steps)
+            if self.anchor_coef:  # that loss makes these logits the tokens' chances, and the prediction overshoot
+                predicted = sampling.allowed(logits).softmax(1) @ table
             predicted = table[guess].where(snaps[:, None], predicted)
             mean, spread = gaussian_posterior(predicted, noisy, sqrt_level(now), sqrt_level(before))
             noisy = mean + spread * sampling.noise.normal(step, self.latent_size)
