@@ -1,5 +1,9 @@
 """Metrics of how near a system comes to human text."""
 
+from functools import partial
+from itertools import islice
+from unittest.mock import patch
+
 import numpy as np
 
 from alignkit.evaluation import degeneration, overlap
@@ -46,8 +50,6 @@ def coherence(system: System, bench: Bench) -> Figures:
 
 def mauve(system: System, bench: Bench) -> Figures:
     """How alike the answers and the references are as distributions (Pillutla et al., 2021)."""
-    from mauve import compute_mauve  # an extra
-
     cases = {place: case for place, case in enumerate(bench.cases) if case.references}
     leads = [case.asked.prompt if isinstance(case.asked.prompt, str) else "" for case in cases.values()]
     texts = answered(system)
@@ -55,14 +57,9 @@ def mauve(system: System, bench: Bench) -> Figures:
         bench.mauve_embedder([lead + text for lead, text in zip(leads, side, strict=True)])
         for side in ([case.references[0] for case in cases.values()], [texts[place] for place in cases])
     )
-    value = float(compute_mauve(human, written).mauve)
+    value = _mauve(human, written)
     draws = (np.repeat(np.arange(len(cases)), weights[list(cases)]) for weights in bench.bootstrap.weights)
-    again = np.array(
-        [
-            compute_mauve(human[rows], written[rows]).mauve
-            for _, rows in zip(range(MAUVE_RESAMPLES), draws, strict=False)
-        ]
-    )
+    again = np.array([_mauve(human[rows], written[rows]) for rows in islice(draws, MAUVE_RESAMPLES)])
     # Repeated rows make clusters of their own, which lowers MAUVE. So only the resamples' spread is used.
     replicates = np.pad((again - again.mean() + value).clip(0, 1), (0, RESAMPLES - len(again)), constant_values=np.nan)
     return {"mauve": Figure(value, replicates, len(cases))}
@@ -130,3 +127,12 @@ def _humanness(name: str, system: System, bench: Bench) -> Figures:
     scores = bench.base_judges[name].scores([(bench.cases[place], text) for place, text in texts.items()])
     scores = scores * [bool(text.strip()) for text in texts.values()]  # no reference is blank
     return {name: bench.bootstrap.mean(bench.spread(list(texts), scores))}
+
+
+def _mauve(human: np.ndarray, written: np.ndarray) -> float:
+    import faiss  # both come with an extra
+    from mauve import compute_mauve
+
+    # MAUVE has 20 texts a cluster by design. Faiss wants 39, and would print a warning at every resample.
+    with patch.object(faiss, "Kmeans", partial(faiss.Kmeans, min_points_per_centroid=1)):
+        return float(compute_mauve(human, written).mauve)

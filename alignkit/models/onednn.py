@@ -22,6 +22,8 @@ _IS_INTEL = hasattr(torch.cpu, "get_capabilities") and "Intel" in torch.cpu.get_
 MAX_ROWS = 8 if _IS_INTEL else {"AVX512": math.inf, "AVX2": 128}.get(torch.backends.cpu.get_cpu_capability(), 0)
 #: oneDNN rearranges its second factor in every call. With so few rows, they are the cheaper one.
 FEW_ROWS = 64
+#: On Intel's cores, MKL is up to twice as fast on these many rows if they are its second factor.
+SWAPPED_ROWS = range(9, 33) if _IS_INTEL else range(0)
 #: Below this many weights, preparing a kernel for each new shape costs more than it saves.
 MIN_WEIGHTS = 1 << 16
 
@@ -30,10 +32,11 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear`, for use where no gradient is recorded."""
     if not _applies(x, weight):
         return F.linear(x, weight, bias)
+    if _is_swapped(x, weight):
+        return _unswapped(weight @ x.reshape(-1, x.shape[-1]).T, x, bias)
     multiply: Callable[..., Tensor] = torch.ops.mkldnn._linear_pointwise
     if x.numel() <= FEW_ROWS * x.shape[-1] and weight.is_contiguous() and not _IS_INTEL:
-        product = multiply(weight, x.reshape(-1, x.shape[-1]).contiguous(), None, "none", [], "").T
-        return (product.contiguous() if bias is None else (product + bias).contiguous()).view(*x.shape[:-1], -1)
+        return _unswapped(multiply(weight, x.reshape(-1, x.shape[-1]).contiguous(), None, "none", [], ""), x, bias)
     return multiply(x.contiguous(), weight, bias, "none", [], "")
 
 
@@ -48,13 +51,21 @@ def use_onednn(model: M) -> M:
 def _applies(x: Tensor, weight: Tensor) -> bool:
     return (
         x.is_cpu
-        and x.numel() <= MAX_ROWS * x.shape[-1]
+        and (x.numel() <= MAX_ROWS * x.shape[-1] or _is_swapped(x, weight))
         and torch.backends.mkldnn.is_available()
         and x.dtype == weight.dtype == torch.float32
         and weight.numel() >= MIN_WEIGHTS
         and bool(torch.backends.mkldnn.enabled)
         and not torch.is_autocast_enabled("cpu")
     )
+
+
+def _is_swapped(x: Tensor, weight: Tensor) -> bool:
+    return x.numel() // x.shape[-1] in SWAPPED_ROWS and weight.is_contiguous()
+
+
+def _unswapped(product: Tensor, x: Tensor, bias: Tensor | None) -> Tensor:
+    return (product.T if bias is None else product.T + bias).contiguous().view(*x.shape[:-1], -1)
 
 
 def _forward(module: Any, x: Tensor) -> Tensor:
