@@ -10,7 +10,8 @@ import torch
 from measure import Result, serve
 
 import alignkit
-from alignkit.config.schema import Model
+from alignkit.config.recipes import read_recipe
+from alignkit.config.schema import Model, Recipe
 from alignkit.config.source import Source
 from alignkit.core.groups import Group
 from alignkit.core.terms import tokens
@@ -22,8 +23,8 @@ from alignkit.engine.cluster import default_device
 from alignkit.models.layout import tree_size
 from alignkit.models.loading import compute_dtype
 from alignkit.models.onednn import linear
+from alignkit.workflow.job import Job
 from alignkit.workflow.runner import Runner
-from alignkit.workflow.verbs import load_job
 
 #: Passes through the frozen weights: forward and backward, and DPO's reference.
 PASSES = {"dpo": 3, "reward_model": 2, "sft": 2}
@@ -39,10 +40,14 @@ def recipe(method: str, model: str, rows: Any, max_length: int, batch: int, outp
     }
 
 
+def load_job(values: dict[str, Any]) -> Job:
+    return Job(Recipe.parse(read_recipe(values, ())))
+
+
 def prepare(folder: Path, method: str, model: str, data: str, shared: str, **case: Any) -> Result:
     """Write the first rows that fit whole, also in the order in which alignkit trains. Count their arithmetic."""
     writes, room = bool(case["new_tokens"]), case["max_length"] - case["new_tokens"]
-    job, by_prompt = load_job(recipe("dpo", model, data, 1024 if writes else room, 1, folder), ()), defaultdict(list)
+    job, by_prompt = load_job(recipe("dpo", model, data, 1024 if writes else room, 1, folder)), defaultdict(list)
     for item in items(job.sources["train"]):
         group, (_, _, notes) = select(job.selector, item)
         if group and case["least_prompt"] <= len(group.prompt) < room and (writes or not notes):
@@ -69,7 +74,7 @@ def prepare(folder: Path, method: str, model: str, data: str, shared: str, **cas
     return {"flops": flops}
 
 
-def _forward_flops(job: Any, groups: list[Group]) -> int:
+def _forward_flops(job: Job, groups: list[Group]) -> int:
     """Of the frozen matrices, on each distinct token once. Attention and the adapter are not counted."""
     config, model = job.files.config.get_text_config(), job.skeleton([])
     body = sum(

@@ -172,10 +172,6 @@ def report(runs: PathLike | Sequence[PathLike], *, out: PathLike | None = None) 
     return path
 
 
-def load_job(recipe: RecipeLike, overrides: Overrides = ()) -> "Job":
-    return _job(recipe, read_recipe(recipe, overrides))
-
-
 def _check(
     recipe: RecipeLike, overrides: Overrides, hardware: Hardware, visit: Callable[[Any], None]
 ) -> "CheckReport | PipelineReport":
