@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -27,15 +28,15 @@ def words(count: int, seed: int) -> str:
     return "".join(f" {word}" for word in Random(seed).choices(WORDS, k=count))
 
 
-def save_small(folder: Path, **changes: Any) -> str:
+def save_small(folder: Path, out: str, **changes: Any) -> Result:
     from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-    AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(MODEL, **SMALL | changes)).save_pretrained(folder)
-    AutoTokenizer.from_pretrained(MODEL).save_pretrained(folder)
-    return str(folder)
+    AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(MODEL, **SMALL | changes)).save_pretrained(out)
+    AutoTokenizer.from_pretrained(MODEL).save_pretrained(out)
+    return {}
 
 
-def dpo(folder: Path, pairs: int, length: int, small: dict[str, Any] | None, train: dict[str, Any]) -> Result:
+def dpo(folder: Path, pairs: int, length: int, model: str, train: dict[str, Any]) -> Result:
     import alignkit
     from alignkit.engine.checkpoints import Checkpoints
     from alignkit.models.attention import BranchAttention
@@ -54,7 +55,6 @@ def dpo(folder: Path, pairs: int, length: int, small: dict[str, Any] | None, tra
         for i in range(pairs):
             parts = {key: words(length // 2 - 1, 3 * i + j) for j, key in enumerate(("prompt", "chosen", "rejected"))}
             file.write(json.dumps(parts) + "\n")
-    model = MODEL if small is None else save_small(folder / "model", **small)
     recipe = {
         "method": "dpo",
         "model": {"name": model},
@@ -101,7 +101,11 @@ def index(folder: Path, passages: int) -> Result:
 
 def main() -> None:
     def trained(pairs: int, length: int, small: dict[str, Any] | None, **train: Any) -> Result:
-        return in_fresh_process(__file__, "dpo", {"pairs": pairs, "length": length, "small": small, "train": train})
+        with tempfile.TemporaryDirectory() as model:
+            if small is not None:  # apart, or it would count towards the peak
+                in_fresh_process(__file__, "save_small", {"out": model, **small})
+            case = {"pairs": pairs, "length": length, "model": MODEL if small is None else model, "train": train}
+            return in_fresh_process(__file__, "dpo", case)
 
     def ratios(key: str, *results: Result) -> str:
         return f"{key} {results[0][key]:.4g} to {results[1][key]:.4g} ({results[1][key] / results[0][key]:.2f} times)"
@@ -144,4 +148,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    serve(dpo, decoding, index, main=main)
+    serve(save_small, dpo, decoding, index, main=main)

@@ -118,6 +118,25 @@ def test_a_swiglu_keeps_two_of_its_four_wide_tensors(architecture, kept, tmp_pat
     assert len(wide) == kept * policy.config.num_hidden_layers
 
 
+@pytest.mark.parametrize("zero", [False, True], ids=["fused", "a weight of zero"])
+def test_a_norm_keeps_its_output_and_not_its_input(zero, tmp_path):
+    model = AutoModelForCausalLM.from_pretrained(folder := tiny.save_model(tmp_path))
+    for name, parameter in model.named_parameters():
+        if "norm" in name:
+            parameter.data.normal_()[0] = 0 if zero else 1e-6
+    model.save_pretrained(folder)
+    policy, kept = load(folder), []
+    assert_equals_plain(policy, folder, lora=True)
+    x = torch.randn(3, policy.config.hidden_size, requires_grad=True)
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: kept.append(tensor.data_ptr()), lambda _: x):
+        policy.transformer.base_model.norm(x)
+    assert (x.data_ptr() in kept) == zero
+
+
+def test_no_kernel_is_fetched_from_the_hub(tmp_path):
+    assert not load(tiny.save_model(tmp_path)).train().transformer.use_kernels
+
+
 @pytest.mark.parametrize("architecture", ["llama", "gemma2"])
 def test_temperature_and_activation_checkpointing(architecture, tmp_path):
     folder = tiny.save_model(tmp_path, architecture)

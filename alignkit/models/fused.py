@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from peft.tuners import lora
 from torch import Tensor, nn
 from transformers.activations import NewGELUActivation, SiLUActivation
-from transformers.models.llama.modeling_llama import LlamaMLP
+from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
 from transformers.pytorch_utils import Conv1D
 
 from alignkit.models.onednn import linear, use_onednn, weight_of
@@ -25,6 +25,8 @@ def with_fast_kernels(model: M) -> M:
             module.forward = partial(_adapted, module)
         elif _is_swiglu(module) and _is_adapted(module.down_proj):
             module.forward = partial(_swiglu, module)
+        elif _computes_like(module, LlamaRMSNorm) and _is_invertible(module.weight):
+            module.forward = partial(_normed, module)
     return use_onednn(model)
 
 
@@ -33,10 +35,17 @@ def _is_adapted(module: Any) -> bool:
 
 
 def _is_swiglu(module: Any) -> bool:
+    return _computes_like(module, LlamaMLP) and isinstance(module.act_fn, nn.SiLU | SiLUActivation)
+
+
+def _computes_like(module: nn.Module, kind: type[nn.Module]) -> bool:
     """Many architectures have a copy of Llama's class, and others have its attributes but compute something else."""
-    own, llama = getattr(type(module).forward, "__code__", None), LlamaMLP.forward.__code__
-    same = own is not None and (own.co_code, own.co_names) == (llama.co_code, llama.co_names)
-    return same and isinstance(module.act_fn, nn.SiLU | SiLUActivation)
+    own, known = getattr(type(module).forward, "__code__", None), kind.forward.__code__
+    return own is not None and all(getattr(own, p) == getattr(known, p) for p in ("co_code", "co_names", "co_consts"))
+
+
+def _is_invertible(weight: Tensor) -> bool:
+    return not weight.requires_grad and weight.dtype == torch.float32 and bool((weight.abs() > 1e-12).all())
 
 
 def _adapter(layer: Any) -> tuple[Tensor, Tensor, Any, float] | None:
@@ -62,6 +71,31 @@ def _swiglu(mlp: Any, x: Tensor) -> Any:
     if (adapter := _adapter(mlp.down_proj)) is None:
         return type(mlp).forward(mlp, x)
     return _LoRA.apply(mlp.up_proj(x).to(adapter[0].dtype), mlp.gate_proj(x).to(adapter[0].dtype), *adapter)
+
+
+def _normed(norm: Any, x: Tensor) -> Any:
+    frozen = not norm.weight.requires_grad and not hasattr(norm.weight, "ds_id")
+    if not (frozen and x.dtype == norm.weight.dtype == torch.float32 and torch.backends.mkldnn.enabled):
+        return type(norm).forward(norm, x)
+    return _RMSNorm.apply(x, norm.weight, norm.variance_epsilon)
+
+
+class _RMSNorm(torch.autograd.Function):
+    """It keeps its output, which the next layer's adapter keeps anyway, and not its input."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        scale = torch.linalg.vector_norm(x, dim=-1, keepdim=True).square_().div_(len(weight)).add_(epsilon).rsqrt_()
+        output: Tensor = (x * scale).mul_(weight)
+        ctx.save_for_backward(output, weight, scale)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        output, weight, scale = ctx.saved_tensors
+        by_x = grad * output
+        along = by_x.mean(-1, keepdim=True)
+        return torch.div(output, weight, out=by_x).mul_(-along).addcmul_(grad, weight).mul_(scale), None, None
 
 
 class _LoRA(torch.autograd.Function):

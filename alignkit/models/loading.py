@@ -175,6 +175,7 @@ class Loader:
                     files.base,
                     revision=files.revision,
                     trust_remote_code=files.trust_remote_code,
+                    use_kernels=False,  # on a GPU, transformers would fetch code from the Hub and run it
                     dtype=dtype,
                     output_loading_info=True,
                     **settings,
