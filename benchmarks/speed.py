@@ -8,6 +8,7 @@ import json
 import subprocess
 import sys
 import tempfile
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from statistics import median
@@ -40,18 +41,18 @@ class Case:
 
 CASES = {
     "dpo": Case("dpo", "oasst1/pairs_train.jsonl", 16, 8, 384, 1),
-    "dpo_long_prompts": Case("dpo", "openai_dpo/validation.jsonl", 8, 4, 512, 1, least_prompt=192),
-    "dpo_rankings": Case("dpo", "qa_feedback/pairs_train.jsonl", 24, 12, 256, 1, rankings=True),
-    "reward_model": Case("reward_model", "qa_feedback/pairs_train.jsonl", 36, 12, 256, 1, rankings=True),
-    "sft": Case("sft", "oasst1/pairs_train.jsonl", 32, 32, 512, 1),
-    "ppo": Case("ppo", "oasst1/pairs_train.jsonl", 16, 16, 160, 4, new_tokens=32),
-    "grpo": Case("grpo", "openai_dpo/validation.jsonl", 4, 2, 192, 4, least_prompt=112, new_tokens=32),
+    "dpo_long_prompts": Case("dpo", "openai_dpo/validation.jsonl", 4, 2, 512, 1, least_prompt=192),
+    "dpo_rankings": Case("dpo", "qa_feedback/pairs_train.jsonl", 12, 6, 256, 1, rankings=True),
+    "reward_model": Case("reward_model", "qa_feedback/pairs_train.jsonl", 24, 12, 256, 1, rankings=True),
+    "sft": Case("sft", "oasst1/pairs_train.jsonl", 16, 16, 512, 1),
+    "ppo": Case("ppo", "oasst1/pairs_train.jsonl", 8, 8, 160, 4, new_tokens=32),
+    "grpo": Case("grpo", "openai_dpo/validation.jsonl", 2, 2, 192, 4, least_prompt=112, new_tokens=32),
     "sampling": Case("sampling", "openai_dpo/validation.jsonl", 32, 32, 448, 16, new_tokens=96),
 }
 
 
 def compare(name: str, case: Case, options: argparse.Namespace, rate: float) -> str:
-    """The case's row of the table."""
+    """The case's rows of the table."""
     with tempfile.TemporaryDirectory() as folder:
         settings, path = asdict(case) | {"shared": folder}, None
         work = in_fresh_process(OURS, "prepare", settings)
@@ -66,15 +67,23 @@ def compare(name: str, case: Case, options: argparse.Namespace, rate: float) -> 
             print(name, Path(script).stem, changes, {k: v for k, v in result.items() if k != "texts"}, file=sys.stderr)
             return result
 
-        ours, peer = zip(*((run(OURS), run(PEER)) for _ in range(options.repeats)), strict=True)
+        # TRL's critic is a model of its own, and alignkit's default is a head on the policy.
+        rows = {f"`{name}`": {}} | ({f"`{name}`, separate critic": {"own_critic": True}} if path else {})
+        turns = [[*(run(OURS, **changes) for changes in rows.values()), run(PEER)] for _ in range(options.repeats)]
         usual = run(PEER, defaults=True) if options.defaults else None
+    *ours, peer = zip(*turns, strict=True)
+    return "\n".join(row(label, own, peer, usual, work["flops"] / rate) for label, own in zip(rows, ours, strict=True))
+
+
+def row(label: str, ours: Sequence[Result], peer: Sequence[Result], usual: Result | None, least: float) -> str:
+    """`least` is the seconds that the necessary arithmetic would take."""
     seconds, peak = ([median(r[key] for r in side) for side in (ours, peer)] for key in ("seconds", "peak_mb"))
     ratios = [theirs["seconds"] / own["seconds"] for own, theirs in zip(ours, peer, strict=True)]
     cells = [
-        f"`{name}`",
+        label,
         f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})",
         f"{peak[0] / peak[1]:.2f}",
-        f"{work['flops'] / seconds[0] / rate:.0%}" if work["flops"] else "",
+        f"{least / seconds[0]:.0%}" if least else "",
         *(f"{s:.1f} s, {mb:.0f} MB" for s, mb in zip(seconds, peak, strict=True)),
         f"{usual['seconds']:.1f} s, {usual['peak_mb']:.0f} MB" if usual else "",
         agreement(ours[0], peer[0]),

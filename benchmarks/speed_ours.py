@@ -96,7 +96,7 @@ def length(completion_ids: list[list[int]], **_: Any) -> list[float]:
 
 
 def run(
-    folder: Path, method: str, model: str, shared: str, batch: int, max_length: int, new_tokens: int, **_: Any
+    folder: Path, method: str, model: str, shared: str, batch: int, max_length: int, new_tokens: int, **case: Any
 ) -> Result:
     rows = json.loads(Path(shared, "ours.json").read_text())
     if method == "sampling":
@@ -106,8 +106,10 @@ def run(
         texts = [answer.text for _, answer in runner.generations(source, Greedy(max_new_tokens=new_tokens), 0)]
         return {"seconds": time.monotonic() - started, "texts": texts}
     settings: dict[str, Any] = {"decoder.max_new_tokens": new_tokens, "reward": length} if new_tokens else {}
-    if method == "ppo":  # TRL's critic is a model of its own
-        settings |= dict.fromkeys(("reward", "method.value_model"), f"{shared}/reward")
+    if method == "ppo":
+        settings["reward"] = f"{shared}/reward"
+    if case.get("own_critic"):
+        settings["method.value_model"] = settings["reward"]
     summary = alignkit.train(recipe(method, model, rows, max_length, batch, folder / "run"), settings)
     lines = (folder / "run/metrics.jsonl").read_text().splitlines()
     return {"seconds": summary["train_seconds"], "losses": [json.loads(line)["loss"] for line in lines]}

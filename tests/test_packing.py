@@ -87,6 +87,7 @@ def assert_equals_plain(policy, folder, lora, temperature=1.0, tolerance=1e-4):
 @pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
 def test_scores_and_gradients_equal_plain_passes(architecture, lora, tmp_path, monkeypatch, caplog):
     monkeypatch.setitem(head.CHUNK_LOGITS, "cpu", 2000)  # several chunks
+    monkeypatch.setattr(head, "BLOCK", 70)
     monkeypatch.setattr(onednn, "MIN_WEIGHTS", 0)
     monkeypatch.setattr(onednn, "MAX_ROWS", onednn.MAX_ROWS * 1000)
     folder = tiny.save_model(tmp_path, architecture)

@@ -15,6 +15,11 @@ from alignkit.models.onednn import linear
 #: Logits alive at once, by device type. Fewer would leave the matrix product short of its full rate; on a CPU, more
 #: would pass the 32 MB above which glibc maps fresh pages for every allocation.
 CHUNK_LOGITS = {"cpu": 6 << 20, "cuda": 1 << 27}
+#: Tokens of the vocabulary in one product, where logits are written into a tensor that exists.
+BLOCK = 2048
+
+#: Two tensors of a chunk's size, which every chunk uses in turn.
+Room = list[Tensor] | None
 
 
 @dataclass(frozen=True)
@@ -62,10 +67,7 @@ class Head:
     def logits(self, hidden: Tensor) -> Tensor:
         """All logits, in float32. [tokens, hidden] -> [tokens, vocabulary]"""
         project = F.linear if torch.is_grad_enabled() else linear
-        logits = project(hidden.to(self.weight.dtype), self.weight, self.bias).float()
-        if self.cap is not None:
-            return torch.tanh(logits * (self.scale / self.cap)) * (self.cap / self.temperature)
-        return logits if self.scale == self.temperature else logits * (self.scale / self.temperature)
+        return self._scaled(project(hidden.to(self.weight.dtype), self.weight, self.bias).float())
 
     def mean_logits(self, weights: Tensor, hidden: Sequence[Tensor]) -> list[Tensor]:
         """Each state's logits, averaged under each of its row's distributions, mostly without forming them.
@@ -83,20 +85,36 @@ class Head:
         """The reading's values and its notes. [places, hidden] -> [places], [places]"""
         size = max(CHUNK_LOGITS.get(hidden.device.type, 1 << 25) // len(self.weight), 1)
         trained = self.weight.requires_grad or (self.bias is not None and self.bias.requires_grad)
-        chunks = []
+        recomputed, room, chunks = trained and torch.is_grad_enabled(), None, []
+        if hidden.is_cpu and len(hidden) > size and not recomputed:  # glibc seldom reuses a freed chunk for the next
+            room = [torch.empty(size, len(self.weight)) for _ in range(2)]
         for i, part in enumerate(hidden.split(size)):
-            arguments = part, slice(i * size, (i + 1) * size), reading
+            arguments = part, slice(i * size, (i + 1) * size), reading, room
             if not torch.is_grad_enabled():
                 chunks.append(self._read(*arguments))
-            elif trained:
+            elif recomputed:
                 chunks.append(checkpoint(self._read, *arguments, use_reentrant=False))
             else:
                 chunks.append(_FrozenHead.apply(*arguments, self))
         values, notes = map(torch.cat, zip(*chunks, strict=True))
         return values, notes
 
-    def _read(self, hidden: Tensor, places: slice, reading: Reading) -> tuple[Tensor, Tensor]:
-        logp, picks = self.logits(hidden).log_softmax(-1), reading.picks(places)
+    def distributions(self, hidden: Tensor, room: Room) -> tuple[Tensor, Tensor]:
+        """Logits and log-probabilities. [tokens, vocabulary]"""
+        if room is None:
+            return (logits := self.logits(hidden)), logits.log_softmax(-1)
+        (logits, logp), hidden = (own[: len(hidden)] for own in room), hidden.to(self.weight.dtype)
+        for block in (slice(i, i + BLOCK) for i in range(0, len(self.weight), BLOCK)):
+            logits[:, block] = linear(hidden, self.weight[block], None if self.bias is None else self.bias[block])
+        return (logits := self._scaled(logits)), torch.log_softmax(logits, -1, out=logp)
+
+    def _scaled(self, logits: Tensor) -> Tensor:
+        if self.cap is not None:
+            return torch.tanh(logits * (self.scale / self.cap)) * (self.cap / self.temperature)
+        return logits if self.scale == self.temperature else logits.mul_(self.scale / self.temperature)
+
+    def _read(self, hidden: Tensor, places: slice, reading: Reading, room: Room) -> tuple[Tensor, Tensor]:
+        (_, logp), picks = self.distributions(hidden, room), reading.picks(places)
         picked = logp.gather(1, picks.clamp(min=0)).masked_fill(picks < 0, -torch.inf)
         return reading.reduce(picked), reading.note(logp.detach(), picked.detach())
 
@@ -108,9 +126,11 @@ class _FrozenHead(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, places: slice, reading: Reading, head: Head) -> tuple[Tensor, Tensor]:
-        logits, picks = head.logits(hidden), reading.picks(places)
-        logp, columns = logits.log_softmax(-1), picks.clamp(min=0)
+    def forward(
+        ctx: Any, hidden: Tensor, places: slice, reading: Reading, room: Room, head: Head
+    ) -> tuple[Tensor, Tensor]:
+        (logits, logp), picks = head.distributions(hidden, room), reading.picks(places)
+        columns = picks.clamp(min=0)
         gathered = logp.gather(1, columns).requires_grad_()
         with torch.enable_grad():
             picked = gathered.masked_fill(picks < 0, -torch.inf)
@@ -126,8 +146,8 @@ class _FrozenHead(torch.autograd.Function):
         return values.detach(), notes
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor, None, None, None]:
-        return grad[:, None] * ctx.saved_tensors[0], None, None, None
+    def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        return grad[:, None] * ctx.saved_tensors[0], None, None, None, None
 
 
 def _logit_scale(config: Any) -> float:
