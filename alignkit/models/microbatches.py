@@ -71,10 +71,11 @@ def gpu_budget(free: int, token_bytes: int) -> int:
     return min(max((free - GPU_RESERVE) // (2 * token_bytes), GPU_BUDGETS[0]), GPU_BUDGETS[1])
 
 
-def activation_bytes(config: Any, dtype: torch.dtype, checkpointing: bool) -> int:
-    """What one token keeps for the backward pass."""
+def activation_bytes(config: Any, dtype: torch.dtype, checkpointing: bool, fused: bool = False) -> int:
+    """What one token keeps for the backward pass; if `fused`, in the layers of `fused.py`."""
     inner = getattr(config, "intermediate_size", None) or 4 * config.hidden_size
-    layer, layers = 16 * config.hidden_size + 5 * inner, config.num_hidden_layers
+    layers, (narrow, wide) = config.num_hidden_layers, (9, 2) if fused else (16, 5)
+    layer = narrow * config.hidden_size + wide * inner
     return int(2 * layers * config.hidden_size + 2 * layer if checkpointing else layers * layer) * dtype.itemsize
 
 

@@ -67,7 +67,9 @@ def estimate_memory(job: Job, model: nn.Module, groups: Sequence[Group], hardwar
     else:  # DDP has buckets beside the gradients
         weights, training = frozen + 4 * trained, moments + 4 * trained * (2 if ranks > 1 else 1)
 
-    token = critics * activation_bytes(config, dtype, recipe.train.activation_checkpointing)
+    lora = recipe.model.lora  # a GPU's budget does not count on the fused layers, so neither does its estimate
+    fused = lora and not (capacity or stage == 3 or recipe.model.quantization or lora.lora_dropout or lora.use_dora)
+    token = critics * activation_bytes(config, dtype, recipe.train.activation_checkpointing, bool(fused))
     budget = recipe.train.micro_batch_tokens
     if not isinstance(budget, int):
         budget = gpu_budget(int(capacity - weights - training), token) if capacity else CPU_BUDGET // critics
