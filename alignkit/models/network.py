@@ -17,6 +17,7 @@ from alignkit.core.errors import first_line
 from alignkit.core.groups import Tokens
 from alignkit.models import attention
 from alignkit.models.layout import Padded, padded, prefix_tree
+from alignkit.models.memory import keep_freed_memory
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -109,6 +110,8 @@ class Network(nn.Module):
         model = self.transformer
         enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
         enable({"use_reentrant": False})
+        if self.device.type == "cpu":  # on long rows, the gaps between the kept tensors would undo the saving
+            keep_freed_memory(below_mb=8)
         for companion in self.companions.values():
             if isinstance(companion, Network):
                 companion.enable_activation_checkpointing()
