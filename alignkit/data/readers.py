@@ -14,12 +14,12 @@ import pyarrow.parquet
 
 from alignkit.core.errors import UserError, first_line
 from alignkit.data import tables
+from alignkit.data.cells import MAX_NESTING, extent
 
 Row = dict[str, Any]
 Rows = Iterator[tuple[str, Row]]
 
 MAX_ROW_CHARACTERS = 16 << 20
-MAX_NESTING = 64
 TOO_DEEP = f"a row may nest {MAX_NESTING} levels at most. Flatten or remove it."
 _TEXT = (".jsonl", ".ndjson", ".json", ".csv", ".tsv")
 SUFFIXES = (*_TEXT, ".parquet", ".xlsx", *(f"{suffix}.gz" for suffix in _TEXT))
@@ -35,7 +35,7 @@ def read_file(path: Path, names: Collection[str] = (), sheet: str | None = None)
         for place, row in _read(path, names, sheet):
             if not isinstance(row, dict):
                 raise UserError(f"{path}, {place}: a row is an object with named columns, not {row!r:.60}.")
-            size, depth = _extent(row)
+            size, depth = extent(row)
             if depth > MAX_NESTING:
                 raise UserError(f"{path}, {place}: {TOO_DEEP}")
             if size > MAX_ROW_CHARACTERS:
@@ -92,16 +92,6 @@ def _parse_json(text: str, path: Path, line: int) -> Any:
         raise UserError(f"{path}, line {line}: {TOO_DEEP}") from None
     except ValueError as error:
         raise UserError(f"{path}, line {line}: {first_line(error)}. Mend or remove the row.") from None
-
-
-def _extent(row: Row) -> tuple[int, int]:
-    """The characters of its texts, and its levels as far as they are allowed."""
-    size, depth, level = 0, 0, [row]
-    while level and depth <= MAX_NESTING:
-        values = [value for item in level for value in (item.values() if isinstance(item, dict) else item)]
-        size += sum(len(value) for value in values if isinstance(value, str))
-        depth, level = depth + 1, [value for value in values if isinstance(value, dict | list)]  # type: ignore[misc]
-    return size, depth
 
 
 def _parquet(path: Path) -> Rows:
