@@ -98,14 +98,6 @@ def test_scores_and_gradients_equal_plain_passes(architecture, lora, tmp_path, m
     assert_equals_plain(policy, folder, lora)
 
 
-@pytest.mark.parametrize("rows", [1, 9, 32, 70])
-def test_a_product_is_the_same_by_every_route(rows, monkeypatch):
-    monkeypatch.setattr(onednn, "SWAPPED_ROWS", range(9, 33))
-    x, weight, bias = torch.randn(1, rows, 256), torch.randn(300, 256), torch.randn(300)
-    for own in (weight, weight.T.contiguous().T):
-        torch.testing.assert_close(onednn.linear(x, own, bias), x @ weight.T + bias, atol=1e-3, rtol=0)
-
-
 @pytest.mark.parametrize(("architecture", "kept"), [("llama", 2), ("gemma2", 4)], ids=["swiglu", "another gate"])
 def test_a_swiglu_keeps_two_of_its_four_wide_tensors(architecture, kept, tmp_path):
     policy, wide = load(tiny.save_model(tmp_path, architecture)), set()

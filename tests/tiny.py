@@ -19,6 +19,7 @@ TEMPLATE = (
 LETTERS = [*"abcdefg", "</s>"]
 SIZES = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
 GROUPED = SIZES | {"num_key_value_heads": 2}
+WIDE = {"hidden_size": 256, "intermediate_size": 320, "num_hidden_layers": 1}
 ARCHITECTURES = {
     "llama": GROUPED,
     "gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 4, "scale_attn_by_inverse_layer_idx": True},
@@ -121,4 +122,21 @@ def save_letter_model(folder):
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     save_model(folder, template=None, vocab_size=8, bos_token_id=None, eos_token_id=7, initializer_range=0.12)
     transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="</s>").save_pretrained(folder)
+    return str(folder)
+
+
+def save_wide_model(folder, architecture="llama"):
+    """One layer, just wide enough for the CPU's tuned matrix products, which smaller weights never take."""
+    sizes = {"n_embd": 256, "n_layer": 1} if architecture == "gpt2" else WIDE
+    return save_model(folder, architecture, initializer_range=0.05, **sizes)
+
+
+def save_wide_encoder(folder, labels=None):
+    """Like `save_encoder`, but wide enough for the tuned matrix products, in its vocabulary projection too."""
+    save_encoder(folder, labels)
+    config = transformers.BertConfig.from_pretrained(folder)
+    config.update(WIDE | {"vocab_size": 256, "initializer_range": 0.05})
+    torch.manual_seed(0)
+    kind = transformers.BertForSequenceClassification if labels else transformers.BertForMaskedLM
+    kind(config).save_pretrained(folder)
     return str(folder)

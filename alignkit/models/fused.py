@@ -62,13 +62,15 @@ def _adapter(layer: Any) -> tuple[Tensor, Tensor, Any, float] | None:
 
 
 def _adapted(layer: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
-    if args or kwargs or (adapter := _adapter(layer)) is None:
+    adapter = _adapter(layer)
+    if adapter is None or args or kwargs or x.numel() == 0:
         return type(layer).forward(layer, x, *args, **kwargs)
     return _LoRA.apply(x.to(adapter[0].dtype), None, *adapter)
 
 
 def _swiglu(mlp: Any, x: Tensor) -> Any:
-    if (adapter := _adapter(mlp.down_proj)) is None:
+    adapter = _adapter(mlp.down_proj)
+    if adapter is None or x.numel() == 0:
         return type(mlp).forward(mlp, x)
     return _LoRA.apply(mlp.up_proj(x).to(adapter[0].dtype), mlp.gate_proj(x).to(adapter[0].dtype), *adapter)
 

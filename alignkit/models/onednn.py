@@ -51,6 +51,7 @@ def use_onednn(model: M) -> M:
 def _applies(x: Tensor, weight: Tensor) -> bool:
     return (
         x.is_cpu
+        and x.numel() > 0
         and (x.numel() <= MAX_ROWS * x.shape[-1] or _is_swapped(x, weight))
         and torch.backends.mkldnn.is_available()
         and x.dtype == weight.dtype == torch.float32
