@@ -1,5 +1,6 @@
 """Writes that either happen whole or not at all, and the cache's place."""
 
+import errno
 import json
 import os
 import shutil
@@ -29,12 +30,27 @@ def atomic(target: Path) -> Iterator[Path]:
     target.parent.mkdir(parents=True, exist_ok=True)
     remove(scratch)  # left by a process that was killed
     try:
-        yield scratch
+        with disk_errors(target):
+            yield scratch
         for path in [*scratch.rglob("*"), scratch]:
             _flush(path)
         rename(scratch, target)
     finally:
         remove(scratch)
+
+
+@contextmanager
+def disk_errors(target: Path) -> Iterator[None]:
+    """Raise `OSError` for a full disk, which safetensors, tokenizers, torch and FAISS report in types of their own."""
+    try:
+        yield
+    except (UserError, OSError):
+        raise
+    except Exception as error:
+        for number in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO, errno.EROFS):
+            if os.strerror(number) in str(error):
+                raise OSError(number, os.strerror(number), str(target)) from error
+        raise
 
 
 def rename(source: Path, target: Path) -> None:

@@ -139,7 +139,7 @@ class Checkpoints:
         return None
 
     def _path(self, step: int) -> Path:
-        return self._folder / f"step-{step:08d}"
+        return checkpoint_path(self._folder, step)
 
     def _saved(self) -> list[Path]:
         return sorted(path for path in self._folder.glob("*") if re.fullmatch(r"step-\d{8}", path.name))
@@ -147,6 +147,10 @@ class Checkpoints:
     def _sweep(self) -> None:
         for path in self._folder.glob(".step-*.partial"):
             remove(path)
+
+
+def checkpoint_path(checkpoints: Path, step: int) -> Path:
+    return checkpoints / f"step-{step:08d}"
 
 
 def _partial(folder: Path) -> Path:

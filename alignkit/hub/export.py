@@ -1,5 +1,6 @@
 """Write the trained weights as a folder that PEFT or transformers loads without alignkit."""
 
+import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -10,13 +11,21 @@ from safetensors import safe_open
 from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase
 
-from alignkit.core.files import atomic, remove
+from alignkit.core.errors import UserError
+from alignkit.core.files import atomic, disk_errors, remove
 from alignkit.engine.backend import Backend
 from alignkit.engine.cluster import Cluster
 from alignkit.engine.tensor_files import save_tensors
 from alignkit.models.adapters import TRAINED
 from alignkit.models.denoiser import PARTS
-from alignkit.models.locate import ADAPTER_WEIGHTS, DESIGN_WEIGHTS, PROJECTION, RETRIEVER_WEIGHTS, ModelFiles
+from alignkit.models.locate import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    DESIGN_WEIGHTS,
+    PROJECTION,
+    RETRIEVER_WEIGHTS,
+    ModelFiles,
+)
 from alignkit.models.tokenizer import generation_config, stop_tokens
 from alignkit.retrieval.retriever import COMPANION
 
@@ -48,6 +57,7 @@ def export(
                 model.save_pretrained(
                     scratch, selected_adapters=[TRAINED], state_dict=state, save_embedding_layers=False
                 )
+                _sort_target_modules(scratch / ADAPTER_CONFIG)
                 _require_whole(scratch / ADAPTER_WEIGHTS, list(trained.values()))
             else:
                 cast = {value: value.to(backend.network.dtype) for value in trained.values()}
@@ -56,7 +66,13 @@ def export(
             finish(scratch)
             remove(folder)  # this run's own, from an attempt that was killed before its summary
 
-    cluster.on_main(write)
+    try:
+        cluster.on_main(write)
+    except OSError as error:
+        raise UserError(
+            f"{folder} could not be written: {error}. The trained weights are safe in the last checkpoint. Check the "
+            "free space and the permissions, and run the same command again."
+        ) from error
 
 
 def write_generation_config(folder: Path, files: ModelFiles, tokenizer: PreTrainedTokenizerBase) -> None:
@@ -68,16 +84,27 @@ def write_generation_config(folder: Path, files: ModelFiles, tokenizer: PreTrain
 
 def write_stand_in(skeleton: nn.Module, files: ModelFiles, tokenizer: PreTrainedTokenizerBase, folder: Path) -> None:
     """What `export` would write, with one zero for each weight: enough to check a later stage against."""
-    tokenizer.save_pretrained(folder)
+    with disk_errors(folder):
+        tokenizer.save_pretrained(folder)
     if isinstance(skeleton, PeftModel):
         skeleton.peft_config[TRAINED].base_model_name_or_path = files.base
         state = {name: torch.zeros(1) for name, parameter in skeleton.named_parameters() if parameter.requires_grad}
-        skeleton.save_pretrained(folder, state_dict=state, save_embedding_layers=False)
+        with disk_errors(folder):
+            skeleton.save_pretrained(folder, state_dict=state, save_embedding_layers=False)
     else:
         config: Any = skeleton.config
         config.architectures = [type(skeleton).__name__]
         config.save_pretrained(folder)
         (folder / "model.safetensors").touch()
+
+
+def _sort_target_modules(path: Path) -> None:
+    """PEFT writes sets in an order that differs between processes, and the file is part of a model's fingerprint."""
+    config = json.loads(path.read_text(encoding="utf-8"))
+    for key in ("target_modules", "exclude_modules"):
+        if isinstance(config.get(key), list):
+            config[key].sort()
+    path.write_text(json.dumps(config, indent=2, sort_keys=True), encoding="utf-8")
 
 
 def _require_whole(path: Path, trained: list[Tensor]) -> None:

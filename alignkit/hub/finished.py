@@ -8,6 +8,7 @@ from alignkit.core.errors import UserError
 from alignkit.core.files import read_versioned
 from alignkit.evaluation.results import SUMMARY_KEYS
 from alignkit.hub.card import Base
+from alignkit.models.exports import require_intact
 from alignkit.models.locate import DISCRIMINATOR, RUN_FORMAT, ModelFiles, locate
 
 
@@ -23,6 +24,7 @@ class FinishedRun:
         summary = Path(str(files)).parent / "summary.json"
         if files.recipe is None or not summary.is_file():
             return None
+        require_intact(Path(str(files)))
         record = read_versioned(summary, RUN_FORMAT, **SUMMARY_KEYS)
         if Path(str(files)).name == DISCRIMINATOR and DISCRIMINATOR in record:
             return cls(files, as_discriminator(files.recipe), record | record[DISCRIMINATOR])
@@ -44,6 +46,7 @@ def as_discriminator(recipe: dict[str, Any]) -> dict[str, Any]:
 
 
 def open_run(name: str, trust_remote_code: bool) -> FinishedRun:
+    require_intact(Path(name))
     run = FinishedRun.of(locate(name, trust_remote_code=trust_remote_code)) if Path(name).is_dir() else None
     if run is None:
         raise UserError(f"{name} is no folder of a finished run or pipeline, or of prepared data. Name one.")

@@ -11,6 +11,7 @@ from torch import Tensor
 from alignkit.config.schema import Model
 from alignkit.core.batch import Batch
 from alignkit.core.errors import UserError
+from alignkit.core.files import disk_errors
 from alignkit.core.groups import Answer, Group, Tokens
 from alignkit.engine.cluster import default_device
 from alignkit.hub.card import model_card, write_card
@@ -47,8 +48,9 @@ def merge_into(folder: Path, files: ModelFiles, dtype: str | None = None) -> dic
     probe = tuple(tokenizer(PROBE, verbose=False)["input_ids"][: context_length(files, tokenizer)])
 
     before = _outputs(trained, files, probe)
-    Loader(plain, torch.device("cpu")).merged(files).model.save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
+    with disk_errors(folder):
+        Loader(plain, torch.device("cpu")).merged(files).model.save_pretrained(folder)
+        tokenizer.save_pretrained(folder)
     if not files.has_head:
         write_generation_config(folder, files, tokenizer)
     for name, path in files.added.items():

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shlex
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -20,6 +21,7 @@ from alignkit.core.connection import HUB
 from alignkit.core.errors import UserError, first_line, suggest
 from alignkit.core.files import read_versioned
 from alignkit.core.hashing import file_fingerprint, fingerprint
+from alignkit.models.exports import require_loadable
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 PROJECTION = "projection.safetensors"
@@ -222,6 +224,8 @@ def _base_fingerprint(folder: Path) -> str:
 def _folder_of(name: str, revision: str | None) -> Path:
     """The folder with the model's or the adapter's config: for a Hub id, its snapshot in the cache."""
     path = Path(name)
+    for export in (path, path / "adapter", path / "model"):
+        require_loadable(export)
     if name and path.is_dir():
         if (path / PIPELINE_RECORD).is_file():  # a pipeline stands for the last stage that it trains
             last = read_versioned(path / PIPELINE_RECORD, PIPELINE_FORMAT, output=str | None)["output"]
@@ -231,7 +235,7 @@ def _folder_of(name: str, revision: str | None) -> Path:
             if (folder / ADAPTER_CONFIG).is_file() or (folder / "config.json").is_file():
                 return folder.resolve()
         if (path / "recipe.yaml").is_file():
-            raise UserError(f"{name}: this run has not finished. Finish it with: alignkit train {name}")
+            raise UserError(f"{name}: this run has not finished. Finish it with: alignkit train {shlex.quote(name)}")
         raise UserError(f"{name}: this folder has no config.json or {ADAPTER_CONFIG}. Name a model, adapter or run.")
     if path.is_absolute() or path.exists() or name.startswith(".") or name.count("/") > 1:
         raise UserError(f"{name}: no such model folder. Check the path; a Hub id has the form owner/name.")

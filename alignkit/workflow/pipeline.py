@@ -151,7 +151,9 @@ def _state(work: Job | Labelling | Preparation) -> str:
         summary = RunFolder(work).inspect() if isinstance(work, Job) else work.inspect()
     except DifferentRun:
         return "to redo"
-    return "to run" if summary is None else "finished"
+    if summary is None or (isinstance(work, Job) and RunFolder(work).damaged_exports()):
+        return "to run"
+    return "finished"
 
 
 def _set_aside(folder: Path) -> None:

@@ -1,7 +1,9 @@
 """A run's folder: who may write to it, and whether a recipe may continue it."""
 
+import logging
 from collections.abc import Mapping
 from functools import cached_property
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +17,11 @@ from alignkit.core.hashing import file_fingerprint, fingerprint
 from alignkit.data.tokenised import tokenizer_fingerprint
 from alignkit.decoding import DECODERS
 from alignkit.methods import METHODS
+from alignkit.models.exports import find_damage, record_exports
 from alignkit.models.locate import DISCRIMINATOR, RUN_FORMAT, RUN_RECORD, run_record
 from alignkit.workflow.job import Job
+
+logger = logging.getLogger(__name__)
 
 #: NFS may show a new file on another node this much later.
 SHARING_SECONDS = 70
@@ -80,6 +85,27 @@ class RunFolder:
             self._require_same_run(run_record(self.path))
         return read_versioned(self._summary, RUN_FORMAT) if self._summary.is_file() else None
 
+    @property
+    def exports(self) -> list[Path]:
+        """The folders of trained weights that the run ends with."""
+        if self._job.adversary:
+            return [self.output, self.path / DISCRIMINATOR]
+        return [self.output]
+
+    def damaged_exports(self) -> dict[Path, str]:
+        """The exports of a finished run that are missing or damaged, each with what is wrong."""
+        return {folder: damage for folder in self.exports if (damage := find_damage(folder))}
+
+    def set_aside(self, export: Path) -> None:
+        """Move a damaged export out of the way. It is kept, since it may hold the user's edits."""
+        if not export.exists():
+            return
+        candidates = (self.path / "damaged" / f"{export.name}-{number}" for number in count(1))
+        aside = next(path for path in candidates if not path.exists())
+        aside.parent.mkdir(exist_ok=True)
+        export.rename(aside)
+        logger.warning("What was left of %s is now in %s.", export, aside)
+
     def require_shared(self) -> None:
         """Each rank calls this once the main one holds the folder's lock."""
         if not appear([self.path / ".lock"], SHARING_SECONDS):
@@ -104,6 +130,7 @@ class RunFolder:
         """The summary is written last, and so marks the run as finished."""
         content = {"format_version": RUN_FORMAT, **summary, "data_fingerprint": self.fingerprints["data"]}
         content["card_fingerprint"] = file_fingerprint(self.output / "README.md")  # a push keeps an edited card
+        record_exports(self.path, self.exports)
         write_json(self._summary, content)
         return content
 

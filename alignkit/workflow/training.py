@@ -10,11 +10,12 @@ from typing import Any
 
 import torch
 
+from alignkit.core.errors import UserError
 from alignkit.core.files import locked
 from alignkit.core.hashing import file_fingerprint
 from alignkit.data.rounds import Rounds
 from alignkit.data.tokenised import Tokenised, tokenise
-from alignkit.engine.checkpoints import Checkpoints
+from alignkit.engine.checkpoints import Checkpoints, checkpoint_path
 from alignkit.engine.cluster import Cluster, backend_name, peak_memory_mb
 from alignkit.engine.evaluator import Evaluator
 from alignkit.engine.loop import Loop
@@ -25,8 +26,9 @@ from alignkit.hub.card import Base, model_card, write_card
 from alignkit.hub.export import export, write_generation_config
 from alignkit.hub.finished import as_discriminator
 from alignkit.methods.diffusion.records import write_design
+from alignkit.models.exports import record_exports
 from alignkit.models.loading import compute_dtype
-from alignkit.models.locate import DISCRIMINATOR
+from alignkit.models.locate import DISCRIMINATOR, run_record
 from alignkit.workflow.adversary import Adversary
 from alignkit.workflow.assembly import assemble
 from alignkit.workflow.denoising import write_sample
@@ -48,6 +50,10 @@ def run_job(job: Job) -> dict[str, Any]:
             # Another job may have used the folder while this one was tokenising.
             summary = cluster.on_main(folder.inspect) or _train(job, data, folder, cluster)
             gc.collect()  # a pipeline's next stage needs the memory
+        elif cluster.on_main(folder.damaged_exports):
+            cluster.on_main(lambda: stack.enter_context(locked(folder.path)))
+            _export_again(job, summary, folder, cluster)
+            gc.collect()
         else:
             logger.info("%s has finished already: nothing is trained or evaluated again.", folder.path)
         if cluster.is_main and not (folder.path / REPORT).exists():
@@ -95,18 +101,7 @@ def _train(job: Job, data: dict[str, Tokenised], folder: RunFolder, cluster: Clu
         facts = {"examples": len(data["train"]), "steps": loop.progress.step, "eval": loop.figures}
         facts["scores_text"] = job.method.trains_classifier
         rival = job.adversary and _export_rival(job.adversary, run, plain, facts, folder.path / DISCRIMINATOR, cluster)
-
-        def add_files(output: Path) -> None:
-            if not (job.method.trains_classifier or job.method.trains_encoder):
-                write_generation_config(output, job.files, job.tokenizer)
-            if job.retrieval:
-                job.retrieval.write(output)
-            if job.design:
-                write_design(job.design, output)
-            base = Base.of(job.files.base, job.files.commit)
-            write_card(output, model_card(plain, facts, base, is_adapter=recipe.model.lora is not None))
-
-        export(run.policy.backend, job.tokenizer, folder.output, cluster, add_files)
+        _export_model(job, run, plain, facts, folder.output, cluster)
         backend = backend_name(accelerator)
 
     optional = {
@@ -140,6 +135,55 @@ def _train(job: Job, data: dict[str, Tokenised], folder: RunFolder, cluster: Clu
         "model_revision": job.files.commit,
     }
     return cluster.on_main(lambda: folder.finish(summary))
+
+
+def _export_again(job: Job, summary: dict[str, Any], folder: RunFolder, cluster: Cluster) -> None:
+    """Write a finished run's missing or damaged exports from its last checkpoint. Nothing is trained or evaluated."""
+    damaged = cluster.on_main(folder.damaged_exports)
+    if not damaged:  # another job has just done it
+        return
+    damage = " and ".join(damaged.values())
+    checkpoint_is_gone = UserError(
+        f"{damage}, and the checkpoint of the last step is missing or damaged too. Restore either from a copy, or "
+        f"delete {folder.path / 'summary.json'} and run this again to repeat the steps that no checkpoint holds."
+    )
+    if not cluster.on_main(checkpoint_path(folder.checkpoints, summary["steps"]).is_dir):
+        raise checkpoint_is_gone
+    logger.warning("%s. Exporting again from the last checkpoint.", damage)
+
+    rows = cluster.main_first(partial(_load_rows, job, "train"))
+    dtype = compute_dtype(job.recipe.model, cluster.device)
+    recipe = run_record(folder.path)["recipe"]
+    with cluster.accelerator(job.recipe, dtype, folder.path) as accelerator:
+        run = assemble(job, rows, job.new_tokens(rows.vocabulary()), accelerator, cluster)
+        progress = Checkpoints(folder.checkpoints, run.players, cluster, keep=None).restore()
+        if progress is None or progress["step"] != summary["steps"]:
+            raise checkpoint_is_gone
+        for output in damaged:
+            cluster.on_main(partial(folder.set_aside, output))
+            if job.adversary and output.name == DISCRIMINATOR:
+                _export_rival(job.adversary, run, recipe, summary, output, cluster)
+            else:
+                _export_model(job, run, recipe, summary, output, cluster)
+            cluster.on_main(partial(record_exports, folder.path, [output]))
+
+
+def _export_model(
+    job: Job, run: Run, recipe: dict[str, Any], facts: dict[str, Any], output: Path, cluster: Cluster
+) -> None:
+    """Write the trained adapter or model. `facts` are the entries of the summary that its card shows."""
+
+    def add_files(folder: Path) -> None:
+        if not (job.method.trains_classifier or job.method.trains_encoder):
+            write_generation_config(folder, job.files, job.tokenizer)
+        if job.retrieval:
+            job.retrieval.write(folder)
+        if job.design:
+            write_design(job.design, folder)
+        base = Base.of(job.files.base, job.files.commit)
+        write_card(folder, model_card(recipe, facts, base, is_adapter=job.recipe.model.lora is not None))
+
+    export(run.policy.backend, job.tokenizer, output, cluster, add_files)
 
 
 def _export_rival(
