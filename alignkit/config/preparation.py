@@ -23,7 +23,8 @@ class Reading(Options):
     exclude: Sources | None = None
     """Evaluation sets. A row is dropped if a user's turn equals one of their prompts, or contains one of 8 words."""
     near_duplicates: Annotated[float, Field(ge=0.5, le=1)] | None = 0.8
-    """Rows whose prompts and answers each share this much of their word triples are one; `null` keeps them."""
+    """Rows that ask the same are near duplicates if their answers share this much of their word triples. `null` keeps
+    them."""
 
     @model_validator(mode="wrap")
     @classmethod

@@ -28,6 +28,10 @@ logger = logging.getLogger(__name__)
 
 MANIFEST, FORMAT_VERSION = "manifest.json", 1
 TEST_FRACTION = 0.1
+#: A source that loses more than this share of its rows gets a warning.
+LARGE_LOSS = 0.2
+#: Rejections that the user's options ask for, and that are no loss.
+_INTENDED = ("filtered", "not_selected", "undesirable")
 _SOURCES = {"sources", "test_sources", "exclude"}
 
 
@@ -88,6 +92,7 @@ class Preparation:
                 example["place"],
                 example["detail"],
             )
+        self._warn_of_large_losses()
         _write_lines(folder / "rejected.jsonl", self._rejected())
         if votes := self._poll.summary():
             _write_lines(folder / "ratings.jsonl", self._poll.answer_ratings(iter(self._records)))
@@ -106,6 +111,21 @@ class Preparation:
         write_json(folder / MANIFEST, manifest)
         (folder / "README.md").write_text(data_card(manifest), encoding="utf-8", errors="replace")
         return manifest
+
+    def _warn_of_large_losses(self) -> None:
+        first_row = 0
+        for source, rows in zip(self._records.sources, self._records.counts, strict=True):
+            faults = map(self._ledger.fault, range(first_row, first_row + rows))
+            first_row += rows
+            reasons = Counter(fault[0] for fault in faults if fault and fault[0] not in _INTENDED)
+            if reasons.total() <= LARGE_LOSS * rows:
+                continue
+            counts = ", ".join(f"{count:,} {reason}" for reason, count in reasons.most_common())
+            message = f"{source.label}: {reasons.total():,} of {rows:,} rows are dropped ({counts})."
+            message += f" They are listed in {self.path / 'rejected.jsonl'}."
+            if "near_duplicate" in reasons:
+                message += " To keep near duplicates, set near_duplicates=null and choose a new folder."
+            logger.warning("%s", message)
 
     def _candidates(self) -> Iterator[Record]:
         self._output = self._output or self._natural_output()

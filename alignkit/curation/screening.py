@@ -58,10 +58,17 @@ def _claim(record: Record, reverse: bool = False) -> int:
 
 
 def _texts(record: Record) -> list[str]:
+    """The record's prompt and then its completions, as text."""
     example = record.example
-    if example.shape == "messages":  # as a prompt and its last answer
-        return [whole_text(example.answers[0][:-1]), whole_text(example.answers[0][-1:])]
-    return [whole_text(content) for content in (example.prompt, *example.answers)]
+    if example.shape == "messages":
+        conversation = example.answers[0]
+        contents = [conversation[:-1], conversation[-1:]]
+    else:
+        contents = [example.prompt, *example.answers]
+    texts = [whole_text(content) for content in contents]
+    if not texts[0].strip():  # without a prompt, the question may be anywhere in the text
+        return ["\n".join(texts)]
+    return texts
 
 
 class EvaluationPrompts:
