@@ -9,10 +9,26 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 from alignkit.cli.console import all_ranks_together, is_main_process, reporting
+from alignkit.core.escaping import visible, visible_json
+
+
+class _Commands(TyperGroup):
+    """Shows control characters in Typer's usage errors as text: they quote arguments, such as file names."""
+
+    def invoke(self, ctx: Any) -> Any:
+        try:
+            return super().invoke(ctx)
+        except Exception as error:  # the class of usage errors is click's or Typer's, depending on the version
+            if hasattr(error, "format_message") and hasattr(error, "message"):
+                error.message = visible(error.message)
+            raise
+
 
 app = typer.Typer(
+    cls=_Commands,
     help="Alignment fine-tuning from one recipe file.",
     no_args_is_help=True,
     add_completion=False,
@@ -42,7 +58,7 @@ def init(
     from alignkit.workflow import starting
 
     text = starting.init(name, out=out)
-    print(f"{out}\n" if out else text, end="")
+    _print(f"{out}\n" if out else text, end="")
 
 
 @app.command("import")
@@ -56,7 +72,7 @@ def import_(
     from alignkit.workflow.importing import import_recipe
 
     text = import_recipe(file, out=out, method=method, num_processes=num_processes)
-    print(f"{out}\n" if out else text, end="")
+    _print(f"{out}\n" if out else text, end="")
 
 
 @app.command()
@@ -97,7 +113,7 @@ def check(
     """Show what would be trained, in how much memory, and all that would fail, without loading weights."""
     from alignkit.workflow import verbs
 
-    print(verbs.check(recipe, overrides or (), backend=backend, num_processes=num_processes, gpu_memory=gpu_memory))
+    _print(verbs.check(recipe, overrides or (), backend=backend, num_processes=num_processes, gpu_memory=gpu_memory))
 
 
 @app.command()
@@ -149,7 +165,7 @@ def evaluate(
     result = verbs.evaluate(models, data, overrides, out=out)
     from alignkit.evaluation.tables import as_markdown
 
-    print(as_markdown(result))
+    _print(as_markdown(result))
 
 
 @app.command()
@@ -160,7 +176,7 @@ def report(
     """Write one offline page with curves, figures and answers, and print its path. Several runs overlay."""
     from alignkit.workflow import verbs
 
-    print(verbs.report(runs, out=out))
+    _print(verbs.report(runs, out=out))
 
 
 @app.command()
@@ -232,7 +248,7 @@ def audit(
     from alignkit.workflow import data_verbs
 
     result = data_verbs.audit(*_names_and_overrides(arguments), model=model, out=out)
-    print(json.dumps(result, indent=2) if as_json else markdown(audit_tables(result), finding_lines(result)))
+    _print(json.dumps(result, indent=2) if as_json else markdown(audit_tables(result), finding_lines(result)))
     raise typer.Exit(int(strict and bool(result["findings"])))
 
 
@@ -261,12 +277,17 @@ def list_(
     entries = list_names(kind)
     width = max(len(entry["name"]) for entry in entries)
     table = "\n".join(f"{entry['name']:<{width}}  {entry['description']}" for entry in entries)
-    print(json.dumps(entries, indent=2) if as_json else table)
+    _print(json.dumps(entries, indent=2) if as_json else table)
 
 
 def _names_and_overrides(arguments: list[str]) -> tuple[list[str], list[str]]:
     models = [argument for argument in arguments if "=" not in argument or os.path.exists(argument)]  # noqa: PTH110
     return models, [argument for argument in arguments if argument not in models]
+
+
+def _print(text: object, end: str = "\n") -> None:
+    """Print a command's result, which may quote users' rows and file names."""
+    print(visible(str(text)), end=end)
 
 
 def _show(result: dict[str, Any]) -> None:
@@ -278,7 +299,7 @@ def _drain(rows: Iterator[dict[str, Any]], show: bool) -> None:
 
     for row in rows:
         if show:
-            sys.stdout.write(json_line(row))
+            sys.stdout.write(visible_json(json_line(row)))
 
 
 def main() -> None:

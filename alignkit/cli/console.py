@@ -9,6 +9,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from alignkit.core.connection import HUB
 from alignkit.core.errors import UserError, explain
+from alignkit.core.escaping import visible
 
 
 def is_main_process() -> bool:
@@ -27,7 +28,8 @@ class _Stderr(logging.Handler):
     """Looks `sys.stderr` up for each line, because a live progress bar replaces it."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        print(f"{'warning: ' if record.levelno >= logging.WARNING else ''}{record.getMessage()}", file=sys.stderr)
+        prefix = "warning: " if record.levelno >= logging.WARNING else ""
+        print(prefix + visible(record.getMessage()), file=sys.stderr)
 
 
 @contextmanager
@@ -44,7 +46,7 @@ def reporting() -> Iterator[None]:
         with HUB.falling_back_to_cache():
             yield
     except (UserError, OSError) as error:
-        print(f"error: {explain(error)}", file=sys.stderr)
+        print(f"error: {visible(explain(error))}", file=sys.stderr)
         raise SystemExit(2) from None
     finally:
         logger.removeHandler(handler)

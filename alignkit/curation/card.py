@@ -6,6 +6,7 @@ from typing import Any
 
 import yaml
 
+from alignkit.core.escaping import visible
 from alignkit.curation.ledger import REASONS
 
 SIZES = ("n<1K", "1K<n<10K", "10K<n<100K", "100K<n<1M", "1M<n<10M", "10M<n<100M", "100M<n<1B")
@@ -51,7 +52,7 @@ def data_card(manifest: Mapping[str, Any]) -> str:
     if bias := manifest["longer_answer_wins"]:
         lines.append("- The longer answer wins {value:.1%} of the pairs (95%: {low:.1%} to {high:.1%}).".format(**bias))
     lines.append(f"- {inert(facts['known_biases'] or 'Other biases: unknown. The content was not screened.')}")
-    return "\n".join(lines) + "\n"
+    return visible("\n".join(lines) + "\n")
 
 
 def _source(source: Mapping[str, Any]) -> str:
@@ -101,5 +102,5 @@ def _votes(votes: Mapping[str, Any]) -> Iterator[str]:
 
 
 def inert(text: str) -> str:
-    """Users' text must not become Markdown or HTML."""
-    return re.sub(r"([\\`*_\[\]<>|#&!~$])", r"\\\1", " ".join(text.split()))
+    """Users' text must not become Markdown, HTML or a terminal's escape."""
+    return re.sub(r"([\\`*_\[\]<>|#&!~$])", r"\\\1", visible(" ".join(text.split())))

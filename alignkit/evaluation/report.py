@@ -10,6 +10,7 @@ import jinja2
 
 from alignkit.config.comparison import by_short_names
 from alignkit.core.errors import UserError
+from alignkit.core.escaping import visible
 from alignkit.core.files import write_text
 from alignkit.data.reasons import DROP_REASONS, LEFT_OUT, NOTES
 from alignkit.evaluation import audit_tables, curves, tables
@@ -46,7 +47,7 @@ def write_report(folders: Sequence[Path], path: Path) -> None:
         tables=tables,
         with_repeats=with_repeats,
     )
-    write_text(path, page.encode(errors="replace").decode())
+    write_text(path, visible(page))
 
 
 def with_repeats(text: str) -> list[tuple[str, bool]]:

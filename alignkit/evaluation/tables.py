@@ -6,6 +6,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from alignkit.core.escaping import visible_line
+
 COLUMNS = 4
 SWEPT = ("pooled_bleu", "self_bleu")
 LEGEND = "Brackets hold 95% intervals, and n the sample count."
@@ -58,15 +60,13 @@ def as_markdown(result: Mapping[str, Any]) -> str:
 def markdown(shown: Iterable[Table], lines: Iterable[str]) -> str:
     blocks = []
     for table in shown:
-        rows = [[re.sub(r"([|\\])", r"\\\1", _one_line(cell)) for cell in row] for row in (table.header, *table.rows)]
+        rows = [
+            [re.sub(r"([|\\])", r"\\\1", visible_line(cell)) for cell in row] for row in (table.header, *table.rows)
+        ]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         rows.insert(1, ["-" * width for width in widths])
         blocks.append("\n".join(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in rows))
-    return "\n\n".join([*blocks, "\n".join(map(_one_line, lines))])
-
-
-def _one_line(text: str) -> str:
-    return re.sub(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]", lambda match: ascii(match[0])[1:-1], text)
+    return "\n\n".join([*blocks, "\n".join(map(visible_line, lines))])
 
 
 def _common_count(figures: list[Any]) -> int | None:

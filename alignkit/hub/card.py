@@ -11,6 +11,7 @@ from typing import Any
 from huggingface_hub import ModelCardData, hf_hub_download, metadata_load
 
 from alignkit.config.fields import HUB_ID
+from alignkit.core.escaping import visible
 from alignkit.methods import METHODS
 
 #: Stands for the model in the snippet of a card that has not been pushed.
@@ -93,7 +94,7 @@ def model_card(
     if figures := summary["eval"]:
         lines += ["\n## Evaluation on held-out rows\n", "| Metric | Value |", "|---|---|"]
         lines += [f"| {_inert(metric)} | {describe(value)} |" for metric, value in figures.items()]
-    return "\n".join(lines) + "\n"
+    return visible("\n".join(lines) + "\n")
 
 
 def write_card(folder: Path, card: str) -> None:

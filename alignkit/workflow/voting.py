@@ -1,9 +1,9 @@
 """Ask a person at the terminal which of two answers is better."""
 
-import re
 import sys
 from collections.abc import Iterator, Sequence
 
+from alignkit.core.escaping import visible
 from alignkit.data.readers import Row
 
 #: The first answer's result: 1, 0, or 0.5 for a tie. None if the comparison is skipped.
@@ -20,7 +20,7 @@ def ask_person(pending: Sequence[Row], total: int) -> Iterator[tuple[Row, Verdic
         turns = [("prompt", prompt)] if isinstance(prompt, str) else [(m["role"], m["content"]) for m in prompt]
         _say(f"\n=== {number} of {total}\n")
         for title, text in [*turns, *zip(("answer a", "answer b"), row["completions"], strict=True)]:
-            _say(f"--- {title}\n{_inert(text)}\n")
+            _say(f"--- {title}\n{_indented(text)}\n")
         key = ""
         while key not in KEYS:
             _say(QUESTION)
@@ -30,11 +30,10 @@ def ask_person(pending: Sequence[Row], total: int) -> Iterator[tuple[Row, Verdic
         yield row, KEYS[key]
 
 
-def _inert(text: str) -> str:
-    """Indented, and with control characters spelt out, so that an answer can neither steer nor fake the screen."""
-    spelt = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], text)
-    return "\n".join(f"  {line}" for line in spelt.split("\n"))
+def _indented(text: str) -> str:
+    """Indent every line, so that an answer cannot pass for a heading or for the question."""
+    return "\n".join(f"  {line}" for line in text.split("\n"))
 
 
 def _say(text: str) -> None:
-    print(text, end="", file=sys.stderr, flush=True)
+    print(visible(text), end="", file=sys.stderr, flush=True)
