@@ -1,6 +1,7 @@
 """The schema, `extends`, overrides, and the shipped recipes."""
 
 import math
+from operator import attrgetter
 from pathlib import Path
 
 import pytest
@@ -22,6 +23,63 @@ def parse(text, *overrides):
 def test_scientific_notation_is_a_number_in_a_file_and_in_an_override():
     assert parse(MINIMAL + "train: {learning_rate: 2e-5}").train.learning_rate == 2e-5
     assert parse(MINIMAL, "train.learning_rate=3e-5", "train.max_steps=1e3").train.max_steps == 1000
+
+
+@pytest.mark.parametrize(
+    ("key", "written", "value", "warning"),
+    [
+        ("model.lora", "", None, "model.lora has no value, which YAML reads as null, so all weights are trained"),
+        ("model.from_config", "", None, "training starts from the pretrained weights"),
+        ("train.save_total_limit", "", None, "train.save_total_limit has no value"),
+        ("train.max_steps", "010", 8, "train.max_steps: YAML reads 010 as the number 8, in base 8"),
+        ("train.seed", "-0_17", -15, "as the number -15, in base 8"),
+        ("train.save_minutes", "1:30", 90, "YAML reads 1:30 as the number 90, in base 60"),
+        ("train.save_minutes", "0:30.5", 30.5, "in base 60"),
+        ("model.revision", "1.10", "1.1", "model.revision: YAML reads 1.10 as the number 1.1. Put it in quotes"),
+        ("model.revision", "12345e2", "1234500.0", "Put it in quotes"),
+        ("output_dir", "2026_01_05", "20260105", "Put it in quotes"),
+        ("model.lora", "null", None, None),
+        ("model.revision", "'010'", "010", None),
+        ("model.revision", "2.5", "2.5", None),
+        ("model.revision", "0a1b2c3", "0a1b2c3", None),
+        ("train.seed", "007", 7, None),
+        ("train.max_steps", "10_000", 10000, None),
+        ("train.learning_rate", "0.10", 0.1, None),
+    ],
+)
+@pytest.mark.parametrize("place", ["file", "override"])
+def test_a_surprise_of_yaml_keeps_its_value_and_is_warned_of(place, key, written, value, warning, caplog):
+    Path("base.yaml").write_text(MINIMAL)
+    if place == "file":
+        nested = "".join(f"\n{'  ' * depth}{name}:" for depth, name in enumerate(key.split(".")))
+        recipe = parse(f"extends: base.yaml{nested} {written}\n    # r: 8\n")
+    else:
+        recipe = parse(MINIMAL, f"{key}={written}")
+    assert attrgetter(key)(recipe) == value
+    if warning is None:
+        assert caplog.messages == []
+    else:
+        (message,) = caplog.messages
+        assert warning in message
+        assert message.startswith(f"r.yaml, line {2 + key.count('.')}: " if place == "file" else key)
+
+
+def test_surprises_are_found_in_parents_stages_lists_and_inline_mappings(caplog):
+    Path("base.yaml").write_text("data:\n  train:\n    - {path: a.jsonl, max_rows: 0100}\n")
+    Path("r.yaml").write_text("extends: base.yaml\nstages:\n  sft:\n    train:\n      # seed: 1\n")
+    read_recipe("r.yaml", ["model={lora: }"])
+    assert [message.partition(" YAML")[0] for message in caplog.messages] == [
+        "r.yaml, line 4: stages.sft.train has no value, which",
+        "base.yaml, line 3: data.train.max_rows:",
+        "model.lora has no value, which",
+    ]
+
+
+def test_the_advice_for_an_empty_lora_section_works_and_shipped_recipes_get_no_warning(caplog):
+    assert parse(MINIMAL, "model.lora=null", "model.lora={}").model.lora.r == 16
+    for name in shipped_recipes():
+        read_recipe(name)
+    assert caplog.messages == []
 
 
 def test_a_file_saved_on_windows_reads_the_same():

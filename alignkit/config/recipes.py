@@ -12,6 +12,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from alignkit.config.locations import anchor_paths, child_key
+from alignkit.config.yaml_pitfalls import warn_of_pitfalls
 from alignkit.core.errors import UserError, first_line, suggest
 
 PathLike = str | os.PathLike[str]
@@ -116,19 +117,26 @@ def _locate(name: str, folder: Path) -> Path:
 def _read(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
     if path.resolve() in children:
         raise UserError(f"{path}: `extends` leads back to this file. Remove the cycle.")
-    return _inherit(anchor_paths(read_yaml(path), path.parent), path.parent, (*children, path.resolve()))
+    text = _read_text(path)
+    values = _parse_yaml(text, str(path))
+    warn_of_pitfalls(text, file=str(path))
+    return _inherit(anchor_paths(values, path.parent), path.parent, (*children, path.resolve()))
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
+    """The keys and values of a YAML file that need not be a recipe."""
+    return _parse_yaml(_read_text(path), str(path))
+
+
+def _read_text(path: Path) -> str:
     if not path.is_file():
         raise UserError(f"{path}: no such file. Check the path.")
     if path.stat().st_size > MAX_BYTES:
         raise UserError(f"{path}: a recipe may have 1 MB at most. Is this the right file?")
     try:
-        text = path.read_text(encoding="utf-8-sig")
+        return path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError:
         raise UserError(f"{path}: this is not UTF-8 text. Save it as UTF-8.") from None
-    return _parse_yaml(text, str(path))
 
 
 def _inherit(
@@ -154,7 +162,7 @@ def _parse_yaml(text: str, where: str) -> dict[str, Any]:
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise UserError(f"{where}{line}: {error.problem}. Mend the YAML there.") from None
-    except (yaml.YAMLError, OmegaConfBaseException, OSError, RecursionError) as error:
+    except (yaml.YAMLError, OmegaConfBaseException, OSError, RecursionError, ValueError) as error:
         raise UserError(f"{where}: this is no recipe ({first_line(error)}).") from None
     if not isinstance(values, dict):
         raise UserError(f"{where}: a recipe is a mapping with the keys `method`, `model` and `data`.")
@@ -187,6 +195,7 @@ def _parse_override(text: str) -> tuple[str, Any]:
         raise UserError(f"`{text}` is no override. Write key=value, as in train.learning_rate=1e-5.")
     try:
         parsed: Any = OmegaConf.to_container(OmegaConf.from_dotlist([f"value={value}"]), resolve=False)
-    except (yaml.YAMLError, OmegaConfBaseException):
+        warn_of_pitfalls(value, key=key)
+    except (yaml.YAMLError, OmegaConfBaseException, ValueError):
         raise UserError(f"{key}: the value {value!r} is not valid YAML. Put it in quotes.") from None
     return key, parsed["value"]
