@@ -27,11 +27,37 @@ VOTES = ("winner", "votes", "vote", "choice", "preference", "preferred", "better
 SUFFIX = r"(?:_?(\d+|[a-d])|_([e-z]|left|right|tie))"
 _OTHERS = ("conversations", "message_id", "parent_id", "role", "score", "rank", "ranks", "model", "annotator")
 _KNOWN = re.compile(f"(?:{'|'.join([*OWN, *PROMPTS, *ANSWERS, *THUMBS, *VOTES, *_OTHERS])}){SUFFIX}?")
-LABELS = {
-    **dict.fromkeys(["true", "1", "1.0", "+1", "yes", "up", "thumbs_up", "👍", "good", "like", "positive"], 1.0),
-    **{"thumbsup": 1.0, "helpful": 1.0, "thumbsdown": 0.0, "unhelpful": 0.0, "not_helpful": 0.0},
-    **dict.fromkeys(["false", "0", "0.0", "-1", "no", "down", "thumbs_down", "👎", "bad", "dislike", "negative"], 0.0),
-}
+#: The ways to write a label, as pairs of good and bad, in the spelling that `normal` gives.
+_LABEL_PAIRS = (
+    *("true/false", "t/f", "yes/no", "y/n", "1/0", "1.0/0.0", "1,0/0,0", "+1/-1", "1.00/0.00", "+1.0/-1.0"),
+    *("up/down", "thumbs_up/thumbs_down", "thumb_up/thumb_down", "thumbsup/thumbsdown", "upvote/downvote"),
+    *("good/bad", "like/dislike", "liked/disliked", "positive/negative", "pos/neg", "ok/not_ok"),
+    *("helpful/unhelpful", "helpful/not_helpful", "correct/incorrect", "correct/wrong", "desirable/undesirable"),
+    *("accepted/rejected", "accept/reject", "approved/rejected", "approve/reject", "chosen/rejected"),
+    *("acceptable/unacceptable", "pass/fail", "passed/failed"),
+    *("👍/👎", "✅/❌", "✓/✗", "✔/✘"),
+    # TRUE and FALSE, as spreadsheets in other languages save them.
+    *("wahr/falsch", "vrai/faux", "verdadero/falso", "verdadeiro/falso", "vero/falso", "waar/onwaar"),
+    *("sant/falskt", "sand/falsk", "sann/usann", "tosi/epätosi", "prawda/fałsz", "pravda/nepravda", "igaz/hamis"),
+    *("истина/ложь", "doğru/yanliş", "doğru/yanlış"),  # noqa: RUF001 (Turkish has a dotless i)
+    # Yes and no.
+    *("ja/nein", "ja/nee", "ja/nej", "oui/non", "sí/no", "sì/no", "si/no", "sim/não", "да/нет", "是/否"),
+)
+LABELS = {word: label for pair in _LABEL_PAIRS for word, label in zip(pair.split("/"), (1.0, 0.0), strict=True)}
+#: Skin tones, and the mark that asks for an emoji's coloured form.
+_EMOJI_MODIFIERS = re.compile("[\U0001f3fb-\U0001f3ff\ufe0f]")
+
+
+class FormattedNumber(str):
+    """A workbook's number under a format. As text it is what the cell shows, and as a score it is the exact number."""
+
+    number: float
+
+    @classmethod
+    def of(cls, number: float, shown: str) -> "FormattedNumber":
+        text = cls(shown)
+        text.number = number
+        return text
 
 
 @lru_cache(maxsize=4096)
@@ -80,8 +106,12 @@ def is_blank(value: Any) -> bool:
 
 
 def number(value: Any, name: str) -> float:
-    """A decimal comma is taken as one, unless it might part thousands."""
+    """The value of the column `name` as a number. `90%` is 0.9, and a comma marks decimals unless that is in doubt."""
+    if isinstance(value, FormattedNumber):
+        return float(value.number)
     text = normalize("NFKC", str(value)).strip().replace("\N{MINUS SIGN}", "-")
+    is_percentage = text.endswith("%")
+    text = text.removesuffix("%").rstrip()
     if grouped := re.fullmatch(r"[-+]?\d{1,3}([ ,.'])\d{3}(?:\1\d{3})*((?!\1)[.,]\d+)?", text):
         text = text.replace(grouped[1], "") if grouped[2] or grouped[1] in " '" else text
     if re.fullmatch(r"[-+]?[1-9]\d{0,2},\d{3}", text):
@@ -92,9 +122,12 @@ def number(value: Any, name: str) -> float:
         result = math.nan
     if not math.isfinite(result):
         raise UserError(f"`{name}` should be a number, not {value!r:.60}.")
-    return result
+    return result / 100 if is_percentage else result
 
 
 def thumb(value: Any) -> float | None:
     """1 for a good answer, 0 for a bad one, and None if the value says neither."""
-    return LABELS.get(normal(str(value)[:40]))
+    if isinstance(value, FormattedNumber):
+        value = value.number
+    word = _EMOJI_MODIFIERS.sub("", normalize("NFKC", str(value)[:40]))
+    return LABELS.get(normal(word))

@@ -9,9 +9,10 @@ import jmespath
 from jmespath.exceptions import JMESPathError
 
 from alignkit.core.errors import UserError, first_line, suggest
-from alignkit.data.columns import Row, normal
+from alignkit.data.columns import FormattedNumber, Row, normal, number
 
 _VALUE = re.compile(r"true|false|-?(0|[1-9]\d{0,17})(\.\d+)?", re.IGNORECASE | re.ASCII)
+_PERCENTAGE = re.compile(r"-?\d{1,18}(\.\d+)?\s?%", re.ASCII)
 #: Their later parts see the first one's result, not the row.
 _CHAINS = ("subexpression", "index_expression", "projection", "filter_projection", "value_projection", "pipe")
 
@@ -42,6 +43,11 @@ def sieve(rows: Iterable[tuple[str, Row]], where: str | None) -> Iterator[tuple[
 
 
 def _typed(value: Any) -> Any:
+    """A cell that holds a number or a truth value, as that."""
+    if isinstance(value, FormattedNumber):
+        return value.number
+    if isinstance(value, str) and _PERCENTAGE.fullmatch(value.strip()):
+        return number(value, "where")
     return json.loads(value.lower()) if isinstance(value, str) and _VALUE.fullmatch(value.strip()) else value
 
 

@@ -2,12 +2,10 @@
 
 import csv
 import gzip
-import json
 import zlib
 from collections.abc import Collection, Iterator
-from functools import partial
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import pyarrow
 import pyarrow.parquet
@@ -15,12 +13,13 @@ import pyarrow.parquet
 from alignkit.core.errors import UserError, first_line
 from alignkit.data import tables
 from alignkit.data.cells import MAX_NESTING, extent
+from alignkit.data.json_files import TOO_DEEP, json_array, json_lines
+from alignkit.data.lines import MAX_ROW_CHARACTERS, TOO_LONG
 
 Row = dict[str, Any]
 Rows = Iterator[tuple[str, Row]]
 
-MAX_ROW_CHARACTERS = 16 << 20
-TOO_DEEP = f"a row may nest {MAX_NESTING} levels at most. Flatten or remove it."
+PARQUET_BATCH_ROWS = 256
 _TEXT = (".jsonl", ".ndjson", ".json", ".csv", ".tsv")
 SUFFIXES = (*_TEXT, ".parquet", ".xlsx", *(f"{suffix}.gz" for suffix in _TEXT))
 
@@ -39,7 +38,7 @@ def read_file(path: Path, names: Collection[str] = (), sheet: str | None = None)
             if depth > MAX_NESTING:
                 raise UserError(f"{path}, {place}: {TOO_DEEP}")
             if size > MAX_ROW_CHARACTERS:
-                raise UserError(f"{path}, {place}: a row may have 16 MB at most. Split or remove it.")
+                raise UserError(f"{path}, {place}: {TOO_LONG}")
             yield f"{path}, {place}", row
     except UnicodeDecodeError:
         raise UserError(f"{path}: this is not UTF-8 text. Save it as UTF-8.") from None
@@ -67,40 +66,33 @@ def _read(path: Path, names: Collection[str], sheet: str | None) -> Iterator[tup
         is_array = suffix.removesuffix(".gz") == ".json" and file.read(4096).lstrip().startswith("[")
         file.seek(0)
         if is_array:
-            yield from ((f"row {i}", row) for i, row in enumerate(_parse_json(file.read(), path, 1), start=1))
+            yield from json_array(file, path)
         else:
-            yield from _json_lines(file, path)
-
-
-def _json_lines(file: IO[str], path: Path) -> Iterator[tuple[str, Any]]:
-    for number, line in enumerate(iter(partial(file.readline, MAX_ROW_CHARACTERS + 1), ""), start=1):
-        if len(line) > MAX_ROW_CHARACTERS:
-            raise UserError(f"{path}, line {number}: a row may have 16 MB at most. Split or remove it.")
-        if line.strip():
-            yield f"line {number}", _parse_json(line.rstrip(), path, number)
-
-
-def _parse_json(text: str, path: Path, line: int) -> Any:
-    try:
-        return json.loads(text)
-    except json.JSONDecodeError as error:
-        raise UserError(
-            f"{path}, line {line + error.lineno - 1}: invalid or cut-off JSON at column {error.colno} ({error.msg}). "
-            "Mend or remove the row. A file holds one object a line or, if named .json, one array of objects."
-        ) from None
-    except RecursionError:
-        raise UserError(f"{path}, line {line}: {TOO_DEEP}") from None
-    except ValueError as error:
-        raise UserError(f"{path}, line {line}: {first_line(error)}. Mend or remove the row.") from None
+            yield from json_lines(file, path)
 
 
 def _parquet(path: Path) -> Rows:
     try:
-        batches = pyarrow.parquet.ParquetFile(path).iter_batches(batch_size=256)
+        file = pyarrow.parquet.ParquetFile(path)
+        batches = file.iter_batches(batch_size=_batch_rows(file.metadata, path))
         for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), start=1):
             yield f"row {number}", without_filler(row)
     except pyarrow.ArrowException as error:
         raise UserError(f"{path}: not a whole Parquet file ({first_line(error)}). Write it again.") from None
+
+
+def _batch_rows(metadata: Any, path: Path) -> int:
+    """How many rows of a Parquet file to unpack at once, by the sizes that its row groups state."""
+    batch_rows = PARQUET_BATCH_ROWS
+    first_row = 1
+    for index in range(metadata.num_row_groups):
+        group = metadata.row_group(index)
+        bytes_per_row = group.total_byte_size // max(group.num_rows, 1) + 1
+        if bytes_per_row > 4 * MAX_ROW_CHARACTERS:  # a character takes up to four bytes
+            raise UserError(f"{path}, from row {first_row}: {TOO_LONG}")
+        batch_rows = min(batch_rows, 1 + MAX_ROW_CHARACTERS // bytes_per_row)
+        first_row += group.num_rows
+    return batch_rows
 
 
 def without_filler(row: Row) -> Row:

@@ -2,15 +2,17 @@
 
 import csv
 import re
+from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import closing, suppress
+from contextlib import suppress
 from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any
-from zipfile import BadZipFile
 
-from alignkit.core.errors import UserError, first_line, suggest
+from alignkit.core.errors import UserError, suggest
 from alignkit.data.columns import Row, is_blank, is_known, normal
+from alignkit.data.lines import MAX_ROW_CHARACTERS, FileTooLarge, bounded_lines
+from alignkit.data.workbooks import open_sheets
 
 #: A line's or row's number, and its cells.
 Line = tuple[int, Sequence[Any]]
@@ -18,7 +20,16 @@ Line = tuple[int, Sequence[Any]]
 #: Rows at the top in which the header is looked for.
 HEAD_ROWS = 12
 DELIMITERS = ",;\t|"
-SCORE_COLUMN = re.compile(r"(score|rank|rating|margin)(_?\w)?")
+SCORE_COLUMN = re.compile(r"(chosen_|rejected_)?(score|rank|rating|margin)(_?\w|_chosen|_rejected)?")
+#: Rows at the top that show whether a column's points mark decimals.
+SAMPLE_ROWS = 1000
+#: Short lines and empty cells take far more memory than their characters, so they have limits of their own.
+MAX_LINES_IN_A_ROW = 1_000_000
+MAX_DELIMITERS_IN_A_LINE = 1_000_000
+
+_NUMBER_OR_BLANK = re.compile(r"[-+\d.,%\s]{0,40}")
+_POINT = re.compile(r"[-+]?\d*\.\d+")
+_POINT_OR_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}\.\d{3}")
 
 
 def delimited(file: IO[str], path: Path, default: str, names: Collection[str]) -> Iterator[tuple[str, Row]]:
@@ -27,8 +38,12 @@ def delimited(file: IO[str], path: Path, default: str, names: Collection[str]) -
     def known_columns(delimiter: str) -> int:
         file.seek(0)
         head: list[Line] = []
-        with suppress(UserError):
+        try:
             head.extend(islice(_lines(file, path, delimiter), HEAD_ROWS))
+        except FileTooLarge:
+            raise
+        except UserError:
+            pass  # the fault may come from trying the wrong delimiter
         return _find_header(head, names)[1]
 
     delimiter = max([default, *DELIMITERS], key=known_columns)
@@ -37,52 +52,95 @@ def delimited(file: IO[str], path: Path, default: str, names: Collection[str]) -
     header = head[_find_header(head, names)[0]][1] if head else []
     # Where the header is typed as `a, b, c`, a space after the delimiter is no part of a cell.
     spaced = len(header) > 1 and not header[0].startswith(" ") and all(name.startswith(" ") for name in header[1:])
-    file.seek(0)
     cure = f"{delimiter!r} must part the cells, and text with it needs double quotes."
-    for line, row in _rows(_lines(file, path, delimiter, spaced), names, f"{path}, line", cure):
-        for name in filter(SCORE_COLUMN.fullmatch, map(normal, row)) if delimiter == ";" else ():
-            own = next(own for own in row if normal(own) == name)
-            if "." not in row[own]:  # with semicolons, a comma marks decimals
-                row[own] = row[own].replace(",", ".")
+
+    def rows() -> Iterator[tuple[int, Row]]:
+        file.seek(0)
+        return _rows(_lines(file, path, delimiter, spaced), names, f"{path}, line", cure)
+
+    sample: list[Row] = []
+    if delimiter != ",":
+        with suppress(UserError):  # it is raised again when the row is reached
+            sample.extend(_numbers_of(row) for _, row in islice(rows(), SAMPLE_ROWS))
+    doubtful = _columns_with_doubtful_points(sample, delimiter, names)
+    for line, row in rows():
+        for name in doubtful:
+            if _POINT_OR_THOUSANDS.fullmatch(text := row[name].strip()):
+                raise UserError(
+                    f"{path}, line {line}: `{name}` is {text}, where the point may mark thousands or decimals. "
+                    f"Write {text.replace('.', '')} for thousands, or {text}0 for decimals."
+                )
+        if delimiter == ";":  # with semicolons, a comma marks decimals
+            for name in row:
+                if SCORE_COLUMN.fullmatch(normal(name)) and "." not in row[name] and "[" not in row[name]:
+                    row[name] = row[name].replace(",", ".")
         yield f"line {line}", row
 
 
+def _numbers_of(row: Row) -> Row:
+    """The row with "text" in place of each cell that is neither a number nor blank, so that a sample stays small."""
+    return {name: cell.strip() if _NUMBER_OR_BLANK.fullmatch(cell) else "text" for name, cell in row.items()}
+
+
+def _columns_with_doubtful_points(sample: Sequence[Row], delimiter: str, names: Collection[str]) -> list[str]:
+    """The columns of scores in which `1.250` may mean 1250.
+
+    That is so where commas mark decimals, as they do in files with semicolons, unless a value such as `0.5` shows that
+    points do. A column of `names` may hold scores if it has only numbers.
+    """
+    doubtful = []
+    for name in sample[0] if sample else ():
+        cells = [row[name] for row in sample]
+        may_hold_scores = SCORE_COLUMN.fullmatch(normal(name)) or (normal(name) in names and "text" not in cells)
+        commas_mark_decimals = delimiter == ";" or any("," in cell for cell in cells)
+        points_mark_decimals = any(_POINT.fullmatch(cell) and not _POINT_OR_THOUSANDS.fullmatch(cell) for cell in cells)
+        if may_hold_scores and commas_mark_decimals and not points_mark_decimals:
+            doubtful.append(name)
+    return doubtful
+
+
 def workbook(path: Path, sheet: str | None, names: Collection[str]) -> Iterator[tuple[str, Row]]:
-    from openpyxl import load_workbook  # slow to import
-
-    try:
-        with closing(load_workbook(path, read_only=True, data_only=True)) as book:
-            sheets = {page.title: page for page in book.worksheets}
-            if sheet is not None and sheet not in sheets:
-                raise UserError(f"{path} has no sheet `{sheet}`. {suggest(sheet, sheets)}")
-            headed = [t for t, page in sheets.items() if _find_header(list(islice(_cells(page), HEAD_ROWS)), names)[1]]
-            if sheet is None and len(headed) > 1:
+    """The rows of the sheet that is named, or else of the one with a known header, or else of the first."""
+    with open_sheets(path) as sheets:
+        if sheet is None:
+            headed = []
+            for title, candidate in sheets.items():
+                _, known_columns = _find_header(list(islice(candidate.rows(), HEAD_ROWS)), names)
+                if known_columns:
+                    headed.append(title)
+            if len(headed) > 1:
                 raise UserError(f"{path} has rows on the sheets {', '.join(headed)}. Choose one with the key `name`.")
-            lines = _cells(sheets[sheet or [*headed, *sheets][0]])
-            yield from ((f"row {line}", row) for line, row in _rows(lines, names, f"{path}, row", None))
-    except (BadZipFile, KeyError, ValueError, SyntaxError) as error:  # the last is the XML parser's
-        raise UserError(f"{path}: not a whole xlsx workbook ({first_line(error)}). Save it again.") from None
-
-
-def _cells(page: Any) -> Iterator[Line]:
-    page.reset_dimensions()  # some programs write wrong ones
-    for number, cells in enumerate(page.iter_rows(values_only=True), start=1):
-        if not all(map(is_blank, cells)):
-            yield number, [c if isinstance(c, str | int | float) else "" if c is None else str(c) for c in cells]
+            sheet = [*headed, *sheets][0]
+        elif sheet not in sheets:
+            raise UserError(f"{path} has no sheet `{sheet}`. {suggest(sheet, sheets)}")
+        for number, row in _rows(sheets[sheet].rows(warn=True), names, f"{path}, row", None):
+            yield f"row {number}", row
 
 
 def _lines(file: IO[str], path: Path, delimiter: str, spaced: bool = False, strict: bool = True) -> Iterator[Line]:
+    """The first line's number and the cells of each row that is not blank."""
+    line = 1
     source: list[str] = []  # the lines of the row that is being read
-    recorded = (source.append(text) or text for text in file)  # type: ignore[func-returns-value]
-    reader, line = csv.reader(recorded, delimiter=delimiter, skipinitialspace=spaced, strict=strict), 1
+
+    def recorded_lines() -> Iterator[str]:
+        characters = 0
+        for text in bounded_lines(file, path):
+            characters = characters + len(text) if source else len(text)
+            if characters > MAX_ROW_CHARACTERS or len(source) > MAX_LINES_IN_A_ROW:
+                raise csv.Error(f"a row may have 16 MB at most, in {MAX_LINES_IN_A_ROW:,} lines")
+            if text.count(delimiter) > MAX_DELIMITERS_IN_A_LINE:
+                raise csv.Error(f"a line may have {MAX_DELIMITERS_IN_A_LINE:,} delimiters at most")
+            source.append(text)
+            yield text
+
+    reader = csv.reader(recorded_lines(), delimiter=delimiter, skipinitialspace=spaced, strict=strict)
     while True:
         try:
             cells = next(reader, None)
         except csv.Error as error:
             if delimiter != "\t" or len(source) > 1 or "expected after" not in str(error):
-                problem = "a row may have 16 MB at most" if "field limit" in str(error) else error
                 raise UserError(
-                    f"{path}, line {line}: {problem}. Check the row's quotes, and that {delimiter!r} parts the cells."
+                    f"{path}, line {line}: {error}. Check the row's quotes, and that {delimiter!r} parts the cells."
                 ) from None
             cells = source[0].rstrip("\n").split("\t")  # a TSV file need not quote at all: "Hi" he said
         if cells is None:
@@ -113,7 +171,7 @@ def _rows(lines: Iterator[Line], names: Collection[str], where: str, cure: str |
         return
     start = _find_header(head, names)[0]
     header = [str(cell).strip() for cell in head[start][1]]
-    if repeated := [name for name in header if name and header.count(name) > 1]:
+    if repeated := [name for name, count in Counter(header).items() if name and count > 1]:
         raise UserError(f"{where} {head[start][0]}: two columns are named `{repeated[0]}`. Rename one.")
     for line, cells in chain(head[start + 1 :], lines):
         fits = not any(map(str.strip, cells[len(header) :])) and not any(header[len(cells) :]) if cure else True
