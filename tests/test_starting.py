@@ -1,18 +1,23 @@
 """`init`, `schema` and `import`."""
 
+import dataclasses
 import json
+from itertools import takewhile
 from pathlib import Path
 
 import pytest
+import trl
 import yaml
 from jsonschema import Draft202012Validator
 
 import alignkit
 from alignkit import UserError
+from alignkit.config.importers.harmless import NEUTRAL_DEFAULTS
 from alignkit.config.recipes import read_recipe, shipped_recipes
 from alignkit.config.schema import Recipe
+from alignkit.decoding.sample import Sample
 from alignkit.methods import METHODS
-from tests import tiny
+from tests import runs, tiny
 
 HANDBOOK = """
 model_name_or_path: {model}
@@ -88,16 +93,31 @@ hf_token: hf_secret
 """
 
 
+def listed_under(heading, text):
+    """The keys that an imported recipe's comments list under a heading."""
+    lines = text.partition(f"# Not carried over, and {heading}:\n")[2].splitlines()
+    indented = takewhile(lambda line: line.startswith("#   "), lines)
+    return [line.removeprefix("#   ").partition(":")[0] for line in indented]
+
+
+def imported(config, **arguments):
+    """Imports `config` to `ours.yaml`. Returns the recipe, and the keys whose loss may change the result."""
+    Path("c.yaml").write_text(yaml.safe_dump(config))
+    text = alignkit.import_recipe("c.yaml", **arguments)
+    Path("ours.yaml").write_text(text)
+    return yaml.safe_load(text), listed_under("may change the result", text)
+
+
 @pytest.mark.parametrize(
-    ("text", "left"),
+    ("text", "harmless", "changing"),
     [
-        (HANDBOOK, ["torch_dtype", "attn_implementation", "optim", "hub_token"]),
-        (FACTORY, ["template", "hf_hub_token", "eval_steps"]),
-        (AXOLOTL, ["sample_packing", "hf_token", "optim", "datasets.0.type"]),
+        (HANDBOOK, ["torch_dtype", "attn_implementation", "hub_token"], ["lora_dropout"]),
+        (FACTORY, ["hf_hub_token", "eval_steps"], ["template"]),
+        (AXOLOTL, ["sample_packing", "hf_token", "datasets.0.type"], ["optim"]),
     ],
     ids=["handbook", "llama_factory", "axolotl"],
 )
-def test_a_dpo_config_is_imported_and_passes_check(text, left, cli, llama, no_weights):
+def test_a_dpo_config_is_imported_and_passes_check(text, harmless, changing, cli, llama, no_weights):
     Path("data").mkdir()
     rows = tiny.pairs(6)
     tiny.write_rows("data/pairs.jsonl", rows)
@@ -111,7 +131,9 @@ def test_a_dpo_config_is_imported_and_passes_check(text, left, cli, llama, no_we
     Path("theirs.yaml").write_text("\ufeff" + text.format(model=llama).replace("\n", "\r\n"))
     code, _, stderr = cli("import", "theirs.yaml", "--num-processes", "4", "--out", "ours.yaml")
     assert code == 0 and "hf_secret" not in stderr + Path("ours.yaml").read_text()
-    assert [line.split(":")[0].strip() for line in stderr.partition("Not carried over:\n")[2].splitlines()] == left
+    assert listed_under("harmless", Path("ours.yaml").read_text()) == harmless
+    assert listed_under("may change the result", Path("ours.yaml").read_text()) == changing
+    assert f"warning: Not carried over, and may change the result:\nwarning:   {changing[0]}: " in stderr
     recipe = Recipe.parse(read_recipe("ours.yaml"))
     train, lora = recipe.train, recipe.model.lora
     assert (recipe.method.name, recipe.method.options["beta"], recipe.data.max_length) == ("dpo", 0.01, 256)
@@ -159,7 +181,11 @@ def test_the_schema_takes_every_shipped_recipe_and_finds_mistakes():
 @pytest.mark.parametrize(
     ("config", "key", "expected"),
     [
-        ({"dataset_name": "c/d", "output_dir": "support-bot-sft"}, "method", {"name": "sft"}),
+        (
+            {"dataset_name": "c/d", "output_dir": "support-bot-sft"},
+            "method",
+            {"name": "sft", "assistant_only_loss": False},
+        ),
         ({"dataset_name": "c/d", "loss_type": "simpo", "beta": 2.0}, "method", {"name": "simpo", "beta": 2.0}),
         (
             {
@@ -183,3 +209,188 @@ def test_the_schema_takes_every_shipped_recipe_and_finds_mistakes():
 def test_trls_other_ways_to_say_it(config, key, expected):
     Path("c.yaml").write_text(yaml.safe_dump({"model_name_or_path": "a/b"} | config))
     assert yaml.safe_load(alignkit.import_recipe("c.yaml"))[key] == expected
+
+
+TRL = {"model_name_or_path": "a/b", "dataset_name": "c/d"}
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        {"dataset_name": "rows.jsonl"},
+        {"dataset_name": "rows.jsonl.gz"},
+        {"dataset_name": "parts/*.parquet"},
+        {"dataset_mixer": {"rows.csv": 1.0}, "dataset_splits": ["train_a", "train_b", "test"]},
+        {"datasets": [{"path": "json", "data_files": {"train": "rows.jsonl"}}]},
+    ],
+)
+def test_a_local_training_file_is_not_evaluated_on(data):
+    config = {"model_name_or_path": "a/b", "eval_strategy": "steps", "eval_steps": 5} | data
+    recipe, changing = imported(config, method="dpo")
+    (source,) = recipe["data"]["train"]
+    assert list(source) == ["path"]
+    assert "eval" not in recipe["data"] and "eval_steps" not in recipe["train"]
+    assert changing == ["eval_strategy"]
+
+
+def test_a_hub_data_set_is_evaluated_on_its_test_split():
+    recipe, changing = imported(TRL | {"eval_strategy": "steps", "eval_steps": 5}, method="dpo")
+    assert recipe["data"]["eval"] == [{"path": "c/d", "split": "test"}]
+    assert (recipe["train"]["eval_steps"], changing) == (5, [])
+
+
+@pytest.mark.parametrize("toolkit", ["trl", "axolotl"])
+def test_imported_reward_functions_and_weights_give_the_weighted_sum(toolkit, llama):
+    Path("lib").mkdir()
+    Path("lib/mine.py").write_text("def three(completions, **kwargs):\n    return [3.0] * len(completions)\n")
+    rows = tiny.write_rows("rows.jsonl", [{"prompt": row["prompt"]} for row in tiny.pairs(2)])
+    options = {
+        "reward_funcs": ["think_format_reward", "get_soft_overlong_punishment", "lib.mine.three"],
+        "reward_weights": [2.0, 7.0, 0.5],
+        "scale_rewards": False,
+        "num_generations": 2,
+        "max_completion_length": 4,
+    }
+    if toolkit == "trl":
+        config = {"model_name_or_path": llama, "dataset_name": rows, **options}
+    else:
+        config = {"base_model": llama, "rl": "grpo", "datasets": [{"path": rows}], "batch_size": 4, "trl": options}
+    recipe, changing = imported(config | {"max_steps": 1, "output_dir": "run"})
+    assert recipe["reward"] == [
+        {"source": "trl.rewards:think_format_reward", "weight": 2.0},
+        {"source": "lib/mine.py:three", "weight": 0.5},
+    ]
+    assert (recipe["method"]["scale_rewards"], changing) == ("none", ["reward_funcs.1"])
+    alignkit.train("ours.yaml")
+    assert runs.metrics("run")[0]["reward"] == 2.0 * 0 + 0.5 * 3
+
+
+def test_a_reward_model_has_the_first_weight_and_an_installed_function_keeps_its_module():
+    config = TRL | {"reward_model_name_or_path": "e/f", "reward_funcs": ["trl.rewards.accuracy_reward"]}
+    recipe, _ = imported(config | {"reward_weights": [0.25, 1], "scale_rewards": True})
+    assert recipe["reward"] == [{"source": "e/f", "weight": 0.25}, "trl.rewards:accuracy_reward"]
+    assert recipe["method"]["scale_rewards"] == "group"
+    with pytest.raises(UserError, match="one number for each reward"):
+        imported(config | {"reward_weights": [1]})
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"base_model": "MODEL", "datasets": [{"path": "rows.json"}], "val_set_size": 0.25},
+        {"base_model": "MODEL", "datasets": [{"path": "rows.json"}], "val_set_size": 20},
+        {"model_name_or_path": "MODEL", "stage": "sft", "dataset": "rows.json", "val_size": 0.25, "cutoff_len": 64},
+        {"model_name_or_path": "MODEL", "datasets": [{"path": "rows.json"}], "test_split_size": 0.25},
+    ],
+    ids=["axolotl", "a number of rows", "llama_factory", "trl"],
+)
+def test_a_validation_share_is_split_off_the_training_rows(config, llama):
+    rows = [{"prompt": f"{number} red", "completion": " cat"} for number in range(80)]
+    Path("rows.json").write_text(json.dumps(rows))
+    config = {key: llama if value == "MODEL" else value for key, value in config.items()}
+    recipe, changing = imported(config | {"max_steps": 1, "eval_steps": 1, "output_dir": "run"}, method="sft")
+    assert (recipe["stages"]["split"]["prepare"]["test_fraction"], changing) == (0.25, [])
+
+    summary = alignkit.train("ours.yaml")["stages"]["train"]
+    train, test = (set(Path(f"run/split/{name}.jsonl").read_text().splitlines()) for name in ("train", "test"))
+    assert len(train | test) == len(train) + len(test) == 80
+    assert 10 <= len(test) <= 30
+    assert summary["examples"] == len(train)
+    assert "eval_loss" in runs.metrics("run/train")[0]
+
+
+def test_a_number_of_validation_rows_of_a_hub_data_set_is_listed():
+    recipe, changing = imported({"base_model": "a/b", "datasets": [{"path": "c/d"}], "val_set_size": 500})
+    assert ("stages" in recipe, changing) == (False, ["val_set_size"])
+
+
+def defaults_of(config_class):
+    defaults = {}
+    for field in dataclasses.fields(config_class):
+        has_factory = field.default_factory is not dataclasses.MISSING
+        defaults[field.name] = field.default_factory() if has_factory else field.default
+    return defaults
+
+
+TRL_CONFIGS = {
+    "sft": "SFTConfig",
+    "dpo": "DPOConfig",
+    "kto": "KTOConfig",
+    "reward_model": "RewardConfig",
+    "grpo": "GRPOConfig",
+    "rloo": "RLOOConfig",
+}
+
+
+@pytest.mark.parametrize("method", TRL_CONFIGS)
+def test_a_config_that_says_nothing_gets_the_installed_trls_defaults(method):
+    theirs = defaults_of(getattr(trl, TRL_CONFIGS[method]))
+    imported(TRL, method=method)
+    recipe = Recipe.parse(read_recipe("ours.yaml"))
+    ours = METHODS[method].parse(recipe.method.options).model_dump() | recipe.train.model_dump()
+    ours["max_length"] = recipe.data.max_length
+    if recipe.decoder:
+        ours |= Sample.parse(recipe.decoder.options).model_dump()
+        ours["max_completion_length"] = ours["max_new_tokens"]
+
+    # These have other defaults, but no bearing on the result: `seed` draws other numbers in any case.
+    ignored = {"save_steps", "save_total_limit", "report_to", "seed", "max_steps", "optim"}
+    compared = [key for key in ours.keys() & theirs.keys() - ignored if theirs[key] is not None]
+    assert len(compared) > 10
+    assert {key: ours[key] for key in compared} == {key: theirs[key] for key in compared}
+    assert recipe.train.global_batch_size * ours.get("num_generations", 1) == theirs["per_device_train_batch_size"]
+
+
+def test_the_neutral_values_are_defaults_of_the_installed_trl():
+    classes = [getattr(trl, name) for name in (*TRL_CONFIGS.values(), "ModelConfig")]
+    defaults = [item for config_class in classes for item in defaults_of(config_class).items()]
+    assert [item for item in NEUTRAL_DEFAULTS.items() if item not in defaults] == []
+
+
+@pytest.mark.parametrize(
+    ("config", "options"),
+    [
+        (TRL, {"assistant_only_loss": False}),
+        (TRL | {"assistant_only_loss": True}, {"assistant_only_loss": True}),
+        (TRL | {"completion_only_loss": False}, {"assistant_only_loss": False, "completion_only_loss": False}),
+        ({"base_model": "a/b", "datasets": [{"path": "c/d"}], "train_on_inputs": False}, {}),
+        (
+            {"base_model": "a/b", "datasets": [{"path": "c/d"}], "train_on_inputs": True},
+            {"assistant_only_loss": False, "completion_only_loss": False},
+        ),
+        (
+            {"model_name_or_path": "a/b", "stage": "sft", "dataset": "a.json", "train_on_prompt": True},
+            {"assistant_only_loss": False, "completion_only_loss": False},
+        ),
+    ],
+)
+def test_sft_trains_the_tokens_that_the_other_toolkit_trains(config, options):
+    recipe, changing = imported(config, method="sft")
+    assert (recipe["method"], changing) == ({"name": "sft", **options}, [])
+
+
+@pytest.mark.parametrize(
+    ("method", "config", "expected"),
+    [
+        ("sft", {"packing": True, "neftune_noise_alpha": 5, "logging_steps": 1}, ["neftune_noise_alpha", "packing"]),
+        ("sft", {"packing": False, "loss_type": "nll", "eval_steps": 0.1, "save_steps": 0.1, "tf32": True}, []),
+        ("sft", {"max_length": None, "a_key_of_the_future": 1}, ["max_length", "a_key_of_the_future"]),
+        ("grpo", {"loss_type": "dr_grpo", "top_p": 0.9, "use_vllm": True}, ["loss_type", "top_p"]),
+        ("grpo", {"top_p": 1.0, "use_bias_correction_kl": False}, ["use_bias_correction_kl"]),
+        ("simpo", {"loss_type": "simpo"}, ["cpo_alpha"]),
+        ("simpo", {"loss_type": "simpo", "cpo_alpha": 0}, []),
+        (
+            "dpo",
+            {"datasets": [{"path": "e/f", "fraction": 3}, {"path": "g/h", "fraction": 1}], "dataset_name": None},
+            ["datasets.0.fraction", "datasets.1.fraction"],
+        ),
+    ],
+)
+def test_what_may_change_the_result_is_listed_apart(method, config, expected):
+    assert imported(TRL | config, method=method)[1] == expected
+
+
+def test_a_value_of_zero_wins_over_the_other_toolkits_default():
+    recipe, _ = imported(TRL | {"kl_coef": 0, "bf16": False, "dataset_text_field": "body"})
+    assert recipe["method"] == {"name": "ppo", "kl_coef": 0, "num_ppo_epochs": 4}
+    assert (recipe["model"]["dtype"], recipe["data"]["train"][0]["rename"]) == ("float32", {"body": "text"})

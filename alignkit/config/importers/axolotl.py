@@ -1,0 +1,76 @@
+"""Configs of axolotl."""
+
+from typing import Any
+
+from alignkit.config.importers.common import COMMON, read_adapter, read_batch_size, read_prompt_loss
+from alignkit.config.importers.rewards import read_rewards
+from alignkit.config.importers.sources import SOURCE_KEYS, set_sources, turns_column
+from alignkit.config.importers.translation import Translation
+
+KEYS = {
+    "num_epochs": "train.num_train_epochs",
+    "lr_scheduler": "train.lr_scheduler_type",
+    **dict.fromkeys(["dpo_beta", "rl_beta", "orpo_alpha"], "method.beta"),
+    "dpo_label_smoothing": "method.label_smoothing",
+    "kto_desirable_weight": "method.desirable_weight",
+    "kto_undesirable_weight": "method.undesirable_weight",
+    "hub_model_id": "hub.repo_id",
+    "chat_template_jinja": "model.chat_template",
+}
+#: The keys of a data set that name its columns, and alignkit's names for those columns.
+FIELDS = {"field_messages": "messages", "field_chosen": "chosen", "field_rejected": "rejected"}
+
+
+def read_axolotl(translation: Translation) -> None:
+    _read_method(translation)
+    read_batch_size(translation, "micro_batch_size", default=1)
+    if global_batch_size := translation.take("batch_size"):
+        translation.batch_size = global_batch_size
+        translation.batch_is_global = True
+
+    translation.unread |= translation.take("trl", {})
+    translation.move(COMMON | KEYS)
+    translation.defaults["train.lr_scheduler_type"] = "cosine"
+    if optimizer := translation.take("optimizer"):
+        translation.unread["optim"] = optimizer
+    read_rewards(translation)
+
+    targets = translation.take("lora_target_modules")
+    if translation.take("lora_target_linear") or not targets:
+        targets = "all-linear"
+    read_adapter(translation, translation.take("adapter"), targets)
+
+    for recipe_key, key in (("data.train", "datasets"), ("data.eval", "test_datasets")):
+        entries = translation.take(key, [])
+        sources = [_source(translation, dict(entry), f"{key}.{index}") for index, entry in enumerate(entries)]
+        set_sources(translation, recipe_key, sources, key)
+    translation.hold_out("val_set_size")
+
+
+def _read_method(translation: Translation) -> None:
+    is_reward_model = translation.take("reward_model")
+    kind = translation.take("rl", "reward_model" if is_reward_model else "sft")
+    if kind == "ipo":
+        kind = "dpo"
+        translation.set("method.loss_type", "ipo", "rl")
+    translation.method = translation.method or kind
+    read_prompt_loss(translation, "train_on_inputs")
+
+
+def _source(translation: Translation, entry: dict[str, Any], entry_key: str) -> dict[str, Any]:
+    """The source for one entry of `datasets`. The entry's other keys stay unread, under `entry_key`."""
+    source = {key: entry.pop(key, None) for key in SOURCE_KEYS}
+    role_key = entry.pop("message_property_mappings", {}).get("role") or entry.pop("message_field_role", "role")
+    has_pair = "field_chosen" in entry
+
+    source["rename"] = {}
+    for key, new_name in FIELDS.items():
+        if new_name == "messages":
+            new_name = turns_column(role_key, has_pair)
+        column = entry.pop(key, new_name)
+        if column != new_name:
+            source["rename"][column] = new_name
+
+    for key, value in entry.items():
+        translation.unread[f"{entry_key}.{key}"] = value
+    return source

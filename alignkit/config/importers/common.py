@@ -1,0 +1,82 @@
+"""The keys that several toolkits share: those of TrainingArguments, PEFT and TRL's trainers."""
+
+from typing import Any
+
+from alignkit.config.importers.translation import Setting, Translation
+
+#: `TrainingArguments`' keys that mean the same under `train`.
+SAME = (
+    *("learning_rate", "num_train_epochs", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon", "max_grad_norm"),
+    *("lr_scheduler_type", "eval_steps", "eval_on_start", "save_steps", "save_total_limit", "report_to", "seed"),
+)
+COMMON = {
+    **{key: f"train.{key}" for key in SAME},
+    **dict.fromkeys(["warmup_ratio", "warmup_steps"], "train.warmup_steps"),
+    **dict.fromkeys(["gradient_checkpointing", "activation_checkpointing"], "train.activation_checkpointing"),
+    **dict.fromkeys(["model_name_or_path", "base_model"], "model.name"),
+    **dict.fromkeys(["model_revision", "revision_of_model"], "model.revision"),
+    **dict.fromkeys(["max_seq_length", "max_length", "cutoff_len", "sequence_len"], "data.max_length"),
+    **dict.fromkeys(["dataset_num_proc", "preprocessing_num_workers", "dataset_processes"], "data.num_proc"),
+    **dict.fromkeys(["max_completion_length", "response_length", "max_new_tokens"], "decoder.max_new_tokens"),
+    "temperature": "decoder.temperature",
+    "chat_template_kwargs": "data.chat_template_kwargs",
+    "trust_remote_code": "model.trust_remote_code",
+    "output_dir": "output_dir",
+}
+LORA = {
+    **dict.fromkeys(["lora_r", "lora_rank"], "r"),
+    **dict.fromkeys(["lora_modules_to_save", "additional_target"], "modules_to_save"),
+    **{key: key for key in ("lora_alpha", "lora_dropout", "use_rslora", "use_dora")},
+    **{f"peft_{key}": key for key in ("use_rslora", "use_dora")},
+}
+QUANTIZATIONS = {"load_in_8bit": "int8", "load_in_4bit": "nf4"}
+#: The optimizers that compute the same as one of alignkit's.
+OPTIMIZERS = {
+    **dict.fromkeys(["adamw_torch", "adamw_torch_fused", "adamw_apex_fused", "paged_adamw_32bit"], "adamw_torch"),
+    "sgd": "sgd",
+}
+
+
+def read_batch_size(translation: Translation, key: str = "per_device_train_batch_size", default: int = 8) -> None:
+    micro_batch_size = translation.take(key, default)
+    translation.batch_size = micro_batch_size * translation.take("gradient_accumulation_steps", 1)
+
+
+def read_adapter(translation: Translation, has_adapter: Any, targets: Any) -> None:
+    """Read the options of LoRA and of quantisation. Without an adapter, all weights are trained."""
+    if not has_adapter:
+        translation.settings["model.lora"] = Setting(None, "lora")
+        for key in LORA:  # the other toolkit ignores them too
+            translation.take(key)
+        return
+    translation.move(LORA, "model.lora.")
+    if targets == ["all-linear"]:
+        targets = "all-linear"
+    translation.set("model.lora.target_modules", targets, "lora_target_modules")
+    for key, quantization in QUANTIZATIONS.items():
+        if translation.take(key):
+            translation.set("model.quantization", quantization, key)
+
+
+def read_prompt_loss(translation: Translation, key: str) -> None:
+    """Read a key that makes SFT train the prompts and the users' turns too."""
+    if translation.method == "sft" and translation.take(key):
+        translation.set("method.assistant_only_loss", False, key)
+        translation.set("method.completion_only_loss", False, key)
+
+
+def read_remaining(translation: Translation) -> None:
+    """Read the shared keys whose values need translating, once the toolkit's own keys are read."""
+    unread = translation.unread
+    max_steps = translation.take("max_steps", -1)
+    if max_steps > 0:
+        translation.set("train.max_steps", max_steps, "max_steps")
+    if unread.get("optim") in OPTIMIZERS:
+        translation.set("train.optim", OPTIMIZERS[translation.take("optim")], "optim")
+    if isinstance(unread.get("scale_rewards"), bool):
+        unread["scale_rewards"] = "group" if unread["scale_rewards"] else "none"
+
+    weights_are_half = "16" in str(unread.get("dtype") or unread.get("torch_dtype"))
+    bf16 = translation.take("bf16")  # alignkit's default is bfloat16 wherever it is fast
+    if bf16 is False and not unread.get("fp16") and not weights_are_half:
+        translation.set("model.dtype", "float32", "bf16")
