@@ -1,6 +1,7 @@
 """Writes that either happen whole or not at all, and the cache's place."""
 
 import errno
+import fcntl
 import json
 import os
 import shutil
@@ -9,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from operator import index
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from filelock import FileLock, Timeout
 from platformdirs import user_cache_path
@@ -24,8 +25,57 @@ def cache_folder(name: str) -> Path:
 
 
 @contextmanager
-def atomic(target: Path) -> Iterator[Path]:
-    """Yield a scratch path for a file or a folder, which becomes `target` once the block has succeeded."""
+def atomic(target: Path, *, overwrite: bool = True) -> Iterator[Path]:
+    """Yield a scratch path for a file or a folder, which becomes `target` once the block has succeeded.
+
+    A second writer of the same target is refused. So is a folder that has content, or without `overwrite` a file
+    that exists: another job may have finished it since the caller looked.
+    """
+    with exclusive(target):
+        if target.is_dir() and any(target.iterdir()):
+            raise UserError(f"{target} exists. Choose another folder.")
+        if target.is_file() and not overwrite:
+            raise UserError(f"{target} exists. Choose another name, or pass --overwrite.")
+        with staged(target) as scratch:
+            yield scratch
+
+
+@contextmanager
+def exclusive(target: Path, *, wait: bool = False) -> Iterator[None]:
+    """Be the only writer of `target`, by a lock file beside it that is removed afterwards.
+
+    The system releases the lock when its process dies. On a file system without `flock`, nobody is kept out.
+    """
+    lock = target.with_name(f".{target.name}.lock")
+    target.parent.mkdir(parents=True, exist_ok=True)
+    while True:
+        with lock.open("ab") as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise UserError(f"{target}: another job is writing it. Wait for it, or choose another name.") from None
+            except OSError as error:
+                if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+                    raise
+            if not _is_named(file, lock):  # its last holder removed it after it was opened here
+                continue
+            try:
+                yield
+            finally:
+                lock.unlink(missing_ok=True)
+            return
+
+
+def _is_named(file: BinaryIO, path: Path) -> bool:
+    try:
+        return os.path.samestat(os.fstat(file.fileno()), path.stat())
+    except FileNotFoundError:
+        return False
+
+
+@contextmanager
+def staged(target: Path) -> Iterator[Path]:
+    """`atomic` without its lock and its checks, for a caller that is the only writer of `target`."""
     scratch = target.with_name(f".{target.name}.partial")
     target.parent.mkdir(parents=True, exist_ok=True)
     remove(scratch)  # left by a process that was killed
@@ -77,7 +127,8 @@ def remove(path: Path) -> None:
 
 
 def write_text(path: Path, text: str) -> None:
-    with atomic(path) as scratch:
+    """Replace a file. Writers take turns, since jobs that share a cache may write the same file at once."""
+    with exclusive(path, wait=True), staged(path) as scratch:
         scratch.write_text(text, encoding="utf-8")
 
 

@@ -1,5 +1,6 @@
 """Checkpoints: trained weights and optimizer moments by parameter name, so that any backend can resume them."""
 
+import json
 import logging
 import re
 from collections.abc import Mapping
@@ -12,7 +13,8 @@ from typing import Any
 from torch import Tensor
 
 from alignkit.core.errors import DamagedFile, UserError
-from alignkit.core.files import appear, atomic, read_versioned, remove, rename, write_json
+from alignkit.core.files import appear, read_versioned, remove, rename, staged, write_json
+from alignkit.core.hashing import fingerprint
 from alignkit.engine.cluster import Cluster
 from alignkit.engine.player import Player
 from alignkit.engine.tensor_files import Joined, is_whole, save_tensors
@@ -103,14 +105,14 @@ class Checkpoints:
 
     def _write_own(self, snapshot: Snapshot) -> None:
         for file, tensors in snapshot.files.items():
-            with atomic(_partial(self._path(snapshot.step)) / file) as scratch:
+            with staged(_partial(self._path(snapshot.step)) / file) as scratch:
                 save_tensors(tensors, scratch)
 
     def _complete(self, snapshot: Snapshot) -> None:
         folder = self._path(snapshot.step)
         if not appear(self._files(_partial(folder), snapshot.state), PATIENCE):
             raise UserError(f"{folder}: some ranks' files did not arrive. The checkpoint before it is whole.")
-        write_json(_partial(folder) / STATE, snapshot.state)
+        write_json(_partial(folder) / STATE, snapshot.state | {"checksum": _checksum(snapshot.state)})
         if not folder.exists():  # it does if the run was stopped between this round and its evaluation
             rename(_partial(folder), folder)
         self._sweep()
@@ -122,7 +124,7 @@ class Checkpoints:
         damaged: dict[Path, str] = {}
         for folder in reversed(self._saved()):
             try:
-                state = read_versioned(folder / STATE, FORMAT_VERSION, optimizer_steps=dict, shards=dict, progress=dict)
+                state = _read_state(folder)
                 fault = next((path.name for path in self._files(folder, state) if not is_whole(path)), None)
             except (DamagedFile, FileNotFoundError, KeyError):
                 fault = STATE
@@ -147,6 +149,23 @@ class Checkpoints:
     def _sweep(self) -> None:
         for path in self._folder.glob(".step-*.partial"):
             remove(path)
+
+
+def _read_state(folder: Path) -> dict[str, Any]:
+    """The content of a checkpoint's `state.json`, unless it has changed since it was written."""
+    state = read_versioned(folder / STATE, FORMAT_VERSION, optimizer_steps=dict, shards=dict, progress=dict)
+    if "checksum" in state:
+        intact = state.pop("checksum") == _checksum(state)
+    else:  # the first release wrote none
+        has_usual_keys = set(state) == {"format_version", "optimizer_steps", "shards", "progress"}
+        intact = has_usual_keys and state["progress"]["step"] == int(folder.name.removeprefix("step-"))
+    if not intact:
+        raise DamagedFile(f"{folder / STATE} is damaged.")
+    return state
+
+
+def _checksum(state: Mapping[str, Any]) -> str:
+    return fingerprint(json.loads(json.dumps(state)))  # as it will be read: JSON turns all keys into strings
 
 
 def checkpoint_path(checkpoints: Path, step: int) -> Path:

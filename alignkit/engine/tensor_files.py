@@ -1,4 +1,4 @@
-"""Safetensors files that carry a checksum of their values."""
+"""Safetensors files that carry a checksum of their tensors."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -9,11 +9,16 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+#: The metadata key of the checksum over the tensors' names, types, shapes and values.
+CHECKSUM = "xxh3_tensors"
+#: The first release's, over the values alone.
+VALUES_CHECKSUM = "xxh3"
+
 
 def save_tensors(tensors: Mapping[str, Tensor], path: Path) -> None:
     values = {name: tensors[name].cpu().contiguous() for name in sorted(tensors)}
     try:
-        save_file(values, path, metadata={"xxh3": _checksum(values.values())})
+        save_file(values, path, metadata={CHECKSUM: _checksum(values.items())})
     except SafetensorError as error:  # its name for a full disk
         raise OSError(f"{path}: {error}") from None
 
@@ -21,7 +26,11 @@ def save_tensors(tensors: Mapping[str, Tensor], path: Path) -> None:
 def is_whole(path: Path) -> bool:
     try:
         with safe_open(path, "pt") as file:
-            return (file.metadata() or {}).get("xxh3") == _checksum(map(file.get_tensor, sorted(file.keys())))
+            metadata = file.metadata() or {}
+            tensors = ((name, file.get_tensor(name)) for name in sorted(file.keys()))
+            if VALUES_CHECKSUM in metadata:
+                return bool(metadata[VALUES_CHECKSUM] == _checksum(tensors, values_only=True))
+            return bool(metadata.get(CHECKSUM) == _checksum(tensors))
     except (SafetensorError, FileNotFoundError):
         return False
 
@@ -45,8 +54,10 @@ class Joined(Mapping[str, Tensor]):
         return len(self._holders)
 
 
-def _checksum(tensors: Iterable[Tensor]) -> str:
+def _checksum(tensors: Iterable[tuple[str, Tensor]], values_only: bool = False) -> str:
     digest = xxhash.xxh3_128()
-    for tensor in tensors:
+    for name, tensor in tensors:
+        if not values_only:
+            digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
         digest.update(tensor.flatten().view(torch.uint8).numpy().data)
     return digest.hexdigest()

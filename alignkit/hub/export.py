@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase
 
 from alignkit.core.errors import UserError
-from alignkit.core.files import atomic, disk_errors, remove
+from alignkit.core.files import disk_errors, remove, staged
 from alignkit.engine.backend import Backend
 from alignkit.engine.cluster import Cluster
 from alignkit.engine.tensor_files import save_tensors
@@ -48,7 +48,7 @@ def export(
     def write() -> None:
         # Every name of a tied weight, and the buffers; of an adapted model, only what was trained.
         state = {name: trained[p] for name, p in model.named_parameters(remove_duplicate=False) if p in trained}
-        with atomic(folder) as scratch:
+        with staged(folder) as scratch:  # the run's folder is locked
             for file, module in added.items():
                 scratch.mkdir(exist_ok=True)
                 weights = {name: trained.pop(p) for name, p in module.named_parameters() if p in trained}

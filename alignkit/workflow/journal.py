@@ -3,9 +3,10 @@
 import logging
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
-from alignkit.core.errors import DifferentRun
-from alignkit.core.files import append_lines, read_lines
+from alignkit.core.errors import DifferentRun, UserError
+from alignkit.core.files import append_lines, exclusive, read_lines
 from alignkit.decoding.decoder import Completion
 
 logger = logging.getLogger(__name__)
@@ -19,6 +20,17 @@ class Journal:
     def __init__(self, target: Path, fingerprint: str, overwrite: bool) -> None:
         self.path = target.with_name(f"{target.name}.unfinished")
         self._header = {"format_version": FORMAT_VERSION, "fingerprint": fingerprint}
+        # Another `generate` may be adding to the journal, or may have finished while this one was starting.
+        with exclusive(target):
+            if target.exists() and not overwrite:
+                raise UserError(f"{target} exists. Choose another name, or pass --overwrite.")
+            rows = self._read(overwrite)
+        self._rows = {row["row"]: row for row in rows}
+        if rows:
+            logger.info("Continuing after the %d answers in %s.", len(rows), self.path)
+
+    def _read(self, overwrite: bool) -> list[dict[str, Any]]:
+        """The rows that an earlier call with the same settings finished."""
         header, *rows = read_lines(self.path) or [self._header]
         if header != self._header:
             if not overwrite:
@@ -27,10 +39,8 @@ class Journal:
                     "that command to finish it, or pass --overwrite to start afresh."
                 )
             self.path.unlink()
-            rows = []
-        self._rows = {row["row"]: row for row in rows}
-        if rows:
-            logger.info("Continuing after the %d answers in %s.", len(rows), self.path)
+            return []
+        return rows
 
     def answers(self, numbers: Iterable[int]) -> dict[int, Completion]:
         rows = [self._rows.pop(number) for number in numbers if number in self._rows]
