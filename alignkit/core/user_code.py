@@ -2,6 +2,9 @@
 
 import pkgutil
 import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 from typing import Any
@@ -17,6 +20,31 @@ def is_named(name: object) -> bool:
     return isinstance(name, str) and (":" in name or name.endswith(".py"))
 
 
+@contextmanager
+def no_silent_exit() -> Iterator[None]:
+    """Turn `SystemExit` and `StopIteration` into errors, in a block or a function that may run a user's code.
+
+    Otherwise the first would end the command with the user's exit code, and the second would end the nearest loop
+    over an iterator, both as if the work were done.
+    """
+    try:
+        yield
+    except (SystemExit, StopIteration) as error:
+        raise _ended_early(error) from error
+    except RuntimeError as error:
+        if isinstance(error.__cause__, StopIteration):  # Python wraps one that leaves a generator
+            raise _ended_early(error.__cause__) from error
+        raise
+
+
+def _ended_early(error: BaseException) -> UserError:
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    return UserError(
+        f"`{frame.name}` raised {error!r} ({frame.filename}, line {frame.lineno}), so the work is not done. "
+        "Fix it and run again: a run resumes from its last checkpoint."
+    )
+
+
 def load(source: str, key: str, modules: dict[str, Any] | None = None) -> Any:
     """A function or class. A file is run once for each of `modules`, or else once for each of its versions."""
     place, _, name = source.rpartition(":")
@@ -29,7 +57,7 @@ def load(source: str, key: str, modules: dict[str, Any] | None = None) -> Any:
     try:
         if place not in modules:
             modules[place] = _run_file(Path(place)) if place.endswith(".py") else pkgutil.resolve_name(place)
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise UserError(f"{key}: importing {place} raised {error!r}. Mend it.") from error
     if not callable(found := getattr(modules[place], name, None)):
         defined = [own for own, value in vars(modules[place]).items() if callable(value) and not own.startswith("_")]

@@ -29,9 +29,10 @@ class Session:
         """Read each distinct prompt once, and start one row for each of `prompts`."""
         distinct = {prompt: row for row, prompt in enumerate(dict.fromkeys(prompts))}
         self._cache = RowCache.of(policy, list(distinct))
+        self._policy = policy
         self._head = policy.head()
         #: Of each row's next token, in float32. [rows, vocabulary]
-        self.logits = self._head.logits(self._cache.first_states)
+        self.logits = self._logits(self._cache.first_states)
         self.select([distinct[prompt] for prompt in prompts])
 
     def select(self, rows: Sequence[int]) -> None:
@@ -42,9 +43,8 @@ class Session:
 
     def append(self, tokens: Sequence[int]) -> None:
         """Give each row one more token."""
-        self.logits = self._head.logits(
-            self._cache.read(torch.tensor(tokens, device=self.logits.device)[:, None])[:, 0]
-        )
+        ids = torch.tensor(tokens, device=self.logits.device)
+        self.logits = self._logits(self._cache.read(ids[:, None])[:, 0])
 
     def copy(self) -> Self:
         twin = copy(self)
@@ -54,3 +54,8 @@ class Session:
     def states_after(self, embedded: Tensor, real: Tensor) -> Tensor:
         """Read embeddings, with gradients if they have any. The rows stay as they were. [rows, places, hidden]"""
         return self._cache.copy().read(embedded, real)
+
+    def _logits(self, hidden: Tensor) -> Tensor:
+        logits = self._head.logits(hidden)
+        self._policy.watch_logits(logits)
+        return logits

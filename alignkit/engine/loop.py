@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from itertools import chain, islice
 from statistics import fmean
@@ -14,6 +14,7 @@ import torch
 from alignkit.config.schema import Train
 from alignkit.core.batch import Batch
 from alignkit.core.hashing import derive_seed
+from alignkit.core.user_code import no_silent_exit
 from alignkit.data.rounds import Rounds
 from alignkit.engine.checkpoints import Checkpoints, Snapshot
 from alignkit.engine.cluster import Cluster
@@ -61,6 +62,7 @@ class Loop:
         self.figures: dict[str, Any] = {}
         self._preemption = Preemption(self.checkpoints, self.ranks)
 
+    @no_silent_exit()
     def train(self) -> None:
         """Train from the newest checkpoint to the last round."""
         with self._timed():
@@ -140,15 +142,18 @@ class Loop:
         history: list[Metrics] = []
         tokens, prefixes = 0, {player: f"{name}/" for name, player in self.run.rivals.items()}
         updates = self.method.updates(batch, self.run)
-        with suppress(StopIteration):
-            update = next(updates)
+        update = next(updates, None)
+        if update is not None:
             self._warn_of_idle_ranks(len(update.batch))
-            while True:
-                player = update.player
-                result = player.learn(update, factor * player.backend.peak_learning_rate, self._preemption.before_step)
-                history.append({prefixes.get(player, "") + name: value for name, value in result.items()})
-                tokens += sum(len(s) for part, _ in update.parts for group in part.groups for s in group.sequences)
+        while update is not None:
+            player = update.player
+            result = player.learn(update, factor * player.backend.peak_learning_rate, self._preemption.before_step)
+            history.append({prefixes.get(player, "") + name: value for name, value in result.items()})
+            tokens += sum(len(s) for part, _ in update.parts for group in part.groups for s in group.sequences)
+            try:
                 update = updates.send(result)
+            except StopIteration:
+                update = None
         names = dict.fromkeys(chain.from_iterable(history))
         return {name: fmean(metrics[name] for metrics in history if name in metrics) for name in names}, tokens
 

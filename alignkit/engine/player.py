@@ -12,7 +12,7 @@ from alignkit.core.batch import Batch
 from alignkit.core.errors import UserError
 from alignkit.core.ranks import Ranks
 from alignkit.core.terms import Terms
-from alignkit.engine.backend import Backend
+from alignkit.engine.backend import WEIGHTS, Backend
 from alignkit.engine.means import Means, Metrics
 from alignkit.models.executor import Executor, Objective, Part, detach
 from alignkit.models.microbatches import automatic_budget
@@ -59,7 +59,23 @@ class Player(Executor):
             norm = self.backend.step(learning_rate)
         if not math.isfinite(norm):
             raise _diverged("gradient", [group.origin for group in update.batch.groups])
+        self._require_finite_weights(learning_rate)
         return means.metrics() | {"grad_norm": norm}
+
+    def _require_finite_weights(self, learning_rate: float) -> None:
+        """No loss is computed after the last step, so nothing else would show that it overflowed.
+
+        The norm is also infinite for weights whose squares are, with which no forward pass is finite.
+        """
+        norm = torch.nn.utils.get_total_norm(self.backend.own_state(WEIGHTS).values())
+        finite = math.isfinite(norm)
+        if self.backend.sharded:
+            finite = all(self.ranks.gather(finite))
+        if not finite:
+            raise UserError(
+                f"The weights are not finite after a step with a learning rate of {learning_rate:g}. The last "
+                "checkpoint is untouched. Lower train.learning_rate in a new output_dir."
+            )
 
     def follow(self, leader: "Player", share: float) -> None:
         """Move the trained weights this share of the way to those of a player of the same shape."""

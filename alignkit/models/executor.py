@@ -12,6 +12,8 @@ from alignkit.core.batch import Batch
 from alignkit.core.errors import UserError
 from alignkit.core.ranks import Ranks
 from alignkit.core.terms import Terms
+from alignkit.core.user_code import no_silent_exit
+from alignkit.models.finite import require_finite_weights
 from alignkit.models.microbatches import automatic_budget, plan
 from alignkit.models.network import Network
 
@@ -44,6 +46,7 @@ class Executor:
     def __init__(self, host: Host, network: Network, ranks: Ranks, budget: int) -> None:
         """`network` is the host's own, or one of its companions."""
         self.host, self.network, self.ranks, self.budget = host, network, ranks, budget
+        require_finite_weights(network)
         self.call(type(network).choose_layout)
 
     @classmethod
@@ -65,14 +68,14 @@ class Executor:
     def call(self, function: Callable[..., T], *args: Any) -> T:
         """`function(network, *args)` without gradients. All ranks must call it together."""
         self.host.network.eval()
-        with torch.no_grad(), self.explaining_memory():
+        with torch.no_grad(), self.explaining_memory(), no_silent_exit():
             result: T = self.host.module(lambda _: function(self.network, *args))
         return result
 
     @contextmanager
     def independent(self) -> Iterator[Network]:
         """The network, for passes without gradients whose number differs from rank to rank, as in generation."""
-        with torch.no_grad(), self.explaining_memory(), self.host.independent(self.network):
+        with torch.no_grad(), self.explaining_memory(), no_silent_exit(), self.host.independent(self.network):
             yield self.network.eval()
 
     def measure(self, batch: Batch, objective: Objective) -> Terms:

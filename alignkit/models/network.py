@@ -16,6 +16,7 @@ from alignkit.core.batch import Batch
 from alignkit.core.errors import first_line
 from alignkit.core.groups import Tokens
 from alignkit.models import attention
+from alignkit.models.finite import require_finite_outputs
 from alignkit.models.layout import Padded, padded, prefix_tree
 from alignkit.models.memory import keep_freed_memory
 
@@ -160,6 +161,7 @@ class Network(nn.Module):
             return hidden[self.tensor(np.concatenate(paths))]
 
         expected = states()
+        require_finite_outputs(self, expected)
         self.transformer.set_attn_implementation(attention.NAME)
         self.packed = True
         try:

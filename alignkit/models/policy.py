@@ -1,7 +1,8 @@
 """A causal language model that scores answers."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -12,9 +13,12 @@ from alignkit.core.errors import UserError
 from alignkit.core.groups import Answer, Group, Tokens
 from alignkit.core.terms import Term, Terms, answers, tokens
 from alignkit.models import head
+from alignkit.models.finite import require_finite_outputs
 from alignkit.models.head import Head, Reading
 from alignkit.models.network import Network, States, relative_error
 from alignkit.models.prefix_cache import PrefixCache
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,23 @@ class Scores:
 
 
 class Policy(Network):
+    #: A sum over the logits that were decoded from in this forward pass. It stays on the device until the pass ends.
+    _decoded_logits: Tensor | None = None
+
+    def forward(self, call: Callable[..., T], *args: Any) -> T:
+        """Run `call(self, *args)`, and refuse its result if it decoded from logits that were not finite."""
+        try:
+            return super().forward(call, *args)
+        finally:  # also after an error, since sampling from such logits fails with an obscure one
+            total, self._decoded_logits = self._decoded_logits, None
+            if total is not None:
+                require_finite_outputs(self, total)
+
+    def watch_logits(self, logits: Tensor) -> None:
+        """Have `forward` check these, so that decoding need not wait for the device at each token."""
+        total = logits.detach()[:, 0].sum()  # a hidden state that is not finite spoils all its logits
+        self._decoded_logits = total if self._decoded_logits is None else self._decoded_logits + total
+
     def score(
         self, batch: Batch, *, temperature: float = 1.0, entropy: bool = False, states: States | None = None
     ) -> Scores:
@@ -73,6 +94,7 @@ class Policy(Network):
     def choose_layout(self) -> None:
         trial = (5, 3, 4, 6)
         expected = self.transformer(torch.tensor([trial], device=self.device), use_cache=False).logits[0]
+        require_finite_outputs(self, expected)
         hidden, _ = self.hidden_states([trial])
         if relative_error(self.head().logits(hidden), expected) > self.tolerance:
             raise UserError(
@@ -83,7 +105,9 @@ class Policy(Network):
 
 
 def answer_logp(policy: Policy, batch: Batch) -> Terms:
-    return {"logp": Term(policy.score(batch).logp, answers)}
+    logp = policy.score(batch).logp
+    require_finite_outputs(policy, logp)
+    return {"logp": Term(logp, answers)}
 
 
 def token_logp(temperature: float, policy: Policy, batch: Batch) -> Terms:

@@ -15,6 +15,7 @@ from alignkit.config.schema import Hub, Label, Recipe
 from alignkit.core.connection import HUB
 from alignkit.core.errors import UserError
 from alignkit.core.files import atomic
+from alignkit.core.user_code import no_silent_exit
 from alignkit.methods import METHODS
 
 if TYPE_CHECKING:
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 
 
 @HUB.falling_back_to_cache()
+@no_silent_exit()
 def train(recipe: RecipeLike, overrides: Overrides = ()) -> dict[str, Any]:
     """Train, or resume, and return the run's summary with its `output_dir`. A finished run is left as it is.
 
@@ -107,6 +109,7 @@ def push(
 
 
 @HUB.falling_back_to_cache()
+@no_silent_exit()
 def label(
     models: PathLike | Sequence[PathLike] | Mapping[str, PathLike],
     prompts: Any,
@@ -128,6 +131,7 @@ def label(
 
 
 @HUB.falling_back_to_cache()
+@no_silent_exit()
 def evaluate(
     models: PathLike | Sequence[PathLike] | Mapping[str, Any], data: Any, overrides: Overrides = (), *, out: PathLike
 ) -> dict[str, Any]:
@@ -172,6 +176,7 @@ def report(runs: PathLike | Sequence[PathLike], *, out: PathLike | None = None) 
     return path
 
 
+@no_silent_exit()
 def _check(
     recipe: RecipeLike, overrides: Overrides, hardware: Hardware, visit: Callable[[Any], None]
 ) -> "CheckReport | PipelineReport":

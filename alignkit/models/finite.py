@@ -1,0 +1,28 @@
+"""Checks that a model's weights and outputs hold no NaN or infinity."""
+
+import torch
+from torch import Tensor, nn
+
+from alignkit.core.errors import UserError
+
+CURE = "Fetch the model again, or train it again with a lower train.learning_rate."
+
+
+def require_finite_weights(network: nn.Module) -> None:
+    """Weights that are quantised, or that ZeRO-3 has sharded, are not read. They show in the model's outputs."""
+    for name, parameter in network.named_parameters():
+        if parameter.is_floating_point() and parameter.numel() > 0:
+            extremes = torch.stack(parameter.detach().aminmax())  # a NaN spreads to both, and nothing is copied
+            if not extremes.isfinite().all():
+                raise UserError(f"The weight {name} of {_name_of(network)} is not finite. {CURE}")
+
+
+def require_finite_outputs(network: nn.Module, outputs: Tensor) -> None:
+    if not outputs.isfinite().all():
+        raise UserError(f"The outputs of {_name_of(network)} are not finite: its weights are damaged or huge. {CURE}")
+
+
+def _name_of(network: nn.Module) -> str:
+    model = network.get_submodule("model")
+    name = str(getattr(model, "name_or_path", "") or "the model")
+    return f"{name} with its adapter" if hasattr(model, "peft_config") else name
