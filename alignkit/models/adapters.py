@@ -52,7 +52,38 @@ def create(
     if options.use_dora and head is not None and hasattr(model.get_output_embeddings(), "lora_A"):
         raise UserError("model.lora: use_dora does not work on the vocabulary head. Take it out of target_modules.")
     seed_adapter(adapted, seed)
+    if options.use_dora:
+        _measure_magnitudes(adapted)
     return adapted
+
+
+def _measure_magnitudes(model: PeftModel) -> None:
+    """Start DoRA's magnitudes at the norms that its forward pass divides by, which are in float32.
+
+    PEFT measures them in the base weights' precision, so in bfloat16 a new adapter would rescale every row.
+    """
+    for layer in model.modules():
+        if isinstance(layer, LoraLayer) and TRAINED in layer.lora_A and TRAINED in layer.lora_magnitude_vector:
+            layer.lora_magnitude_vector[TRAINED].update_layer(
+                base_layer=layer.get_base_layer(),
+                lora_A=layer.lora_A[TRAINED].weight.detach().float(),
+                lora_B=layer.lora_B[TRAINED].weight.detach().float(),
+                scaling=layer.scaling[TRAINED],
+            )
+
+
+def round_saved_modules(model: nn.Module, dtype: torch.dtype) -> None:
+    """Round the outputs of `modules_to_save` to `dtype`, as those of the reference model's are.
+
+    Their weights are trained in float32, and an embedding or a norm would pass that precision on to later layers.
+    """
+
+    def rounded(module: nn.Module, inputs: object, output: object) -> object:
+        return output.to(dtype) if isinstance(output, Tensor) and output.is_floating_point() else output
+
+    for module in model.modules():
+        if isinstance(module, ModulesToSaveWrapper):
+            module.register_forward_hook(rounded)
 
 
 def load(model: PreTrainedModel, folder: Path, trainable: bool = False) -> PeftModel:

@@ -16,6 +16,7 @@ from transformers import (
     BitsAndBytesConfig,
     PreTrainedModel,
 )
+from transformers.pytorch_utils import Conv1D
 from transformers.utils import logging as transformers_logging
 
 from alignkit.config.schema import Model
@@ -68,6 +69,25 @@ class Loader:
         if files.projection is not None:
             policy.companions["projection"] = self.projection(policy, files).requires_grad_(False)
         return policy
+
+    def reference(self, policy: Policy, files: ModelFiles) -> Policy:
+        """A frozen copy of a policy with all weights trained, which gives the very logits that it starts with.
+
+        In bfloat16, the policy's weights are in float32. Autocast rounds those of its linear layers, so the copy
+        keeps them in bfloat16. Its embeddings and norms stay in float32, or it would round where the policy does not.
+        """
+        if self.dtype == torch.float32:
+            return self.policy(files)
+        if any(hasattr(parameter, "ds_id") for parameter in policy.parameters()):  # ZeRO-3 has all in bfloat16
+            return self.policy(files) if files.adapter is None else self.trained_policy(files, []).requires_grad_(False)
+        # Without an adapter merged in, the base model's weights serve, and reward adapters share them.
+        base = dict(self._language_model(files).named_parameters()) if files.adapter is None else {}
+        rounded = {}
+        for name, parameter in policy.model.named_parameters():  # a tied head is listed as the embedding
+            layer = policy.model.get_submodule(name.rpartition(".")[0])
+            if type(layer) in (nn.Linear, Conv1D):
+                rounded[id(parameter)] = base[name] if base else nn.Parameter(parameter.detach().to(self.dtype))
+        return Policy(deepcopy(policy.model, rounded).requires_grad_(False), self.dtype)
 
     def projection(self, policy: Network, files: ModelFiles) -> nn.Module:
         """The one that `files` have, or else a new one."""
@@ -122,6 +142,8 @@ class Loader:
             model = adapters.load_to_continue(self._language_model(files), files.adapter)
         else:
             model = adapters.create(self._language_model(files), lora, self._seed, files.commit, new_tokens)
+        if lora is not None and self.dtype != torch.float32:
+            adapters.round_saved_modules(model, self.dtype)
         return Policy(_trainable(model), self.dtype).train()
 
     def trained_classifier(self, files: ModelFiles, head_std: float | None = None) -> Classifier:

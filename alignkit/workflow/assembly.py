@@ -35,12 +35,11 @@ from alignkit.workflow.online import Online
 
 def assemble(job: Job, rows: Iterable[Group], new_tokens: list[int], accelerator: Accelerator, cluster: Cluster) -> Run:
     recipe = job.recipe
+    _require_same_commits(job, cluster)
     policy = _player(job, rows, new_tokens, accelerator, cluster)
     network = policy.network
     executors = {name: policy.of(module) for name, module in network.companions.items() if isinstance(module, Network)}
-    weights = cluster.on_main(lambda: job.files.fingerprint)
-    model_key = fingerprint(weights, network.dtype, recipe.model.quantization, cluster.device.type)
-    reference = Reference(policy, model_key, executors.get("reference"))
+    reference = Reference(policy, _reference_key(job, network, cluster), executors.get("reference"))
     run = Run(policy, reference, job.encoder, recipe.data.max_length, job.context)
     run.index = job.retrieval.index if job.retrieval else None
     writer = executors.get("writer", policy)
@@ -58,6 +57,29 @@ def assemble(job: Job, rows: Iterable[Group], new_tokens: list[int], accelerator
         options = Reward(source=DISCRIMINATOR, chat_template_kwargs=recipe.data.chat_template_kwargs)
         run.arena = _arena(job, writer, policy, ClassifierScorer(options, job.files, job.tokenizer))
     return run
+
+
+def _require_same_commits(job: Job, cluster: Cluster) -> None:
+    """Each rank asks the Hub for itself, and a branch may have moved between their requests."""
+    commits_by_rank = cluster.gather([files.commit for files in job.models])
+    for files, *commits in zip(job.models, *commits_by_rank, strict=True):
+        if len(set(commits)) > 1:
+            raise UserError(
+                f"{files.base}: the ranks found different commits of it. Run again, or name one with `revision`."
+            )
+
+
+def _reference_key(job: Job, network: Network, cluster: Cluster) -> str:
+    """Names the cache of reference scores by all that decides their rounding, so that they equal the policy's.
+
+    In bfloat16 that includes how the weights are held: trained ones are in float32, and a continued adapter is
+    merged into them if all are trained.
+    """
+    weights = cluster.on_main(lambda: job.files.fingerprint)
+    has_adapter = job.recipe.model.lora is not None
+    embedding_dtype = network.transformer.get_input_embeddings().weight.dtype
+    arithmetic = (network.dtype, job.recipe.model.quantization, cluster.device.type, network.packed)
+    return fingerprint(weights, has_adapter, embedding_dtype, arithmetic)
 
 
 def _arena(job: Job, writer: Executor, discriminator: Player, scorer: ClassifierScorer) -> Arena:
@@ -133,7 +155,7 @@ def _network(job: Job, loader: Loader, rows: Iterable[Group], new_tokens: list[i
         return classifier
     policy = loader.trained_policy(job.files, new_tokens)
     if job.keeps_start:
-        policy.companions["reference"] = loader.policy(job.files)
+        policy.companions["reference"] = loader.reference(policy, job.files)
     if job.method.trains_projection:
         policy.companions["projection"] = loader.projection(policy, job.files)
     if job.retrieval:
