@@ -18,6 +18,7 @@ from alignkit.config.schema import Recipe
 from alignkit.core.errors import UserError, require
 from alignkit.core.ranks import Ranks
 from alignkit.engine import launch
+from alignkit.engine.tracking import finish_trackers
 from alignkit.engine.zero_config import fit_to_recipe
 
 T = TypeVar("T")
@@ -75,8 +76,7 @@ class Cluster(Ranks):
         try:
             yield accelerator
         finally:
-            for tracker in accelerator.trackers:
-                tracker.finish()
+            finish_trackers(accelerator)
         accelerator.free_memory()
 
     def gather(self, value: T) -> list[T]:

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import time
 from collections.abc import Iterator, Mapping, Sequence, Sized
 from contextlib import contextmanager
@@ -33,6 +34,8 @@ class Tracker:
     def __init__(self, folder: Path, accelerator: Accelerator) -> None:
         self._folder, self._accelerator = folder, accelerator
         self._metrics, self._samples = folder / "metrics.jsonl", folder / "samples.jsonl"
+        #: The trackers whose failure has been reported.
+        self._warned: set[str] = set()
 
     def start(self, names: Sequence[str], recipe: Mapping[str, Any]) -> None:
         """Open the trackers' runs, or continue those that `trackers.json` names."""
@@ -41,8 +44,10 @@ class Tracker:
         record = self._folder / "trackers.json"
         ids = read_versioned(record, FORMAT_VERSION) if record.is_file() else {}
         wandb = {"id": ids.setdefault("wandb", uuid4().hex[:16]), "resume": "allow", "dir": str(self._folder)}
-        title = {"name": os.environ.get("WANDB_NAME", self._folder.resolve().name), "config": recipe}
-        settings = {"wandb": wandb | title, "mlflow": {"run_id": ids.get("mlflow")}}
+        run_name = self._folder.resolve().name
+        title = {"name": os.environ.get("WANDB_NAME", run_name), "config": recipe}
+        mlflow = {"run_id": ids["mlflow"]} if "mlflow" in ids else {"run_name": run_name}
+        settings = {"wandb": wandb | title, "mlflow": mlflow}
         project = os.environ.get("WANDB_PROJECT", "alignkit") if "wandb" in names else "alignkit"
         try:
             self._accelerator.init_trackers(project, init_kwargs=settings)
@@ -51,17 +56,22 @@ class Tracker:
                 f"train.report_to: a tracker did not start ({first_line(error)}). Log in, or use its offline mode."
             ) from None
         if "mlflow" in names:
-            ids["mlflow"] = self._accelerator.get_tracker("mlflow", unwrap=True).info.run_id
+            tracker = self._accelerator.get_tracker("mlflow")
+            if "mlflow" not in ids:  # MLflow refuses to change a parameter, and a resumed recipe may differ
+                with _warning_on_failure("mlflow", self._warned):
+                    tracker.store_init_configuration(_dotted_keys(recipe))
+            ids["mlflow"] = tracker.tracker.info.run_id
         write_json(record, {"format_version": FORMAT_VERSION, **ids})
 
     def interrupt(self) -> None:
         """Flush the trackers, for a run that will be continued."""
         for tracker in self._accelerator.trackers:
-            if tracker.name == "wandb":
-                tracker.tracker.mark_preempting()
-                tracker.tracker.finish(exit_code=1)
-            else:
-                tracker.finish()
+            with _warning_on_failure(tracker.name, self._warned):
+                if tracker.name == "wandb":
+                    tracker.tracker.mark_preempting()
+                    tracker.tracker.finish(exit_code=1)
+                else:
+                    tracker.finish()
 
     def cut_back(self, step: int) -> None:
         """Forget the rounds after the checkpoint, which will run again."""
@@ -81,7 +91,47 @@ class Tracker:
         named = {
             k.replace("eval_", "eval/", 1) if k.startswith("eval_") else f"train/{k}": v for k, v in metrics.items()
         }
-        self._accelerator.log(named, step=step)
+        for tracker in self._accelerator.trackers:
+            with _warning_on_failure(tracker.name, self._warned):
+                tracker.log(_for_mlflow(named) if tracker.name == "mlflow" else named, step=step)
+
+
+def finish_trackers(accelerator: Accelerator) -> None:
+    for tracker in accelerator.trackers:
+        with _warning_on_failure(tracker.name, set()):
+            tracker.finish()
+
+
+@contextmanager
+def _warning_on_failure(name: str, warned: set[str]) -> Iterator[None]:
+    """A tracker's error must not end the run. It is reported unless `name` is in `warned`, and then added there."""
+    try:
+        yield
+    except Exception as error:  # each tracker has its own types
+        if name not in warned:
+            warned.add(name)
+            logger.warning(
+                "train.report_to: %s failed (%s), and may lack some values. The run goes on, and metrics.jsonl has "
+                "them all.",
+                name,
+                first_line(error),
+            )
+
+
+def _dotted_keys(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested settings under keys such as `train.learning_rate`."""
+    flat: dict[str, Any] = {}
+    for key, value in values.items():
+        if isinstance(value, Mapping):
+            flat |= _dotted_keys(value, f"{prefix}{key}.")
+        else:
+            flat[f"{prefix}{key}"] = value
+    return flat
+
+
+def _for_mlflow(metrics: Mapping[str, float]) -> dict[str, float]:
+    """MLflow refuses all of a step's metrics if one name has a character such as the `@` of `pass@1`."""
+    return {re.sub(r"[^\w\-. /]", "_", name): value for name, value in metrics.items()}
 
 
 class ProgressBar:
