@@ -24,6 +24,8 @@ class Repo:
     commits: int = 0
     #: Commits that differ from the newest in no file that a test asks for.
     earlier: list = field(default_factory=list)
+    #: The files of earlier commits that do differ, by commit.
+    history: dict = field(default_factory=dict)
 
     @property
     def sha(self):
@@ -48,6 +50,13 @@ class Hub(ThreadingHTTPServer):
     def publish(self, name, folder):
         self.repos[name] = Repo(files={path.name: path.read_bytes() for path in Path(folder).iterdir()})
         return name
+
+    def move_main(self, name, folder):
+        """Commit other files. Returns the commit before, which can still be fetched."""
+        before = self.repos[name]
+        self.publish(name, folder)
+        self.repos[name].history = before.history | {before.sha: before.files}
+        return before.sha
 
     def handle_error(self, request, address):
         """A client that hangs up is no fault."""
@@ -170,6 +179,8 @@ class Handler(BaseHTTPRequestHandler):
         self.send({"commitUrl": f"{self.server.url}/{self.name}/commit/{self.repo.sha}", "commitOid": self.repo.sha})
 
     def resolve(self, revision, file):
+        if revision in self.repo.history:
+            self.repo = Repo(files=self.repo.history[revision])
         headers = {"X-Repo-Commit": revision if revision in self.repo.earlier else self.repo.sha}
         if revision not in ("main", self.repo.sha, *self.repo.earlier):
             return self.send({"error": "Revision not found"}, 404, {"X-Error-Code": "RevisionNotFound"})

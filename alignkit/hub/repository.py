@@ -29,6 +29,8 @@ CURES = {
 class Repository:
     def __init__(self, repo_id: str, private: bool, kind: Literal["model", "dataset"] = "model") -> None:
         self._id, self._private, self._kind, self._api = repo_id, private, kind, HfApi()
+        #: What the Hub last said of it. A push never changes that.
+        self.is_private = private
         if get_token() is None:
             raise UserError(
                 f"{repo_id}: pushing needs a token with write access. Run `hf auth login`, or set HF_TOKEN."
@@ -87,6 +89,13 @@ class Repository:
             raise
         if self._private and info.private is False:
             raise UserError(f"{self._id} is public. To publish there, pass --public or set hub.private=false.")
+        if info.private and not self.is_private:
+            logger.warning(
+                "%s is private, and stays so: a push does not change who can see a repository. Make it public at "
+                "%s/settings, or with: hf repos settings %s --repo-type %s --no-private",
+                *(self._id, self.url, self._id, self._kind),
+            )
+            self.is_private = True
         return [file.rfilename for file in info.siblings or ()]
 
     def _try_writing(self) -> None:

@@ -44,8 +44,7 @@ class ModelFiles:
 
     #: A Hub id or a folder.
     base: str
-    revision: str | None
-    #: The Hub commit that `revision` led to; None for a folder.
+    #: The Hub commit that the branch or tag led to when the model was located; None for a folder.
     commit: str | None
     config: PreTrainedConfig
     trust_remote_code: bool
@@ -56,6 +55,11 @@ class ModelFiles:
     @cached_property
     def adapter_settings(self) -> dict[str, Any]:
         return json.loads((self.adapter / ADAPTER_CONFIG).read_text(encoding="utf-8")) if self.adapter else {}
+
+    @property
+    def revision(self) -> str | None:
+        """What every file is loaded at. It is the commit, since a branch may move while a command runs."""
+        return self.commit
 
     def __str__(self) -> str:
         return str(self.adapter or self.base)
@@ -173,15 +177,16 @@ def locate(name: str, revision: str | None = None, trust_remote_code: bool = Fal
     if local and not _weight_files(folder):
         raise UserError(f"{folder}: this folder has a config but no weights. Save the model there again.")
     base = str(folder) if local else name
+    commit = None if local else folder.name
     try:
-        config = AutoConfig.from_pretrained(base, revision=revision, trust_remote_code=trust_remote_code)
+        config = AutoConfig.from_pretrained(base, revision=commit, trust_remote_code=trust_remote_code)
     except (OSError, ValueError) as error:
         raise UserError(
             f"{name}: transformers cannot read this model ({first_line(error)}) "
             "If it has code of its own that you trust, set model.trust_remote_code=true (for `index`, without "
             "`model.`; for `merge` and `push`, pass --trust-remote-code)."
         ) from None
-    return ModelFiles(base, revision, None if local else folder.name, config, trust_remote_code, adapter, added)
+    return ModelFiles(base, commit, config, trust_remote_code, adapter, added)
 
 
 def download_weights(files: ModelFiles) -> None:
@@ -260,10 +265,10 @@ def _download_configs(name: str, revision: str | None) -> Path:
         return Path(hf_hub_download(name, "config.json", revision=revision)).parent
     except EntryNotFoundError:
         folder = Path(hf_hub_download(name, ADAPTER_CONFIG, revision=revision)).parent
-        hf_hub_download(name, ADAPTER_WEIGHTS, revision=revision)
+        hf_hub_download(name, ADAPTER_WEIGHTS, revision=folder.name)
         for optional in ("tokenizer_config.json", "tokenizer.json", "chat_template.jinja"):
             try:
-                hf_hub_download(name, optional, revision=revision)
+                hf_hub_download(name, optional, revision=folder.name)
             except EntryNotFoundError:
                 continue
         return folder

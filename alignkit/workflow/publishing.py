@@ -48,7 +48,7 @@ def push(run: FinishedRun, hub: Hub, dry_run: bool = False) -> dict[str, Any]:
         append_lines(run.output.parent / PUSHES, [record])
     except OSError as error:  # a run on a read-only disk can be pushed too
         logger.warning("The push is not recorded in the run's folder: %s", error)
-    return result | {"commit": commit, "url": repository.url}
+    return result | {"private": repository.is_private, "commit": commit, "url": repository.url}
 
 
 def push_data(folder: Path, hub: Hub, dry_run: bool = False) -> dict[str, Any]:
@@ -59,7 +59,8 @@ def push_data(folder: Path, hub: Hub, dry_run: bool = False) -> dict[str, Any]:
     if dry_run:
         return result | {"card": bytes(parcel["README.md"]).decode()}
     repository = _reach(hub, "dataset")
-    return result | {"commit": repository.upload(parcel, "Upload prepared data"), "url": repository.url}
+    commit = repository.upload(parcel, "Upload prepared data")
+    return result | {"private": repository.is_private, "commit": commit, "url": repository.url}
 
 
 def check_push(job: Job, claim: bool) -> None:
