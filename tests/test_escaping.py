@@ -63,6 +63,14 @@ def test_printed_rows_keep_their_value(capsys):
     assert is_plain(printed) and "\x7f" not in printed and json.loads(printed) == row
 
 
+def test_results_are_utf8_in_any_locale(cli, monkeypatch):
+    rows = tiny.write_rows("rows.jsonl", [pair("Café?", "a", "b")] * 2)
+    with monkeypatch.context() as patch:
+        patch.setattr("sys.stdout", stdout := io.TextIOWrapper(io.BytesIO(), encoding="ascii", write_through=True))
+        cli("data", "audit", str(rows))
+    assert "Café?".encode() in stdout.buffer.getvalue()
+
+
 def test_votes(monkeypatch, capsys):
     monkeypatch.setattr("sys.stdin", io.StringIO("q\n"))
     list(ask_person([{"prompt": ESCAPES, "completions": ["a", ESCAPES]}], total=1))

@@ -65,6 +65,11 @@ def test_a_point_that_may_mark_thousands_is_refused_and_the_advice_works(column,
     assert (best_answer("1250"), best_answer("1.2500")) == ("a", "b")
 
 
+def test_a_workbook_whose_scores_are_text_has_the_same_doubt():
+    with pytest.raises(UserError, match=r"row 2: `score` is 1\.250, where the point may mark thousands"):
+        rows_of(workbook([SCORED, ["Hi", "a", "1.250"], ["Hi", "b", "900,5"]]))
+
+
 def test_a_point_marks_decimals_where_another_score_shows_it():
     table = [SCORED, ["Hi", "1.000", "1.250"], ["Hi", "b", "2.5"]]
     assert prepared(write_csv("a.csv", table, delimiter=";")).train == [pair("Hi", "b", "1.000")]

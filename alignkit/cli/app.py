@@ -1,5 +1,6 @@
 """The `alignkit` command. Its imports wait inside the commands, so that `--help` answers at once."""
 
+import io
 import json
 import os
 import sys
@@ -303,5 +304,7 @@ def _drain(rows: Iterator[dict[str, Any]], show: bool) -> None:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")  # results quote users' text, which the locale may not cover
     with reporting():
         app(prog_name="alignkit")

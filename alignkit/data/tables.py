@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from alignkit.core.errors import UserError, suggest
-from alignkit.data.columns import Row, is_blank, is_known, normal
+from alignkit.data.columns import FormattedNumber, Row, is_blank, is_known, normal
 from alignkit.data.lines import MAX_ROW_CHARACTERS, FileTooLarge, bounded_lines
 from alignkit.data.workbooks import open_sheets
 
@@ -58,18 +58,9 @@ def delimited(file: IO[str], path: Path, default: str, names: Collection[str]) -
         file.seek(0)
         return _rows(_lines(file, path, delimiter, spaced), names, f"{path}, line", cure)
 
-    sample: list[Row] = []
-    if delimiter != ",":
-        with suppress(UserError):  # it is raised again when the row is reached
-            sample.extend(_numbers_of(row) for _, row in islice(rows(), SAMPLE_ROWS))
-    doubtful = _columns_with_doubtful_points(sample, delimiter, names)
+    doubtful = _columns_with_doubtful_points(rows(), names, has_semicolons=delimiter == ";")
     for line, row in rows():
-        for name in doubtful:
-            if _POINT_OR_THOUSANDS.fullmatch(text := row[name].strip()):
-                raise UserError(
-                    f"{path}, line {line}: `{name}` is {text}, where the point may mark thousands or decimals. "
-                    f"Write {text.replace('.', '')} for thousands, or {text}0 for decimals."
-                )
+        _refuse_doubtful_points(row, doubtful, f"{path}, line {line}")
         if delimiter == ";":  # with semicolons, a comma marks decimals
             for name in row:
                 if SCORE_COLUMN.fullmatch(normal(name)) and "." not in row[name] and "[" not in row[name]:
@@ -77,26 +68,53 @@ def delimited(file: IO[str], path: Path, default: str, names: Collection[str]) -
         yield f"line {line}", row
 
 
-def _numbers_of(row: Row) -> Row:
-    """The row with "text" in place of each cell that is neither a number nor blank, so that a sample stays small."""
-    return {name: cell.strip() if _NUMBER_OR_BLANK.fullmatch(cell) else "text" for name, cell in row.items()}
-
-
-def _columns_with_doubtful_points(sample: Sequence[Row], delimiter: str, names: Collection[str]) -> list[str]:
-    """The columns of scores in which `1.250` may mean 1250.
+def _columns_with_doubtful_points(
+    rows: Iterator[tuple[int, Row]], names: Collection[str], has_semicolons: bool = False
+) -> list[str]:
+    """The columns of scores in which `1.250` may mean 1250, judged by the first rows.
 
     That is so where commas mark decimals, as they do in files with semicolons, unless a value such as `0.5` shows that
     points do. A column of `names` may hold scores if it has only numbers.
     """
+    columns: dict[str, None] = {}
+    with_text: set[str] = set()
+    with_commas: set[str] = set()
+    with_decimal_points: set[str] = set()
+    with suppress(UserError):  # it is raised again when the row is really read
+        for _, row in islice(rows, SAMPLE_ROWS):
+            columns = columns or dict.fromkeys(row)
+            for name, cell in row.items():
+                text = _typed_text(cell)
+                if not _NUMBER_OR_BLANK.fullmatch(text):
+                    with_text.add(name)
+                elif "," in text:
+                    with_commas.add(name)
+                elif _POINT.fullmatch(text) and not _POINT_OR_THOUSANDS.fullmatch(text):
+                    with_decimal_points.add(name)
     doubtful = []
-    for name in sample[0] if sample else ():
-        cells = [row[name] for row in sample]
-        may_hold_scores = SCORE_COLUMN.fullmatch(normal(name)) or (normal(name) in names and "text" not in cells)
-        commas_mark_decimals = delimiter == ";" or any("," in cell for cell in cells)
-        points_mark_decimals = any(_POINT.fullmatch(cell) and not _POINT_OR_THOUSANDS.fullmatch(cell) for cell in cells)
-        if may_hold_scores and commas_mark_decimals and not points_mark_decimals:
+    for name in columns:
+        may_hold_scores = SCORE_COLUMN.fullmatch(normal(name)) or (normal(name) in names and name not in with_text)
+        commas_mark_decimals = has_semicolons or name in with_commas
+        if may_hold_scores and commas_mark_decimals and name not in with_decimal_points:
             doubtful.append(name)
     return doubtful
+
+
+def _refuse_doubtful_points(row: Row, columns: Sequence[str], place: str) -> None:
+    for name in columns:
+        text = _typed_text(row[name])
+        if _POINT_OR_THOUSANDS.fullmatch(text):
+            raise UserError(
+                f"{place}: `{name}` is {text}, where the point may mark thousands or decimals. "
+                f"Write {text.replace('.', '')} for thousands, or {text}0 for decimals."
+            )
+
+
+def _typed_text(cell: Any) -> str:
+    """The cell's text, or nothing if a workbook stores it as a number, which is never in doubt."""
+    if isinstance(cell, str) and not isinstance(cell, FormattedNumber):
+        return cell.strip()
+    return ""
 
 
 def workbook(path: Path, sheet: str | None, names: Collection[str]) -> Iterator[tuple[str, Row]]:
@@ -113,7 +131,10 @@ def workbook(path: Path, sheet: str | None, names: Collection[str]) -> Iterator[
             sheet = [*headed, *sheets][0]
         elif sheet not in sheets:
             raise UserError(f"{path} has no sheet `{sheet}`. {suggest(sheet, sheets)}")
-        for number, row in _rows(sheets[sheet].rows(warn=True), names, f"{path}, row", None):
+        where = f"{path}, row"
+        doubtful = _columns_with_doubtful_points(_rows(sheets[sheet].rows(), names, where, None), names)
+        for number, row in _rows(sheets[sheet].rows(warn=True), names, where, None):
+            _refuse_doubtful_points(row, doubtful, f"{where} {number}")
             yield f"row {number}", row
 
 
