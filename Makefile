@@ -4,7 +4,12 @@ PIP := $(BIN)/pip install --quiet --constraint constraints.txt $(PIP_FLAGS)
 
 DATA ?= data
 
-.PHONY: bench demo install test test-all lint
+LOWEST := .venv-lowest
+LOWEST_PIP := $(LOWEST)/bin/pip install --quiet --constraint $(LOWEST)/constraints.txt $(PIP_FLAGS)
+# Between them, these use every dependency that `test-lowest` installs.
+LOWEST_TESTS := $(addprefix tests/test_,cli.py docs.py released.py starting.py training.py)
+
+.PHONY: bench demo install test test-all test-models test-lowest lint
 
 demo: .venv/.base
 	$(BIN)/python examples/demo.py
@@ -19,6 +24,12 @@ test: .venv/.dev
 
 test-all: .venv/.dev
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
+
+test-models: .venv/.dev
+	$(BIN)/pytest real_model_tests
+
+test-lowest: $(LOWEST)/.installed
+	$(LOWEST)/bin/pytest -m 'not slow and not distributed' $(LOWEST_TESTS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -35,4 +46,13 @@ lint: .venv/.dev
 
 .venv/.dev: .venv/.base
 	$(PIP) --editable '.[dev]'
+	touch $@
+
+# Every `name>=version` of pyproject.toml becomes `name==version`, except that torch stays as in constraints.txt.
+$(LOWEST)/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv --clear $(LOWEST)
+	grep -oE '[A-Za-z0-9_-]+>=[0-9.]+' pyproject.toml | sed -e '/^torch>=/d' -e 's/>=/==/' > $(LOWEST)/constraints.txt
+	grep '^torch==' constraints.txt >> $(LOWEST)/constraints.txt
+	$(LOWEST_PIP) torch
+	$(LOWEST_PIP) --editable '.[metrics,quantization,retrieval,tensorboard]' hypothesis jsonschema pytest
 	touch $@

@@ -20,7 +20,8 @@ from alignkit.models.loading import Loader
 from alignkit.models.locate import locate
 from tests import runs, tiny
 
-pytestmark = pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="oneDNN is used on x86 only")
+IS_X86 = platform.machine() in ("x86_64", "AMD64")
+pytestmark = pytest.mark.skipif(not IS_X86, reason="oneDNN is used on x86 only")
 
 #: What `onednn.py` chooses on each CPU. Any x86 machine can run all of these choices.
 CPUS = {
