@@ -6,8 +6,8 @@ DATA ?= data
 
 LOWEST := .venv-lowest
 LOWEST_PIP := $(LOWEST)/bin/pip install --quiet --constraint $(LOWEST)/constraints.txt $(PIP_FLAGS)
-# Between them, these use every dependency that `test-lowest` installs.
-LOWEST_TESTS := $(addprefix tests/test_,cli.py docs.py released.py starting.py training.py)
+# A selection that reaches the commands, the file readers, the stored formats and the extras.
+LOWEST_TESTS := $(addprefix tests/test_,cli.py dialects.py docs.py evaluation.py released.py retrieval.py training.py)
 
 .PHONY: bench demo install test test-all test-models test-lowest lint
 
