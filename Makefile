@@ -7,7 +7,7 @@ DATA ?= data
 LOWEST := .venv-lowest
 LOWEST_PIP := $(LOWEST)/bin/pip install --quiet --constraint $(LOWEST)/constraints.txt $(PIP_FLAGS)
 # A selection that reaches the commands, the file readers, the stored formats and the extras.
-LOWEST_TESTS := $(addprefix tests/test_,cli.py dialects.py docs.py evaluation.py released.py retrieval.py training.py)
+LOWEST_TESTS := $(addprefix tests/test_,cli.py conversations.py responses.py dialects.py docs.py evaluation.py released.py retrieval.py training.py)
 
 .PHONY: bench demo install test test-all test-models test-lowest lint
 

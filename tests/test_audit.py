@@ -62,10 +62,10 @@ def test_the_votes_of_data_label_count_as_votes():
     assert list(result["votes"]["model_ratings"]) == ["x", "y"]
 
 
-def test_a_folder_s_validation_split_and_an_unread_system_column_are_seen():
+def test_a_folder_s_validation_split_and_an_unread_context_column_are_seen():
     Path("set").mkdir()
     tiny.write_rows("set/train.jsonl", [pair("Same", "a", "b")])
-    tiny.write_rows("set/validation.jsonl", [pair("same", "c", "d") | {"system": "Be brief."}])
+    tiny.write_rows("set/validation.jsonl", [pair("same", "c", "d") | {"context": "A passage."}])
     assert {finding["name"] for finding in alignkit.audit("set")["findings"]} == {"leak", "unused_columns"}
 
 

@@ -108,7 +108,11 @@ GOOD = '{"prompt": "a", "chosen": "b", "rejected": "c"}\n'
         ("a.jsonl", GOOD + '\n{"prompt": "a", "choosen": "b"}', r"line 3: has the columns prompt, choosen.*rename"),
         ("a.jsonl", "[1]", r"line 1: a row is an object"),
         ("a.jsonl", '{"chosen": [{"from": "gpt"}], "rejected": []}', r"line 1: .* needs `role` and `content`"),
-        ("a.jsonl", '{"chosen": [{"role": "bot", "content": ""}], "rejected": []}', r"line 1: .*unknown role 'bot'"),
+        (
+            "a.jsonl",
+            '{"chosen": [{"role": "narrator", "content": ""}], "rejected": []}',
+            r"line 1: .*unknown role 'narrator'",
+        ),
         ("a.jsonl", '{"prompt": "a", "completions": ["b", "c"], "scores": [1]}', r"line 1: `scores` should be 2"),
         ("a.jsonl", '{"chosen": "\\ud83d", "rejected": "c"}', r"line 1: `chosen` holds half of a surrogate"),
         ("a.jsonl", "[" * 100_000, r"line 1: "),

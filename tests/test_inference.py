@@ -18,6 +18,7 @@ from tests import tiny
 from tests.test_training import plain_logp, with_adapter
 from tests.tiny import assistant, user
 
+BOS, TURN = 1, 3
 PROMPTS = [{"prompt": row["prompt"], "id": i} for i, row in enumerate(tiny.pairs(5))] + [{"prompt": "the red", "id": 5}]
 
 
@@ -56,7 +57,8 @@ def test_greedy_answers_equal_transformers_one_by_one(architecture, tmp_path):
             ids = tokenizer.apply_chat_template(row["prompt"], add_generation_prompt=True, return_dict=False)
         new = model.generate(torch.tensor([ids]), max_new_tokens=12, do_sample=False)[0, len(ids) :].tolist()
         assert result == row | {
-            "completion": tokenizer.decode([t for t in new if t not in stops], skip_special_tokens=True)
+            # `<pad>` is an added token that neither the template nor the tokenizer uses, so it stays in the text.
+            "completion": tokenizer.decode([t for t in new if t not in (*stops, BOS, TURN)])
         }
 
 

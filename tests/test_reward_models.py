@@ -16,6 +16,7 @@ from alignkit import UserError
 from alignkit.config.schema import Model, Reward
 from alignkit.core.batch import Batch
 from alignkit.core.groups import Answer, Group
+from alignkit.data.conversation import Message
 from alignkit.engine.means import Means
 from alignkit.evaluation.reward_model import FILLER
 from alignkit.methods import METHODS
@@ -198,5 +199,5 @@ def test_a_reward_model_reads_text_as_in_its_training_whatever_the_text_looks_li
     ids = tokenizer.apply_chat_template([*prompt, tiny.assistant(text)], mood="red", return_dict=False)
     rewards = Rewards([Reward(source="run")])
     rewards.load(Loader(Model(name="run"), torch.device("cpu")))
-    scored = rewards([Sample({"prompt": prompt}, text), Sample({"prompt": "cat"}, text)]).total
+    scored = rewards([Sample({"prompt": own}, Message("assistant", text)) for own in (prompt, "cat")]).total
     assert scored[0].item() == pytest.approx(model(torch.tensor([ids])).logits.item(), abs=1e-4)

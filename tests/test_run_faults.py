@@ -15,7 +15,7 @@ import alignkit
 from alignkit import UserError
 from alignkit.core.files import atomic
 from alignkit.engine.tensor_files import is_whole, save_tensors
-from alignkit.workflow import inference, training
+from alignkit.workflow import inference, training_rows
 from tests import runs, tiny
 
 PROMPTS = [{"prompt": "the red cat"}, {"prompt": "a blue dog"}]
@@ -251,14 +251,14 @@ def test_mlflow_gets_the_recipe_and_the_name_and_continues_its_run(recipe, monke
 
 def test_the_recorded_commit_is_loaded_when_main_moves_during_tokenising(on_hub, hub, llama, tmp_path, monkeypatch):
     other, seen = tiny.save_model(tmp_path / "other", seed=1, eos_token_id=3), SimpleNamespace()
-    tokenise = training.tokenise
+    tokenise = training_rows.tokenise
 
     def move_main_and_tokenise(*arguments):
         seen.commit = hub.move_main("org/base", other)
         return tokenise(*arguments)
 
     with monkeypatch.context() as patch:
-        patch.setattr(training, "tokenise", move_main_and_tokenise)
+        patch.setattr(training_rows, "tokenise", move_main_and_tokenise)
         assert alignkit.train(on_hub)["model_revision"] == seen.commit != hub.repos["org/base"].sha
     alignkit.train(on_hub, {"model.name": llama, "output_dir": "local"})
     runs.assert_same_run("run", "local")

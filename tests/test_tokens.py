@@ -102,9 +102,9 @@ def test_a_template_that_rewrites_history_trains_each_turn_as_it_would_be_genera
 
 
 def test_a_generation_prompt_that_is_no_prefix_is_found_with_the_difference():
-    thinking = tiny.tokenizer(tiny.TEMPLATE.replace("assistant\n{% endif %}", "assistant\n<think>{% endif %}"))
-    with pytest.raises(UserError, match=r"(?s)line 3.*prompt has  '<think>'.*conversation has  'cat.*chat_template"):
-        select(pair("red", "cat", "dog"), tokenizer=thinking)
+    other = tiny.tokenizer(tiny.TEMPLATE.replace("assistant\n{% endif %}", "assistant\nSure!{% endif %}"))
+    with pytest.raises(UserError, match=r"(?s)line 3.*prompt has  'Sure!'.*conversation has  'cat.*chat_template"):
+        select(pair("red", "cat", "dog"), tokenizer=other)
 
 
 def test_template_arguments_of_the_row_win_over_the_recipes():
@@ -267,8 +267,8 @@ def test_a_plain_transcript_is_split_at_its_last_shared_turn():
 @pytest.mark.parametrize(
     ("row", "message"),
     [
-        ({"prompt": str([user("red")]), "chosen": "a", "rejected": "b"}, "`prompt` should be a JSON array"),
-        ({"prompt": '[{"role": "human", "content": "a"}]', "chosen": "a", "rejected": "b"}, "unknown role 'human'"),
+        ({"prompt": str([user("red")])[:-3], "chosen": "a", "rejected": "b"}, "`prompt` should be a JSON array"),
+        ({"prompt": '[{"role": "narrator", "content": "a"}]', "chosen": "a", "rejected": "b"}, "role 'narrator'"),
         ({"prompt": "red", "chosen": "a", "rejected": "b", "tools": [{}]}, "only a chat template can show"),
     ],
 )

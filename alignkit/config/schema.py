@@ -98,7 +98,10 @@ class Data(Options):
     max_dropped: Share = 0.5
     """Refuse to train if a larger share of the rows is dropped."""
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
-    """Passed to the chat template; a row's own `chat_template_kwargs` win."""
+    """Passed to the chat template; a row's own `chat_template_kwargs` win. A template that writes today's date gets
+    `template_date`, by default the day on which the run began."""
+    allow_changed_tokens: bool = False
+    """Resume a run although its rows now give other tokens than when it began, as they may after an upgrade."""
     num_proc: PositiveInt | None = None
     """Processes that tokenise: by default one a core, up to 16."""
 

@@ -8,7 +8,7 @@ from itertools import permutations
 import numpy as np
 
 from alignkit.curation.records import Record
-from alignkit.data.shapes import text_of
+from alignkit.data.conversation import text_of
 from alignkit.evaluation.intervals import Estimate, win_rate
 
 

@@ -11,7 +11,6 @@ REASONS = {
     "malformed": "the row has none of the known shapes, or a value of the wrong kind",
     **LEFT_OUT,
     "wrong_shape": "the row does not say enough for this output",
-    "empty_prompt": "the prompt is blank",
     "empty_answer": "an answer is blank or missing",
     "single_answer": "there is no second answer to compare with",
     "identical_answers": "the compared answers are the same",

@@ -9,13 +9,16 @@ from alignkit.config.schema import Data
 from alignkit.curation.ledger import Ledger
 from alignkit.curation.outputs import as_row
 from alignkit.curation.records import Record, whole_text
+from alignkit.data.reasons import UNUSED_KEY
 
+#: Tokens of a row that are counted. Counting all of a huge row would take gigabytes.
+MOST_COUNTED = 1 << 17
 PERCENTILES = {"min": 0, "median": 50, "p95": 95, "max": 100}
 
 
 class Ruler:
     unit = "words"
-    special_tokens: Sequence[str] = ()
+    control_tokens: Sequence[str] = ()
 
     def measure(self, rows: Sequence[Record], ledger: Ledger) -> dict[str, dict[str, int]]:
         sizes = [self._sizes(row, ledger) for row in rows]
@@ -49,7 +52,8 @@ class TokenRuler(Ruler):
         usual = Data.model_fields["max_length"].default
         self._limit = options.max_length or min(usual, context_length(files, tokenizer) or usual)
         self._encoder, self.unit = Encoder(tokenizer), f"tokens, with a limit of {self._limit}"
-        self.special_tokens = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
+        self.control_tokens = self._encoder.chat.control_tokens.texts
+        self._unused_keys: set[str] = set()
 
     def _sizes(self, row: Record, ledger: Ledger) -> tuple[int, list[int]]:
         from alignkit.data.selection import Dropped, RowNeeds, Selector
@@ -60,9 +64,14 @@ class TokenRuler(Ruler):
             _, notes = Selector(self._encoder, needs, self._limit)(row.origin, as_row(row, chat=False))
         except Dropped as reason:
             notes = [str(reason)]
-        for name in set(notes) - {"control_token", "no_prompt"}:
-            ledger.note(row.origin, name, text="".join(row.user_turns[-1:]))
+        for note in notes:
+            if note.startswith(UNUSED_KEY):
+                if note not in self._unused_keys:
+                    ledger.note(row.origin, "unused_keys", note.removeprefix(UNUSED_KEY))
+                self._unused_keys.add(note)
+            elif note not in ("control_token", "no_prompt"):
+                ledger.note(row.origin, note, text="".join(row.user_turns[-1:]))
         if not row.example.answers:
-            return len(self._encoder.prompt(row.example)), []
-        group, _ = self._encoder.group(row.example)
+            return len(self._encoder.prompt(row.example, MOST_COUNTED)), []
+        group, _ = self._encoder.group(row.example, MOST_COUNTED)
         return len(group.prompt), [len(answer.tokens) for answer in group.answers]

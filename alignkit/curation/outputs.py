@@ -9,8 +9,9 @@ from alignkit.config.preparation import Output, Prepare
 from alignkit.config.source import Shape
 from alignkit.curation.ledger import Ledger
 from alignkit.curation.records import Record, whole_text
+from alignkit.data.conversation import Content, as_json, as_turns, text_of
 from alignkit.data.readers import Row
-from alignkit.data.shapes import Content, as_turns, prompt_of, text_of
+from alignkit.data.shapes import prompt_of
 
 #: What each shape gives, unless another output is asked for.
 NATURAL: dict[Shape, Output] = {
@@ -39,10 +40,10 @@ def outputs(record: Record, output: Output, options: Prepare, ledger: Ledger) ->
 def as_row(record: Record, chat: bool) -> Row:
     """In TRL's columns."""
     example, arguments = record.example, dict(record.example.template_arguments)
-    prompt = as_turns(example.prompt, "user") if chat else example.prompt
-    answers = [as_turns(answer, "assistant") if chat else answer for answer in example.answers]
+    prompt = as_json(as_turns(example.prompt, "user") if chat else example.prompt)
+    answers = [as_json(as_turns(answer, "assistant") if chat else answer) for answer in example.answers]
     if example.shape in ("messages", "text"):
-        row: Row = {example.shape: example.answers[0]}
+        row: Row = {example.shape: as_json(example.answers[0])}
     elif example.shape == "ranking":
         row = {"prompt": prompt, "completions": answers, "scores": list(example.scores or ())}
     else:
@@ -56,7 +57,7 @@ def as_row(record: Record, chat: bool) -> Row:
 def _outputs(record: Record, output: Output, options: Prepare, ledger: Ledger) -> Iterator[Record]:
     example = record.example
     if output == "prompts":
-        asked = replace(prompt_of(example), shape="prompt", answers=[], scores=[])
+        asked = prompt_of(example)
         if not whole_text(asked.prompt).strip():
             raise Unusable("empty_prompt")
         yield replace(record, example=asked, numbers=record.all_numbers, answer_numbers=[])
@@ -84,7 +85,7 @@ def _from_comparison(record: Record, output: Output, options: Prepare, ledger: L
     if record.answer_numbers:
         for i in set(range(len(answers))) - set(present):
             ledger.reject(record.answer_numbers[i], record.origin, "empty_answer")
-    if any(isinstance(answer, list) and answer and answer[0]["role"] != "assistant" for answer in answers):
+    if any(isinstance(answer, list) and answer and answer[0].role != "assistant" for answer in answers):
         raise Unusable("different_prompts")
     if record.votes == []:
         raise Unusable("no_votes")

@@ -17,10 +17,11 @@ from alignkit.curation.card import data_card
 from alignkit.curation.ledger import REASONS, Ledger
 from alignkit.curation.masking import masked
 from alignkit.curation.outputs import NATURAL, as_row, outputs
-from alignkit.curation.records import Record, Records
+from alignkit.curation.records import Record, Records, looks_like_answer
 from alignkit.curation.screening import screen
 from alignkit.curation.splits import with_test_sources
 from alignkit.curation.voting import Poll
+from alignkit.data.columns import normal
 from alignkit.data.readers import Row
 from alignkit.data.sources import OpenSource
 
@@ -129,8 +130,8 @@ class Preparation:
 
     def _candidates(self) -> Iterator[Record]:
         self._output = self._output or self._natural_output()
-        for origin, names in self._records.unused() if self._output != "prompts" else ():
-            logger.warning("%s: the columns %s are not read. Map them with `columns`.", origin, ", ".join(names))
+        for warning in self._records.column_warnings(prompts_only=self._output == "prompts"):
+            logger.warning("%s", warning)
         for record in self._records:
             self._poll.add(record)
             for candidate in outputs(record, self._output, self.options, self._ledger):
@@ -143,10 +144,11 @@ class Preparation:
             kinds = "; ".join(f"{origin} gives {output}" for output, origin in found.items())
             raise UserError(f"The rows are of several kinds: {kinds}. Choose one, as in output={next(iter(found))}.")
         for origin, names in self._records.unused() if "prompts" in found else ():
-            raise UserError(
-                f"{origin}: only its prompt is recognised, and not {', '.join(names)}. Map them, as in "
-                "columns: {completions: [a, b], votes: winner}, or set output=prompts."
-            )
+            if answers := list(filter(looks_like_answer, names)):
+                raise UserError(
+                    f"{origin}: only its prompt is recognised, and not {', '.join(map(normal, answers))}. Map them, as "
+                    "in columns: {completions: [a, b], votes: winner}, or set output=prompts."
+                )
         return next(iter(found), "pairs")
 
     @property

@@ -1,6 +1,5 @@
 """The sources' rows as records: a prompt with its answers, and the source rows that they rest on."""
 
-import json
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -16,15 +15,17 @@ from alignkit.curation.ledger import Ledger
 from alignkit.curation.masking import masked
 from alignkit.curation.spool import Spool
 from alignkit.data.ballots import Ballots, majority, named_models
+from alignkit.data.column_use import listed
 from alignkit.data.columns import ANSWERS, is_blank, normal, number, pick
+from alignkit.data.conversation import Content, as_json, user_turns
 from alignkit.data.readers import Row, Rows
-from alignkit.data.shapes import COLUMNS, Content, Example, parse_row, prompt_of
+from alignkit.data.shapes import COLUMNS, Example, parse_row, prompt_of
 from alignkit.data.sources import OpenSource
 from alignkit.data.threads import Converted
 
 SHAPES: tuple[Shape, ...] = ("preference", "ranking", "unpaired", "prompt_completion", "messages", "prompt", "text")
-CONTEXTS = ("system", "context", "history")
-ANSWER = re.compile("|".join([*ANSWERS, "chosen", "rejected"]))
+_SCORE_COLUMNS = ("score_{}", "{}_score", "rating_{}", "{}_rating")
+_ANSWER = re.compile("|".join([*ANSWERS, "chosen", "rejected"]))
 
 
 @dataclass(frozen=True)
@@ -48,16 +49,15 @@ class Record:
 
     @cached_property
     def prompt_key(self) -> int:
-        return derive_seed(self.example.prompt, self.example.template_arguments)
+        return derive_seed(as_json(self.example.prompt), self.example.template_arguments)
 
     @cached_property
     def answer_keys(self) -> list[int]:
-        return [derive_seed(answer) for answer in self.example.answers]
+        return [derive_seed(as_json(answer)) for answer in self.example.answers]
 
     @property
     def user_turns(self) -> list[str]:
-        prompt = prompt_of(self.example).prompt
-        return [prompt] if isinstance(prompt, str) else [turn["content"] for turn in prompt if turn["role"] == "user"]
+        return user_turns(prompt_of(self.example).prompt)
 
     @cached_property
     def family(self) -> int:
@@ -77,10 +77,7 @@ def plain_words(text: str) -> list[str]:
 def whole_text(content: Content) -> str:
     if isinstance(content, str):
         return content
-    return "\n".join(
-        turn["content"] + (json.dumps(turn["tool_calls"], default=str) if turn.get("tool_calls") else "")
-        for turn in content
-    )
+    return "\n".join(turn.reasoning + turn.text for turn in content)
 
 
 class Records:
@@ -94,8 +91,6 @@ class Records:
         self._further: dict[int, list[tuple[float, list[int]]]] = {}
         #: Rows of each source, once they are read.
         self.counts = [0] * len(self.sources)
-        #: For each shape that was read as it stands, the place and the filled columns of its first row.
-        self._columns: dict[Shape, tuple[str, list[str]]] = {}
 
     def __iter__(self) -> Iterator[Record]:
         for index, record in enumerate(self._spool):
@@ -116,14 +111,36 @@ class Records:
         return found
 
     def unused(self) -> Iterator[tuple[str, list[str]]]:
-        """Places with columns that are probably meant to be read."""
-        for shape in filter(self._columns.__contains__, self.shapes):
-            origin, names = self._columns[shape]
-            ignored = [
-                name for name in names if name in CONTEXTS or (shape in ("prompt", "text") and ANSWER.search(name))
-            ]
-            if ignored := [name for name in ignored if name not in map(normal, self._keep)]:
-                yield origin, ignored
+        """For each source, its columns that are neither read nor kept, and the first row that has one of them."""
+        for source in self._read_sources():
+            if names := source.column_use.unused(source.shapes(SHAPES), self._read_beside):
+                yield source.column_use.filled[names[0]], names
+
+    def column_warnings(self, prompts_only: bool) -> Iterator[str]:
+        """What to tell the user about columns that are not written. With `prompts_only`, no completion is."""
+        for source in self._read_sources():
+            use = source.column_use
+            yield from use.label_warnings(self._keep)
+            names = use.unused(source.shapes(SHAPES), self._read_beside)
+            if prompts_only:
+                kept = set(map(normal, self._keep))
+                names += [n for n in use.filled if looks_like_answer(n) and n not in names and normal(n) not in kept]
+            if names:
+                yield (
+                    f"{source.label}: these columns are not written: {listed(names)}. To carry one over, as for a "
+                    "reward function, name it in keep_columns. To make it a part of the prompt or an answer, map it "
+                    "with `columns`."
+                )
+
+    def _read_sources(self) -> list[OpenSource]:
+        """The sources, once each has been read."""
+        return self.sources if len(self._spool) else []
+
+    @property
+    def _read_beside(self) -> set[str]:
+        """Columns that are read apart from the texts: those to keep, a pair's scores, and `data label`'s."""
+        scores = {form.format(side) for form in _SCORE_COLUMNS for side in COLUMNS["preference"]}
+        return {*self._keep, *scores, "judge", "models", "comparison"}
 
     @cached_property
     def _spool(self) -> Spool[Record]:
@@ -157,7 +174,7 @@ class Records:
             _require_one_verdict(item, source)
             row = masked(item.row, self._mask)
             try:
-                example = parse_row(row, [source.shape] if source.shape else SHAPES)
+                example = _parse(row, source)
                 columns = {name: pick(row, name) for name in self._keep}
                 if example.shape == "preference" and not is_blank(row.get("margin")):
                     columns["margin"] = number(row["margin"], "margin")
@@ -167,11 +184,22 @@ class Records:
             except UserError as error:
                 self._ledger.reject(chain(numbers, *own), item.origin, "malformed", str(error))
                 continue
-            if not (item.has_context or source.source.columns or example.shape in self._columns):
-                self._columns[example.shape] = item.origin, [normal(str(k)) for k, v in row.items() if not is_blank(v)]
             yield Record(
                 example, item.origin, place < self._held_out, numbers, own, columns, _votes(row, example), margin
             )
+
+
+def looks_like_answer(column: object) -> bool:
+    return _ANSWER.search(normal(str(column))) is not None
+
+
+def _parse(row: Row, source: OpenSource) -> Example:
+    """A row whose answers are null has empty answers, and is not a row of another kind."""
+    example = parse_row(row, source.shapes(SHAPES))
+    has_answer_columns = "completion" in row or {"chosen", "rejected"} <= set(row)
+    if example.shape == "prompt" and source.shape is None and has_answer_columns:
+        return parse_row(row, SHAPES[: SHAPES.index("prompt")])
+    return example
 
 
 def _votes(row: Row, example: Example) -> Ballots | None:
@@ -186,7 +214,7 @@ def _votes(row: Row, example: Example) -> Ballots | None:
 
 
 def _stated_margin(row: Row) -> float | None:
-    for form in ("score_{}", "{}_score", "rating_{}", "{}_rating"):
+    for form in _SCORE_COLUMNS:
         names = [form.format(side) for side in COLUMNS["preference"]]
         if not any(is_blank(row.get(name)) for name in names):
             return number(row[names[0]], names[0]) - number(row[names[1]], names[1])

@@ -7,6 +7,7 @@ from typing import Any
 
 from alignkit.curation.records import Record, whole_text
 from alignkit.data.ballots import RESULTS, majority
+from alignkit.data.conversation import as_json
 from alignkit.data.readers import Row
 from alignkit.evaluation.elo import Vote, elo_ratings
 
@@ -58,4 +59,4 @@ class Poll:
         for record in records:
             for key, answer in zip(record.answer_keys, record.example.answers, strict=True):
                 if rating := ratings.get(record.prompt_key, {}).pop(str(key), None):
-                    yield {"prompt": record.example.prompt, "completion": whole_text(answer), "rating": rating}
+                    yield {"prompt": as_json(record.example.prompt), "completion": whole_text(answer), "rating": rating}

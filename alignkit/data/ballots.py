@@ -7,9 +7,9 @@ from statistics import fmean
 from typing import Any
 
 from alignkit.core.errors import UserError
+from alignkit.data.cells import structured
 from alignkit.data.columns import ANSWERS, VOTES, Row, first_of, is_blank, normal, number, numbered, thumb
 from alignkit.data.dialects import prompt_in, scored
-from alignkit.data.shapes import structured
 
 #: The first answer's result under each key of a source's `vote_values`.
 RESULTS = {"first": 1.0, "second": 0.0, "tie": 0.5}

@@ -1,68 +1,130 @@
-"""Tokens for a model that gives a whole text one score."""
+"""Tokens for a model that gives a whole text one score, such as a reward model."""
 
 from dataclasses import dataclass, replace
 from os.path import commonprefix
 
-from alignkit.core.groups import Group, Tokens
-from alignkit.data.chat import Rendered
+from alignkit.core.errors import UserError
+from alignkit.core.groups import Group
+from alignkit.data.conversation import Content, Message
 from alignkit.data.encoder import Encoder
-from alignkit.data.shapes import Content, Example
+from alignkit.data.rendering.control_tokens import BREAK
+from alignkit.data.rendering.sequences import TokenSequence, without_finished_prefill
+from alignkit.data.rendering.tokenizing import Encoding, encode
+from alignkit.data.shapes import Example
 
 
 @dataclass
 class ClassifierEncoder(Encoder):
-    """Nothing is predicted, so the prompt may be empty, and is only the part that the answers share."""
+    """Nothing is predicted, so the prompt may be empty, and is only the part that the completions share."""
 
     #: An encoder closes a text its own way, such as with [SEP]; a causal model's text ends in EOS.
     bidirectional: bool = False
-    #: Without a chat template, take a conversation as its turns with blank lines between them.
+    #: Show as text what the model has no template for: a conversation as its turns with blank lines between them,
+    #: and tool calls as JSON.
     flatten: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self._no_prompt = ()
 
-    def group(self, example: Example) -> tuple[Group, bool]:
-        if self.flatten and not self.tokenizer.chat_template and not isinstance(example.prompt, str):
-            example = _flattened(example)
-        group, has_control_token = super().group(example)
-        return replace(group, answers=tuple(replace(answer, mask=None) for answer in group.answers)), has_control_token
+    def group(self, example: Example, limit: int | None = None) -> tuple[Group, list[str]]:
+        group, notes = super().group(self._readable(example), limit)
+        return replace(group, answers=tuple(replace(answer, mask=None) for answer in group.answers)), notes
+
+    def prompt_group(self, example: Example, limit: int | None = None) -> tuple[Group, list[str]]:
+        return super().prompt_group(self._readable(example), limit)
 
     def left_open(self, group: Group) -> Group:
-        """Without what closes its answer, which a causal model would take for the text's end."""
+        """The group without the tokens that close its completion, which a causal model would take for the end."""
         (answer,) = group.answers
-        closing = () if self.bidirectional else (self.tokenizer.eos_token_id, self.chat.end_of_turn)
-        end = max((i for i, token in enumerate(answer.tokens) if token in closing), default=0)
+        closing = () if self.bidirectional else self.chat.control_tokens.end_tokens
+        end = max((index for index, token in enumerate(answer.tokens) if token in closing), default=0)
         return replace(group, answers=(replace(answer, tokens=answer.tokens[: end or None]),))
 
-    def prompt(self, example: Example) -> Tokens:
-        if self.flatten and not self.tokenizer.chat_template and not isinstance(example.prompt, str):
-            example = _flattened(example)
-        return super().prompt(example)
+    def _readable(self, example: Example) -> Example:
+        if not self.flatten or isinstance(example.prompt, str):
+            return example
+        if not self.tokenizer.chat_template:
+            return _flattened(example)
+        has_tools = "tools" in example.template_arguments
+        has_calls = any(message.tool_calls for turns in (example.prompt, *example.answers) for message in _turns(turns))
+        if (has_tools or has_calls) and not self._writes_tools(example):
+            return _without_tools(example)
+        return example
 
-    def _render(self, example: Example, answer: Content) -> list[Rendered]:
-        if isinstance(example.prompt, str):
-            text = f"{example.prompt}{answer}"
-            return (
-                [Rendered(text, [(len(example.prompt), len(text))])]
-                if self.bidirectional
-                else super()._render(example, answer)
-            )
-        assert isinstance(answer, list)
-        text = self.chat.render(example.prompt + answer, example.template_arguments)
-        lead = self.chat.render(example.prompt, example.template_arguments, ask=True) if example.prompt else ""
-        return [Rendered(text, [(len(commonprefix([lead, text])), len(text))])]
+    def _writes_tools(self, example: Example) -> bool:
+        try:
+            for answer in example.answers or [[]]:
+                self._sequences(example, answer, limit=1)
+        except UserError:
+            return False
+        return True
 
-    def _encode(self, text: str, plain: bool) -> tuple[Tokens, list[int]]:
-        tokens, ends = super()._encode(text, plain)
-        closing = self._closing if plain and self.bidirectional else ()
-        return tokens + closing, ends + [len(text)] * len(closing)
+    def _sequences(self, example: Example, answer: Content, limit: int | None) -> tuple[list[TokenSequence], set[str]]:
+        if isinstance(answer, str):
+            return [self._plain_sequence(example, answer, limit)], set()
+        assert isinstance(example.prompt, list)
+        arguments = example.template_arguments
+        conversation = without_finished_prefill(example.prompt + answer)
+        messages, notes = self._adapt([replace(message, train=False) for message in conversation], arguments)
+        text = self.chat.finished(messages, arguments)
+        notes |= self._verifier.finished(messages, arguments, text)
+        if BREAK in text:
+            notes.add("control_token")
+        tokens = encode(self.tokenizer, text, limit).tokens
+
+        prompt_size = 0
+        if example.prompt:
+            prompt, _ = self._adapt(example.prompt, arguments)
+            shared_text = commonprefix([self.chat.prompt(prompt, arguments), text])
+            prompt_size = len(encode(self.tokenizer, shared_text, limit).tokens)
+        return [TokenSequence(tokens, [(prompt_size, len(tokens))])], notes
+
+    def _plain_sequence(self, example: Example, answer: str, limit: int | None) -> TokenSequence:
+        if not self.bidirectional:
+            return super()._plain_sequence(example, answer, limit)
+        tokens = self._encode_plain(f"{example.prompt}{answer}", limit).tokens
+        return TokenSequence(tokens, [(0, len(tokens))])
+
+    def _encode_plain(self, text: str, limit: int | None) -> Encoding:
+        encoding = super()._encode_plain(text, limit)
+        if not self.bidirectional:
+            return encoding
+        return Encoding(encoding.tokens + self._closing, encoding.ends + [len(text)] * len(self._closing))
+
+
+def _turns(content: Content) -> list[Message]:
+    assert isinstance(content, list)
+    return content
 
 
 def _flattened(example: Example) -> Example:
-    lead = _flat(example.prompt)
-    return replace(example, prompt=lead and f"{lead}\n\n", answers=[_flat(answer) for answer in example.answers])
+    """The conversation as plain text."""
+    turns = _turns(example.prompt)
+    prompt = _joined(turns)
+    if prompt and not turns[-1].is_prefill:
+        prompt += "\n\n"
+    return replace(example, prompt=prompt, answers=[_joined(_turns(answer)) for answer in example.answers])
 
 
-def _flat(content: Content) -> str:
-    return content if isinstance(content, str) else "\n\n".join(message["content"] for message in content)
+def _joined(turns: list[Message]) -> str:
+    return "\n\n".join(message.text for message in turns)
+
+
+def _without_tools(example: Example) -> Example:
+    """The conversation with calls as the assistant's text, and replies as the user's."""
+
+    def as_text(turns: Content) -> list[Message]:
+        restated: list[Message] = []
+        for message in _turns(turns):
+            if message.role != "tool":
+                restated.append(replace(message, content=message.text, tool_calls=()))
+            elif restated and restated[-1].role == "user":
+                restated[-1] = Message("user", _joined([restated[-1], message]))
+            else:
+                restated.append(Message("user", message.content))
+        return restated
+
+    arguments = {key: value for key, value in example.template_arguments.items() if key != "tools"}
+    answers = [as_text(answer) for answer in example.answers]
+    return replace(example, prompt=as_text(example.prompt), answers=answers, template_arguments=arguments)

@@ -10,10 +10,12 @@ from alignkit.config.source import Source
 from alignkit.core import user_code
 from alignkit.core.errors import UserError, suggest
 from alignkit.data import ballots, dialects, threads
-from alignkit.data.columns import ANSWERS, OWN, PROMPTS, Row, column, first_of, normal, numbered, pick
+from alignkit.data.column_use import ColumnUse, TrackedRow
+from alignkit.data.columns import ANSWERS, OWN, PROMPTS, Row, column, first_of, normal, numbered, pick, thumb
 from alignkit.data.filters import sieve
-from alignkit.data.shapes import COLUMNS, as_text
+from alignkit.data.shapes import COLUMNS
 from alignkit.data.threads import Converted
+from alignkit.data.values import as_text
 
 #: How much a shape says. Of those that fit a row, the one that says most wins.
 PROMPT, ANSWERED, LABELLED, COMPARED = range(1, 5)
@@ -57,6 +59,8 @@ def _alpaca_fit(row: Row) -> int:
 
 
 def _question_fit(row: Row) -> int:
+    if dialects.has_answer_to_messages(row):
+        return COMPARED if dialects.compared_columns(row) else ANSWERED
     asked = row.get(first_of(row, PROMPTS) or "")
     if not isinstance(asked, str) or "instruction" in row or "conversations" in row:
         return 0
@@ -96,14 +100,18 @@ OWN_LEVELS = {
 }
 
 
-def convert(rows: Iterable[tuple[str, Row]], source: Source, group_answers: bool) -> Iterator[Converted]:
-    """With `group_answers`, rows of one scored answer each become a ranking for each prompt."""
-    sieved = enumerate(sieve(rows, source.where))
-    items = (Converted(at, [i], row, None if kept else "filtered") for i, (at, row, kept) in sieved)
+def convert(
+    rows: Iterable[tuple[str, Row]], source: Source, group_answers: bool, use: ColumnUse
+) -> Iterator[Converted]:
+    """With `group_answers`, rows of one scored answer each become a ranking for each prompt.
+
+    `use` is told of the columns that are seen and read.
+    """
+    items = _wanted(rows, source.where)
     if source.format and user_code.is_named(source.format):
         function, source = user_code.load(source.format, "format"), source.model_copy(update={"format": None})
         items = (item if item.reason else _through(function, item) for item in items)
-    mapped = (_mapped(item, source) for item in items)
+    mapped = _seen_by(use, (_mapped(item, source) for item in items))
     for item in mapped:
         if item.reason is None:
             break
@@ -116,39 +124,67 @@ def convert(rows: Iterable[tuple[str, Row]], source: Source, group_answers: bool
     elif shape is None and group_answers and threads.is_rated(first) and max(_fits(first).values()) < COMPARED:
         shape = "rated"
     if shape not in ("oasst", "rated"):
-        yield from _one_by_one(chain([item], mapped), source)
+        yield from _one_by_one(chain([item], mapped), source, use)
         return
 
     def usable() -> Iterator[Converted]:
         for one in chain([item], mapped):
-            skipped.extend([one] if one.reason else [])
-            yield from [] if one.reason else [replace(one, row=_normalised(one.row))]
+            if one.reason:
+                skipped.append(one)
+            else:
+                yield replace(one, row=TrackedRow(_normalised(one.row), use.converted))
 
     yield from (threads.trees if shape == "oasst" else threads.rated)(usable())
     yield from skipped
+
+
+def _wanted(rows: Iterable[tuple[str, Row]], where: str | None) -> Iterator[Converted]:
+    """Number the stored rows, and mark those that repeat the header or fail `where`."""
+    for number, (origin, row, is_kept) in enumerate(sieve(rows, where)):
+        if _repeats_header(row):
+            yield Converted(origin, [number], row, "repeated_header")
+        else:
+            yield Converted(origin, [number], row, None if is_kept else "filtered")
+
+
+def _repeats_header(row: Row) -> bool:
+    """Files that were joined keep their headers, and each later one its byte-order mark too."""
+    for name, value in row.items():
+        if not isinstance(value, str) or normal(value[:200].strip('\ufeff"')) != normal(str(name)):
+            return False
+    return bool(row)
+
+
+def _seen_by(use: ColumnUse, items: Iterable[Converted]) -> Iterator[Converted]:
+    for item in items:
+        if item.reason is None:
+            use.add_stored(item.origin, item.row)
+        yield item
 
 
 def _through(function: Callable[[Row], Any], item: Converted) -> Converted:
     """A user's function returns the row in a known shape, or None to leave it out."""
     try:
         row = function(deepcopy(item.row))
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         return replace(item, reason="malformed", detail=f"the function of `format` raised {error!r}.")
     if row is not None and not isinstance(row, dict):
         return replace(item, reason="malformed", detail=f"the function of `format` returned {row!r:.60}, not a row.")
     return replace(item, reason="filtered") if row is None else replace(item, row=row)
 
 
-def _one_by_one(items: Iterable[Converted], source: Source) -> Iterator[Converted]:
+def _one_by_one(items: Iterable[Converted], source: Source, use: ColumnUse) -> Iterator[Converted]:
     numbers, count = set[str](), 0
     for item in items:
         row = _normalised(item.row)
         name = None if item.reason else source.format or _recognise(row, item.origin)
+        if not item.reason and use.unclear_label is None and _has_unclear_label(row):
+            use.unclear_label = item.origin, f"{row['label']!r:.40}"
         if name not in DIALECTS:
             yield item
             continue
         try:
-            converted = DIALECTS[name].convert(row, source.vote_values)
+            converted = DIALECTS[name].convert(TrackedRow(row, use.converted), source.vote_values)
         except UserError as error:
             yield replace(item, reason="malformed", detail=str(error))
         except (LookupError, TypeError, AttributeError) as error:  # exports nest too deeply to check each level
@@ -157,7 +193,7 @@ def _one_by_one(items: Iterable[Converted], source: Source) -> Iterator[Converte
             votes = converted.get("votes", ballots.Ballots())
             numbers, count = numbers | votes.numbers, count + len(votes)
             others = {key: value for key, value in item.row.items() if key not in SHAPING}
-            yield replace(item, row=others | converted, has_context=name != "question" or "prompt" not in row)
+            yield replace(item, row=others | converted)
     if numbers == {"0", "1"} and count >= SUSPICIOUS_VOTES and "0" not in numbered(tuple(row), ANSWERS):
         raise UserError(
             f"{item.origin}: up to here all votes are 0 or 1, so 0 may be a tie or an answer. Say which in the "
@@ -165,10 +201,19 @@ def _one_by_one(items: Iterable[Converted], source: Source) -> Iterator[Converte
         )
 
 
+def _has_unclear_label(row: Row) -> bool:
+    """Whether the row has one answer, with a `label` that is neither good nor bad."""
+    return "label" in row and thumb(row["label"]) is None and max(_fits(row).values()) == ANSWERED
+
+
 def _fits(row: Row) -> dict[str, int]:
     own = max((level for names, level in OWN_LEVELS.items() if _has(row, *names)), default=0)
     if isinstance(row.get("chosen"), list) and "conversations" not in row:  # whole conversations need no prompt
         own = COMPARED
+    if own == ANSWERED and dialects.has_answer_to_messages(row):
+        own = PROMPT
+    if _has(row, "messages") and "conversations" not in row and (_has(row, "chosen") or _has(row, "rejected")):
+        own = COMPARED  # `messages` is the prompt
     return {"": own} | {name: dialect.fit(row) for name, dialect in DIALECTS.items()}
 
 

@@ -4,16 +4,18 @@ import re
 from typing import Any
 
 from alignkit.core.errors import UserError
+from alignkit.data.cells import structured
 from alignkit.data.columns import ANSWERS, PROMPTS, THUMBS, Row, first_of, is_blank, number, numbered, thumb
-from alignkit.data.shapes import Content, Message, as_content, as_text, as_turns, structured
+from alignkit.data.conversation import as_json, as_turns
+from alignkit.data.messages import read_content, read_conversation
+from alignkit.data.tool_calls import read_tools
+from alignkit.data.values import as_text
+
+#: A message and a prompt or completion as they stand in a row, before they are read into a conversation.
+Message = dict[str, Any]
+Content = str | list[Message]
 
 SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
-SHAREGPT_ROLES = {
-    **dict.fromkeys(["human", "user"], "user"),
-    **dict.fromkeys(["gpt", "assistant", "chatgpt", "bing", "bard", "model", "function_call"], "assistant"),
-    **dict.fromkeys(["observation", "tool"], "tool"),
-    "system": "system",
-}
 
 
 def is_transcript(row: Row) -> bool:
@@ -44,39 +46,53 @@ def _turns_of(text: str) -> list[Message]:
 
 
 def sharegpt(row: Row) -> Row:
-    turns = [*_system(row), *map(_sharegpt_turn, structured(row, "conversations", list))]
+    turns = [*_system(row), *_turns_in(row["conversations"], "conversations")]
     if "chosen" in row and "rejected" in row:
         answers = {name: _sharegpt_answer(row[name], name) for name in ("chosen", "rejected")}
         return {"prompt": turns, **answers, **_tools(row)}
+    is_unanswered = bool(turns) and turns[-1]["role"] != "assistant"
+    if is_unanswered and first_of(row, ANSWERS):
+        return _with_answer(turns, row) | _tools(row)
     return _with_label(turns, row) | _tools(row)
 
 
+def _turns_in(value: Any, name: str) -> list[Message]:
+    return [message.as_dict() for message in read_conversation(value, name)]
+
+
 def _sharegpt_answer(value: Any, name: str) -> Content:
-    if isinstance(value, str) and re.match(r"""\s*\[?\s*\{\s*"(from|value)"\s*:""", value):  # in a table's cell
-        value = structured({name: value}, name, list if value.lstrip().startswith("[") else dict)
-    if isinstance(value, dict | list):
-        return list(map(_sharegpt_turn, value if isinstance(value, list) else [value]))
-    return as_turns(as_text(value, name), "assistant")
-
-
-def _sharegpt_turn(turn: Any) -> Message:
-    if not isinstance(turn, dict) or not ({"from", "value"} <= set(turn) or {"role", "content"} <= set(turn)):
-        raise UserError(f"a ShareGPT turn needs `from` and `value`, but is {turn!r:.80}.")
-    speaker, text = turn.get("from", turn.get("role")), turn.get("value", turn.get("content"))
-    if (role := SHAREGPT_ROLES.get(str(speaker).lower())) is None:
-        raise UserError(f"has the unknown role {speaker!r:.40}. Use one of {', '.join(SHAREGPT_ROLES)}.")
-    if speaker != "function_call":
-        return {"role": role, "content": text}
-    calls = structured({speaker: text}, speaker, list if str(text).lstrip().startswith("[") else dict)
-    functions = calls if isinstance(calls, list) else [calls]
-    return {"role": role, "content": "", "tool_calls": [{"type": "function", "function": f} for f in functions]}
+    return as_json(as_turns(read_content(value, name), "assistant"))
 
 
 def _tools(row: Row) -> Row:
-    """ShareGPT lists bare functions."""
-    tools = structured(row, "tools", list)
-    wrapped = [t if isinstance(t, dict) and "function" in t else {"type": "function", "function": t} for t in tools]
-    return {"tools": wrapped} if wrapped else {}
+    tools = read_tools(row, "tools")
+    return {"tools": tools} if tools else {}
+
+
+def has_answer_to_messages(row: Row) -> bool:
+    """Whether `messages` waits for the assistant's turn, and a column such as `response` holds that."""
+    if "prompt" in row or is_blank(row.get("messages")) or not (first_of(row, ANSWERS) or compared_columns(row)):
+        return False
+    try:
+        conversation = read_conversation(row["messages"], "messages")
+    except UserError:
+        return False
+    return bool(conversation) and conversation[-1].role != "assistant"
+
+
+def answered_messages(row: Row) -> Row:
+    """`messages` as the prompt, with the answers in other columns under TRL's names."""
+    return _with_answer(_turns_in(row["messages"], "messages"), row)
+
+
+def _with_answer(messages: list[Message], row: Row) -> Row:
+    converted: Row = {"messages": messages}
+    if names := compared_columns(row):
+        return converted | {"chosen": row[names[0]], "rejected": row[names[1]]}
+    converted["completion"] = row[_needed(row, ANSWERS)]
+    if tag := label_column(row):
+        converted["label"] = row[tag]
+    return converted
 
 
 def alpaca(row: Row) -> Row:
@@ -110,6 +126,8 @@ def compared_columns(row: Row) -> list[str]:
 
 def question(row: Row) -> Row:
     """TRL's rows under other names. Its own `prompt` stays as it is: the other columns may be a reward's."""
+    if has_answer_to_messages(row):
+        return answered_messages(row)
     prompt = row["prompt"] if "prompt" in row else prompt_in(row)
     if names := compared_columns(row):
         return {"prompt": prompt, "chosen": row[names[0]], "rejected": row[names[1]]}
@@ -117,6 +135,8 @@ def question(row: Row) -> Row:
 
 
 def thumbs(row: Row) -> Row:
+    if has_answer_to_messages(row):
+        return answered_messages(row)
     if "messages" in row:
         return _with_label(structured(row, "messages", list), row)
     return {"prompt": prompt_in(row), "completion": row[_needed(row, ANSWERS)], "label": row[_needed(row, THUMBS)]}
@@ -124,6 +144,7 @@ def thumbs(row: Row) -> Row:
 
 def label_column(row: Row) -> str | None:
     """`rating` and `vote` may hold stars instead, so a number there is no thumb. `feedback` may hold a comment."""
+    row = dict(row)  # looking at a column is not using it
     for name in filter(row.__contains__, THUMBS):
         is_number = re.fullmatch(r"[\d.,]+", str(row[name]))
         is_verdict = name in ("thumbs", "thumb", "kto_tag") or (name == "feedback" and len(str(row[name])) < 20)
@@ -153,10 +174,14 @@ def prompt_in(row: Row) -> Content:
     """Plain text stays plain under the name `prompt` alone. An instruction or question is a user's turn."""
     worded = (name for name in PROMPTS if name in row and not str(row[name]).isdigit())  # a number may be its id
     name = next(worded, None) or _needed(row, PROMPTS)
-    content = as_content(row[name], name)
+    content = read_content(row[name], name)
     if isinstance(content, str) and not (content := _with_context(row, name)).strip():
         raise UserError(f"has a blank `{name}`. Where cells are merged, give each row its own copy.")
-    return content if name == "prompt" and not _system(row) else [*_system(row), *as_turns(content, "user")]
+    if isinstance(content, str):
+        is_plain = name == "prompt" and not _system(row)
+        return content if is_plain else [*_system(row), {"role": "user", "content": content}]
+    turns = row[name] if isinstance(row[name], list) else as_json(content)
+    return [*_system(row), *turns]
 
 
 def _needed(row: Row, names: tuple[str, ...]) -> str:
@@ -178,6 +203,6 @@ def _system(row: Row) -> list[Message]:
 def _with_label(turns: list[Message], row: Row) -> Row:
     if (name := label_column(row)) is None:
         return {"messages": turns}
-    if not turns or not isinstance(turns[-1], dict) or turns[-1].get("role") != "assistant":
+    if not turns or read_conversation(turns[-1:], "messages")[-1].role != "assistant":
         raise UserError(f"has `{name}`, but does not end with the assistant's turn that it judges.")
     return {"prompt": turns[:-1], "completion": turns[-1:], "label": row[name]}

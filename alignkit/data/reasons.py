@@ -2,7 +2,8 @@
 
 #: Why a row is dropped, and the cure. The keys appear in `summary.json`.
 DROP_REASONS = {
-    "empty_answer": "an answer is blank, or the assistant has no turn",
+    "empty_answer": "an answer is blank, or no turn of the assistant's is trained",
+    "empty_prompt": "the user's last turn is blank",
     "prompt_too_long": "the prompt leaves no room for an answer; raise data.max_length, or set data.long_prompts=cut",
     "identical_answers": "the compared answers are the same",
     "identical_after_truncation": "the answers differ only past data.max_length; raise it",
@@ -10,16 +11,40 @@ DROP_REASONS = {
     "tied_scores": "all answers have the same score",
     "undesirable": "`label` is false, and this method learns from good answers only",
 }
-#: What is counted about rows that are kept.
+#: What is counted about rows that are kept, where a part of the row does not reach the model as it was written.
+#: Each of these also gives a warning.
+LOSSES = {
+    "reasoning_dropped": (
+        "the chat template leaves out the turn's reasoning; if the model has a thinking mode, turn it on in "
+        "chat_template_kwargs (enable_thinking: true for most), or else put the reasoning into the content"
+    ),
+    "text_beside_call_dropped": "the chat template leaves out the text of a turn that has a tool call",
+    "tools_dropped": "the chat template writes calls but does not list `tools`; describe them in the system turn",
+    "text_altered": "the chat template cuts or changes the text of a turn",
+    "empty_turn": "a turn of the assistant's is empty, and is not trained",
+    "marked_turn_not_trained": "a turn that is not the assistant's is marked to be trained, and stays context",
+    "unknown_token": "the tokenizer has no token for some characters, and the model sees its unknown token",
+}
+#: All that is counted about rows that are kept.
 NOTES = {
     "truncated": "an answer is cut at data.max_length, and so has no end token",
     "prompt_cut": "the oldest turns of the prompt are cut",
     "no_prompt": "the row has an answer but no prompt",
     "control_token": "the text holds one of the template's control tokens, which is kept as plain text",
+    "developer_as_system": "the chat template has no developer role, so that turn is given as the system turn",
+    "system_turns_joined": "the chat template takes one system turn, so the opening ones are joined",
+    "system_in_user_turn": "the chat template has no place for a system turn, so its text joins the user's turn",
+    "earlier_reasoning_dropped": "the chat template leaves out the reasoning of earlier turns, as it does at inference",
+    "closing_turns_unused": "the turns after the last trained one are left out",
+    **LOSSES,
 }
+#: A note that starts with this names a key that the chat template does not use. It is reported once, not counted.
+UNUSED_KEY = "unused:"
 #: Why a source leaves out a stored row. These do not count towards `data.max_dropped`.
 LEFT_OUT = {
     "filtered": "`where` does not hold, or the function of `format` gave nothing",
     "deleted": "the message is marked as deleted, or failed its review",
     "orphan": "an earlier message of its conversation is missing or dropped",
+    "repeated_header": "the row repeats the table's header",
+    "empty_prompt": "the prompt is blank",
 }

@@ -1,24 +1,20 @@
-"""Recognise TRL's row shapes by their columns, and bring them all to one form."""
+"""Recognise TRL's dataset formats by their columns, and read a row of any of them into one `Example`."""
 
-import json
-import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from os.path import commonprefix
 from typing import Any
 
 from alignkit.config.source import Shape
 from alignkit.core.errors import UserError
-from alignkit.data.columns import Row, number, thumb
+from alignkit.data.cells import structured
+from alignkit.data.columns import Row, is_blank, normal, number, thumb
+from alignkit.data.completion_columns import FURTHER_COLUMNS, from_columns
+from alignkit.data.conversation import INSTRUCTING_ROLES, Content, Message, as_turns
+from alignkit.data.messages import read_content, read_conversation, read_text_or_turns
+from alignkit.data.prompts import align_prompt, messages_as_prompt, require_no_stray_prompt, split_shared
+from alignkit.data.tool_calls import read_tools
+from alignkit.data.values import as_text
 
-Message = dict[str, Any]
-#: Plain text, or a conversation.
-Content = str | list[Message]
-
-TURN_MARKER = "\n\nAssistant:"  # of transcripts in plain text
-ROLES = ("system", "developer", "user", "assistant", "tool")
-#: Columns that probably hold the prompt of a pair whose answers do not.
-PROMPT_LIKE = ("prompt", "prompts", "question", "query", "instruction", "input", "context", "conversations", "history")
 COLUMNS: dict[Shape, tuple[str, ...]] = {
     "ranking": ("prompt", "completions"),
     "preference": ("chosen", "rejected"),
@@ -28,92 +24,83 @@ COLUMNS: dict[Shape, tuple[str, ...]] = {
     "text": ("text",),
     "prompt": ("prompt",),
 }
-#: Where a prompt is taken from.
+#: The formats that a prompt is taken from, the preferred one first.
 PROMPT_SHAPES: tuple[Shape, ...] = ("preference", "prompt", "messages", "text")
+SYSTEM_COLUMNS = ("system", "system_prompt", "system_message")
+#: `functions` is OpenAI's earlier name.
+TOOL_COLUMNS = ("tools", "functions")
+MEDIA_COLUMNS = ("image", "images", "video", "videos", "audio", "audios")
 
 
 @dataclass(frozen=True)
 class Example:
-    """A row as text. The prompt and the answers are all plain, or all conversations."""
+    """A row as text. The prompt and the completions are all plain text, or all conversations."""
 
     shape: Shape
     prompt: Content
     answers: Sequence[Content]
-    #: None if the row does not say which answers are better.
+    #: None if the row does not say which completions are better.
     scores: Sequence[float] | None = None
     #: `tools` and the row's `chat_template_kwargs`.
     template_arguments: dict[str, Any] = field(default_factory=dict)
+    #: The columns of the row that it was read from.
+    columns: frozenset[str] = field(default=frozenset(), compare=False)
 
 
-def parse_row(row: Row, shapes: Sequence[Shape]) -> Example:
-    """Read `row` as the first of `shapes` whose columns it has. Errors leave the row's place to the caller."""
+def parse_row(row: Mapping[str, Any], shapes: Sequence[Shape]) -> Example:
+    """Read `row` as the first of `shapes` whose columns it has. The caller adds the row's origin to any error."""
+    _refuse_media(row)
+    columns = {"chat_template_kwargs"}
+    if list(shapes) != ["messages"] and (prompt := messages_as_prompt(row)) is not None:
+        row = {name: value for name, value in row.items() if name != "messages"} | {"prompt": prompt}
+        columns.add("messages")
     shape = _shape_of(row, shapes)
-    prompt: Content = ""
-    answers: list[Content] = []
-    scores: list[float] | None = [1.0]
-    if shape == "messages":
-        prompt, answers = [], [_conversation(row["messages"] or [], "messages")]
-    elif shape == "text":
-        answers = [as_text(row["text"], "text")]
-    elif shape == "prompt":
-        prompt, scores = as_content(row["prompt"], "prompt"), []
-    else:
-        if shape == "preference":
-            answers, scores = [as_content(row[name], name) for name in ("chosen", "rejected")], [1.0, 0.0]
-        elif shape == "ranking":
-            answers = [_text_or_turns(item, "completions") for item in structured(row, "completions", list)]
-            scores = _scores(row, len(answers))
-        else:
-            answers = [as_content(row["completion"], "completion")]
-            scores = [_label(row["label"])] if shape == "unpaired" else scores
-        if shape == "preference" and row.get("prompt") is None:
-            prompt, answers = _split_shared(answers)
-            others = [name for name in row if name.lower() in PROMPT_LIKE and name != "prompt"]
-            if others and (
-                not prompt or (isinstance(prompt, str) and str(row[others[0]] or "").strip() not in str(row["chosen"]))
-            ):
-                raise UserError(
-                    f"has no `prompt`. If `{others[0]}` is it, give the source rename: {{{others[0]}: prompt}}."
-                )
-        else:
-            prompt, answers = _align(as_content(row["prompt"], "prompt"), answers)
-    arguments = structured(row, "chat_template_kwargs", dict)
-    if tools := structured(row, "tools", list):
-        if isinstance(prompt, str) and shape != "text":
-            raise UserError("has `tools`, which only a chat template can show. Give the row as a conversation.")
-        arguments = arguments | {"tools": tools}
-    return Example(shape, prompt, answers, scores, arguments)
+    columns.update(COLUMNS[shape])
+    if shape in ("preference", "ranking"):
+        columns.update(["prompt", "scores", "margin"])
+
+    example = replace(_read_texts(dict(row), shape), columns=frozenset(columns))
+    if shape != "text":
+        example = _with_system_turn(example, row)
+    if shape in ("unpaired", "prompt_completion"):
+        example = _with_response_fields(example, row)
+    return _with_template_arguments(example, row)
 
 
 def prompt_of(example: Example) -> Example:
-    """What to generate from: a `text` whole, and `messages` without the assistant's closing turn."""
-    if example.shape not in ("text", "messages"):
-        return example
-    (whole,) = example.answers
-    answered = isinstance(whole, list) and whole and whole[-1]["role"] == "assistant"
-    return replace(example, shape="prompt", prompt=whole[:-1] if answered else whole, answers=[], scores=[])
+    """The example without its completions: a `text` whole, and `messages` without the assistant's closing turn."""
+    prompt = example.prompt
+    if example.shape in ("text", "messages"):
+        (prompt,) = example.answers
+        if isinstance(prompt, list) and prompt and prompt[-1].role == "assistant":
+            prompt = prompt[:-1]
+    return replace(example, shape="prompt", prompt=prompt, answers=[], scores=[])
 
 
 def last_turn_of(example: Example) -> Example:
-    """A conversation as a prompt, with its last turn as the answer."""
+    """A `messages` row as a prompt, with its last trained turn as the completion. Other rows stay as they are."""
     if example.shape != "messages":
         return example
-    (whole,) = example.answers
-    return replace(example, shape="prompt_completion", prompt=whole[:-1], answers=[whole[-1:]])
+    (conversation,) = example.answers
+    assert isinstance(conversation, list)
+    trained = [index for index, message in enumerate(conversation) if message.is_trained]
+    last = trained[-1] if trained else len(conversation) - 1
+    return replace(example, shape="prompt_completion", prompt=conversation[:last], answers=[conversation[last:]])
 
 
-def text_of(content: Content) -> str:
-    """What the assistant said, tool calls included."""
-    if isinstance(content, str):
-        return content
-    return "".join(
-        message["content"] + (json.dumps(message["tool_calls"]) if message.get("tool_calls") else "")
-        for message in content
-        if message["role"] == "assistant"
-    )
+def _refuse_media(row: Mapping[str, Any]) -> None:
+    for name, value in row.items():
+        if str(name).strip().lower() not in MEDIA_COLUMNS:
+            continue
+        is_empty = value in ([], "[]") if isinstance(value, list | str) else False
+        if not is_empty and not (isinstance(value, str | float | None) and is_blank(value)):
+            raise UserError(
+                f"has `{name}`, and alignkit's models read only text. To use the text without it, give the source "
+                f"rename: {{{name}: unused}}."
+            )
 
 
-def _shape_of(row: Row, shapes: Sequence[Shape]) -> Shape:
+def _shape_of(row: Mapping[str, Any], shapes: Sequence[Shape]) -> Shape:
     fitting = [shape for shape in shapes if all(column in row for column in COLUMNS[shape])]
     if not fitting:
         wanted = "; or ".join(" + ".join(COLUMNS[shape]) for shape in shapes)
@@ -121,58 +108,42 @@ def _shape_of(row: Row, shapes: Sequence[Shape]) -> Shape:
             f"has the columns {', '.join(map(str, row)) or '(none)'}, but needs {wanted}. "
             "Add what is missing, or map the names in the source: rename: {yours: ours}, or columns: {ours: yours}."
         )
-    # A table that mixes shapes has nulls in the other shapes' columns. A null label is a fault, though.
-    filled = (shape for shape in fitting if all(row[c] is not None or c == "label" for c in COLUMNS[shape]))
-    return next(filled, fitting[0])
+    return next((shape for shape in fitting if _is_filled(row, shape)), fitting[0])
 
 
-def as_content(value: Any, column: str) -> Content:
-    if isinstance(value, str) and re.match(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""", value):
-        return _conversation(value, column)  # in a table's cell, where it must be JSON
-    return _text_or_turns(value, column)
+def _is_filled(row: Mapping[str, Any], shape: Shape) -> bool:
+    """A table that mixes formats has nulls in the other formats' columns. Half a pair or a null label is a fault."""
+    filled = [row[column] is not None for column in COLUMNS[shape] if column != "label"]
+    return any(filled) if shape == "preference" else all(filled)
 
 
-def _text_or_turns(value: Any, column: str) -> Content:
-    if isinstance(value, dict):
-        value = [value]
-    return _conversation(value, column) if isinstance(value, list) else as_text(value, column)
+def _read_texts(row: Row, shape: Shape) -> Example:
+    """The prompt, the completions and their scores."""
+    if shape == "messages":
+        return Example(shape, [], [read_conversation(row["messages"], "messages")], [1.0])
+    if shape == "text":
+        return Example(shape, "", [as_text(row["text"], "text")], [1.0])
+    if shape == "prompt":
+        prompt, _ = align_prompt(read_content(row["prompt"], "prompt"), [])
+        return Example(shape, prompt, [], [])
 
+    scores: list[float] | None
+    if shape == "preference":
+        answers = [read_content(row[name], name) for name in COLUMNS[shape]]
+        scores = [1.0, 0.0]
+    elif shape == "ranking":
+        answers = [read_text_or_turns(item, "completions") for item in structured(row, "completions", list)]
+        scores = _scores(row, len(answers))
+    else:
+        answers = [read_content(row["completion"], "completion")]
+        scores = [_label(row["label"]) if shape == "unpaired" else 1.0]
 
-def as_text(value: Any, column: str) -> str:
-    if isinstance(value, bool | int | float):
-        return "" if value != value else json.dumps(value)  # pandas gives NaN for a blank cell
-    if value is not None and not isinstance(value, str):
-        raise UserError(f"`{column}` should be text, not {value!r:.60}.")
-    try:
-        return (value or "").encode().decode()
-    except UnicodeEncodeError:
-        raise UserError(f"`{column}` holds half of a surrogate pair, as in a cut-off emoji. Remove it.") from None
-
-
-def _conversation(value: Any, column: str) -> list[Message]:
-    messages = []
-    for message in structured({column: value}, column, list):
-        if not isinstance(message, dict) or "role" not in message or not {"content", "tool_calls"} & set(message):
-            raise UserError(f"a message in `{column}` needs `role` and `content`, but is {message!r:.80}.")
-        if message["role"] not in ROLES:
-            raise UserError(f"`{column}` has the unknown role {message['role']!r}. Use one of {', '.join(ROLES)}.")
-        content = message.get("content")
-        if isinstance(content, list) and all(isinstance(part, dict) and "text" in part for part in content):
-            content = "".join(as_text(part["text"], column) for part in content)
-        messages.append(message | {"content": as_text(content, column)})
-    return messages
-
-
-def structured(row: Row, column: str, kind: type) -> Any:
-    """A list or mapping, which tables hold as JSON text."""
-    value = row.get(column) or kind()
-    try:
-        value = json.loads(value) if isinstance(value, str) else value
-    except (ValueError, RecursionError):
-        value = row[column]
-    if not isinstance(value, kind):
-        raise UserError(f"`{column}` should be a JSON {'array' if kind is list else 'object'}, not {value!r:.60}.")
-    return value
+    if shape == "preference" and row.get("prompt") is None:
+        prompt, answers = split_shared(answers)
+        require_no_stray_prompt(row, prompt)
+    else:
+        prompt, answers = align_prompt(read_content(row["prompt"], "prompt"), answers)
+    return Example(shape, prompt, answers, scores)
 
 
 def _scores(row: Row, expected: int) -> list[float] | None:
@@ -191,35 +162,43 @@ def _label(value: Any) -> float:
     return label
 
 
-def as_turns(content: Content, role: str) -> list[Message]:
-    return [{"role": role, "content": content}] if isinstance(content, str) else content
+def _with_system_turn(example: Example, row: Mapping[str, Any]) -> Example:
+    """A `system` column becomes the first turn, unless the conversation opens with the same text already."""
+    names = (name for name in row if normal(str(name)) in SYSTEM_COLUMNS and not is_blank(row[name]))
+    if (column := next(names, None)) is None:
+        return example
+    system = Message("system", as_text(row[column], column))
+    example = replace(example, columns=example.columns | {normal(column)})
+
+    def with_system(turns: list[Message]) -> list[Message]:
+        instructions = [turn.content.strip() for turn in turns[:2] if turn.role in INSTRUCTING_ROLES]
+        return turns if system.content.strip() in instructions else [system, *turns]
+
+    answers = [as_turns(answer, "assistant") for answer in example.answers]
+    if example.shape == "messages":
+        return replace(example, answers=[with_system(answers[0])])
+    return replace(example, prompt=with_system(as_turns(example.prompt, "user")), answers=answers)
 
 
-def _align(prompt: Content, answers: list[Content]) -> tuple[Content, list[Content]]:
-    """Give an explicit prompt and its answers one form."""
-    if all(isinstance(content, str) for content in (prompt, *answers)):
-        return prompt, answers
-    turns = [as_turns(answer, "assistant") for answer in answers]
-    if any(answer and answer[0]["role"] in ("system", "developer", "user") for answer in turns):
-        if isinstance(prompt, str):  # UltraFeedback: the answers are whole conversations, and `prompt` repeats a turn
-            shared, rest = _split_shared([*turns])
-            asked = any(message["role"] == "user" for answer in turns for message in answer)
-            return shared if asked else [*as_turns(shared, "user"), *as_turns(prompt, "user")], rest
-        return prompt, [answer[len(prompt) :] if answer[: len(prompt)] == prompt else answer for answer in turns]
-    return as_turns(prompt, "user"), [*turns]
+def _with_response_fields(example: Example, row: Mapping[str, Any]) -> Example:
+    """Join the reasoning and the tool calls that stand in columns of their own to a completion of one turn."""
+    (answer,) = example.answers
+    if isinstance(answer, str) or len(answer) != 1 or answer[0].reasoning or answer[0].tool_calls:
+        return example
+    fields = from_columns(answer[0].content, row)
+    turn = replace(answer[0], reasoning=fields.reasoning, tool_calls=fields.tool_calls)
+    return replace(example, answers=[[turn]], columns=example.columns | set(FURTHER_COLUMNS))
 
 
-def _split_shared(answers: list[Content]) -> tuple[Content, list[Content]]:
-    """Take the implicit prompt off the answers: their shared turns, or their shared whole words."""
-    texts = [answer for answer in answers if isinstance(answer, str)]
-    if len(texts) == len(answers):
-        shared = commonprefix(texts)
-        turn = shared.rfind(TURN_MARKER)
-        size = turn + len(TURN_MARKER) if turn >= 0 else max(shared.rfind(" "), shared.rfind("\n"), 0)
-        return shared[:size], [text[size:] for text in texts]
-    turns = [as_turns(answer, "assistant") for answer in answers]
-    whole = [answer for answer in turns if answer] or turns
-    size = 0
-    while all(size < len(answer) - 1 and answer[size] == whole[0][size] for answer in whole):
-        size += 1
-    return whole[0][:size], [answer[size:] for answer in turns]
+def _with_template_arguments(example: Example, row: Mapping[str, Any]) -> Example:
+    arguments = structured(row, "chat_template_kwargs", dict)
+    is_plain = isinstance(example.prompt, str)
+    # Beside plain text, a column `functions` is more likely a part of a coding task than OpenAI's key.
+    for column in TOOL_COLUMNS[:1] if is_plain else TOOL_COLUMNS:
+        if tools := read_tools(row, column):
+            if is_plain and example.shape != "text":
+                raise UserError("has `tools`, which only a chat template can show. Give the row as a conversation.")
+            arguments = arguments | {"tools": tools}
+            example = replace(example, columns=example.columns | {column})
+            break
+    return replace(example, template_arguments=arguments)

@@ -3,7 +3,7 @@
 import inspect
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import cached_property
 from glob import escape
 from itertools import chain, islice
@@ -12,14 +12,17 @@ from typing import Any
 
 from alignkit.config.fields import HUB_ID
 from alignkit.config.locations import matching_files
-from alignkit.config.source import Source
+from alignkit.config.source import Shape, Source
 from alignkit.core import user_code
-from alignkit.core.connection import HUB
-from alignkit.core.errors import UserError, first_line, suggest
+from alignkit.core.errors import UserError, suggest
 from alignkit.core.hashing import file_fingerprint, fingerprint
+from alignkit.data.blank_prompts import without_blank_prompts
+from alignkit.data.column_use import ColumnUse
 from alignkit.data.columns import column
 from alignkit.data.conversion import convert, header_names
+from alignkit.data.hub_rows import hub_rows
 from alignkit.data.readers import SUFFIXES, Row, Rows, read_file, suffix_of, without_filler
+from alignkit.data.reasons import LEFT_OUT
 from alignkit.data.shapes import COLUMNS
 from alignkit.data.threads import Converted
 
@@ -28,20 +31,23 @@ class OpenSource:
     """A source's rows in TRL's shapes. It can be read any number of times."""
 
     def __init__(self, source: Source, default_split: str, group_answers: bool = False) -> None:
-        """With `group_answers`, rows of one scored answer each become a ranking for each prompt."""
+        """`group_answers` is for readers that compare completions. Rows of one scored completion each then become a
+        ranking for each prompt, and a row whose prompt is blank is left out."""
         self.source, self._group_answers = source, group_answers
         self.label = source.path if isinstance(source.path, str) else "the given rows"
         #: The shape that the source names, if it is one of TRL's.
         self.shape = next((shape for shape in COLUMNS if shape == source.format), None)
         #: The last reading's stored rows that became no row, by their reason.
         self.left_out = Counter[str]()
+        #: What the last reading saw of the columns.
+        self.column_use = ColumnUse()
         self._files: list[Path] = []
         self._rows: Any = source.path
         self._joined = source.join and OpenSource(Source(path=source.join.path), default_split)
         if isinstance(source.path, str):
             split = source.split or default_split
             self._files = _local_files(source, split)
-            self._rows = None if self._files else _download(source, split)
+            self._rows = None if self._files else hub_rows(source, split)
 
     def __iter__(self) -> Rows:
         self.left_out.clear()
@@ -54,6 +60,11 @@ class OpenSource:
                 self.left_out[item.reason] += 1
 
     @property
+    def files(self) -> list[Path]:
+        """Its local files, if it has any."""
+        return self._files
+
+    @property
     def is_local(self) -> bool:
         return bool(self._files) or not isinstance(self.source.path, str)
 
@@ -64,7 +75,21 @@ class OpenSource:
         return islice(kept, self.source.max_rows)
 
     def converted(self, raw: Rows) -> Iterator[Converted]:
-        return convert(self._with_joined(raw), self.source, self._group_answers)
+        """The stored rows `raw` in TRL's formats, each with the reason why it is left out, if there is one."""
+        self.column_use = ColumnUse.of(self.source)
+        items = convert(self._with_joined(raw), self.source, self._group_answers, self.column_use)
+        for item in without_blank_prompts(items) if self._group_answers else items:
+            if item.reason is None:
+                self.column_use.add_converted(item.row)
+            yield item
+
+    def shapes(self, wanted: Sequence[Shape]) -> Sequence[Shape]:
+        """The formats to read its rows as: the one that it names, or else those that the reader wants."""
+        return [self.shape] if self.shape else wanted
+
+    def column_warnings(self, wanted: Sequence[Shape], read_elsewhere: Collection[str] = ()) -> list[str]:
+        """What the last reading found out about columns that do not reach the model."""
+        return list(self.column_use.warnings(self.label, self.shapes(wanted), read_elsewhere))
 
     @cached_property
     def fingerprint(self) -> str:
@@ -118,6 +143,15 @@ class OpenSource:
             yield origin, without_filler(dict(row)) if from_arrow else dict(row)
 
 
+def left_out_warnings(source: OpenSource) -> list[str]:
+    """For commands that have no summary: the stored rows that the last reading left out unasked."""
+    return [
+        f"{source.label}: {count} left out as {reason}: {LEFT_OUT[reason]}."
+        for reason, count in source.left_out.items()
+        if reason != "filtered"
+    ]
+
+
 def split_files(folder: str, split: str, patterns: list[str] | None = None) -> list[Path]:
     patterns = patterns or [*(split + suffix for suffix in SUFFIXES), f"{split}-*", f"{split}/*", f"data/{split}-*"]
     return [file for pattern in patterns for file in matching_files(f"{escape(folder)}/{pattern}") if suffix_of(file)]
@@ -143,21 +177,3 @@ def _local_files(source: Source, split: str) -> list[Path]:
         if getattr(source, key) is not None and not (key == "name" and suffix_of(files[0]) == ".xlsx"):
             raise UserError(f"{path}: `{key}` has no meaning for this local source. Remove it.")
     return files
-
-
-def _download(source: Source, split: str) -> Any:
-    from datasets import load_dataset  # slow to import, and local files do without it
-
-    HUB.settle()
-    # `data_files` alone always makes a split called "train".
-    split = source.split or ("train" if source.data_files else split)
-    try:
-        return load_dataset(
-            source.path, source.name, split=split, revision=source.revision, data_files=source.data_files
-        )
-    except Exception as error:  # datasets raises a dozen unrelated types for a wrong id, subset or split
-        raise UserError(
-            f"{source.path}: no such local path, and the Hub did not give it ({first_line(error)}). Check the id, "
-            "`name`, `split` and the network; for a private data set, run `hf auth login`. For a node without "
-            "a network, run `alignkit prefetch` first."
-        ) from None

@@ -26,8 +26,6 @@ class Converted:
     detail: str = ""
     #: For each answer, the source rows that only it rests on, if answers have rows of their own.
     answer_numbers: list[list[int]] = field(default_factory=list)
-    #: Whether columns such as `system` have joined the prompt.
-    has_context: bool = False
 
 
 def is_tree(row: Row) -> bool:

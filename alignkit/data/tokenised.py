@@ -1,34 +1,36 @@
 """Tokenise sources once, in parallel, into one memory-mapped Arrow file."""
 
 import json
+import logging
 import os
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import xxhash
 from filelock import FileLock
 from transformers import PreTrainedTokenizerBase
 
 from alignkit.config.source import Shape
-from alignkit.core.errors import UserError
-from alignkit.core.files import atomic, cache_folder
+from alignkit.core.files import atomic, cache_folder, remove
 from alignkit.core.groups import Answer, Group
-from alignkit.core.hashing import fingerprint
+from alignkit.core.hashing import file_fingerprint, fingerprint
 from alignkit.data.readers import Row
-from alignkit.data.reasons import DROP_REASONS
 from alignkit.data.selection import Dropped, Selector
 from alignkit.data.sources import OpenSource
+from alignkit.data.tally import Tally
+
+logger = logging.getLogger(__name__)
 
 #: Part of the cache's key: raise it whenever the same rows would give other tokens or another layout.
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 CHUNK_ROWS = 512
-EXAMPLES_KEPT = 3
 
 _ANSWER = pa.struct(
     {"tokens": pa.list_(pa.int32()), "mask": pa.list_(pa.int32()), "score": pa.float64(), "characters": pa.int64()}
@@ -46,46 +48,20 @@ SCHEMA = pa.schema(
 Item = tuple[str, Row, Shape | None]
 
 
-@dataclass
-class Tally:
-    """Rows read = rows kept + rows dropped."""
-
-    read: int = 0
-    dropped: Counter[str] = field(default_factory=Counter)
-    notes: Counter[str] = field(default_factory=Counter)
-    #: The first few rows of each reason and note.
-    examples: dict[str, list[str]] = field(default_factory=dict)
-    #: Stored rows that their source left out, and so are not among those read.
-    left_out: Counter[str] = field(default_factory=Counter)
-
-    def add(self, origin: str, dropped: str | None, notes: Sequence[str]) -> None:
-        self.read += 1
-        self.dropped.update([dropped] if dropped else [])
-        self.notes.update(notes)
-        for name in [dropped] if dropped else notes:
-            if len(self.examples.setdefault(name, [])) < EXAMPLES_KEPT:
-                self.examples[name].append(origin)
-
-    def require_enough(self, key: str, max_dropped: float) -> None:
-        dropped = self.dropped.total()
-        if not self.read:
-            raise UserError(f"{key} has no rows. Check the files that it names.")
-        if dropped == self.read or dropped > max_dropped * self.read:
-            reasons = "".join(
-                f"\n  {count} {reason}: {DROP_REASONS[reason]} (first: {self.examples[reason][0]})"
-                for reason, count in self.dropped.most_common()
-            )
-            cure = "" if dropped == self.read else "\nTo train on the rest, raise data.max_dropped."
-            raise UserError(f"{key}: {dropped} of {self.read} rows would be dropped.{reasons}{cure}")
-
-
 class Tokenised:
     """The kept rows of some sources. Only the rows that are asked for come into memory."""
 
     def __init__(self, folder: Path) -> None:
         self._table = pa.ipc.open_file(pa.memory_map(str(folder / "groups.arrow"))).read_all()
-        tally = json.loads((folder / "tally.json").read_text(encoding="utf-8"))
-        self.tally = Tally(**tally | {key: Counter(tally[key]) for key in ("dropped", "notes", "left_out")})
+        record = _read_record(folder)
+        counters = {key: Counter(record["tally"][key]) for key in ("dropped", "notes", "left_out")}
+        self.tally = Tally(**record["tally"] | counters)
+        #: Stands for the tokens of all rows in their order, with their masks and scores.
+        self.fingerprint: str = record["fingerprint"]
+        #: The columns that any row has.
+        self.columns: set[str] = set(record["columns"])
+        #: What there is to say about columns that do not reach the model.
+        self.column_warnings: list[str] = record["column_warnings"]
 
     def __len__(self) -> int:
         return len(self._table)
@@ -117,7 +93,7 @@ class Tokenised:
 
 
 def tokenise(sources: Sequence[OpenSource], selector: Selector, processes: int | None = None) -> Tokenised:
-    """The sources' rows as tokens, from the cache if they are there."""
+    """The sources' rows as tokens, from the cache if they are there and whole."""
     folder = cache_folder("data") / fingerprint(
         FORMAT_VERSION,
         [(source.label, source.fingerprint) for source in sources],
@@ -126,8 +102,12 @@ def tokenise(sources: Sequence[OpenSource], selector: Selector, processes: int |
         asdict(selector.needs),
         selector.max_length,
         selector.cut_prompts,
+        sorted(selector.read_elsewhere),
     )
     with FileLock(folder.with_suffix(".lock")):  # one process builds it, and the others find it built
+        if folder.exists() and not _is_whole(folder):
+            logger.warning("The cached tokens in %s are damaged, and are made again.", folder)
+            remove(folder)
         if not folder.exists():
             with atomic(folder) as scratch:
                 _build(scratch, sources, selector, processes or min(os.cpu_count() or 1, 16))
@@ -143,6 +123,12 @@ def left_out(sources: Sequence[OpenSource]) -> Counter[str]:
     return sum((source.left_out for source in sources), Counter[str]())
 
 
+def column_warnings(sources: Sequence[OpenSource], selector: Selector) -> list[str]:
+    """Once the sources have been read."""
+    shapes = selector.needs.shapes
+    return [warning for source in sources for warning in source.column_warnings(shapes, selector.read_elsewhere)]
+
+
 def select(selector: Selector, item: Item) -> tuple[Group | None, tuple[str, str | None, list[str]]]:
     """A row's group, if it is kept, and the arguments for `Tally.add`."""
     try:
@@ -152,21 +138,59 @@ def select(selector: Selector, item: Item) -> tuple[Group | None, tuple[str, str
     return group, (item[0], None, notes)
 
 
+def tokens_fingerprint(group: Group) -> str:
+    """Stands for all that a method is given of a row. Stored runs depend on it: never change it."""
+    return fingerprint(group.prompt, [(answer.tokens, answer.mask, float(answer.score)) for answer in group.answers])
+
+
 def tokenizer_fingerprint(tokenizer: PreTrainedTokenizerBase) -> str:
     definition = json.loads(tokenizer.backend_tokenizer.to_str()) | {"truncation": None, "padding": None}
     return fingerprint(definition, tokenizer.chat_template, tokenizer.special_tokens_map)
 
 
+def _read_record(folder: Path) -> dict[str, Any]:
+    record: dict[str, Any] = json.loads((folder / "record.json").read_text(encoding="utf-8"))
+    return record
+
+
+def _is_whole(folder: Path) -> bool:
+    try:
+        record = _read_record(folder)
+        return bool(record.pop("checksum") == _checksum(folder, record))
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+        return False
+
+
+def _checksum(folder: Path, record: dict[str, Any]) -> str:
+    return fingerprint(file_fingerprint(folder / "groups.arrow"), record)
+
+
 def _build(folder: Path, sources: Sequence[OpenSource], selector: Selector, processes: int) -> None:
     folder.mkdir()
-    tally, rows = Tally(), items(sources)
+    tally = Tally()
+    columns = set[str]()
+    digest = xxhash.xxh3_128()
+
+    def chunks() -> Iterator[list[Item]]:
+        rows = items(sources)
+        while chunk := list(islice(rows, CHUNK_ROWS)):
+            columns.update(str(name) for _, row, _ in chunk for name in row)
+            yield chunk
+
     with pa.ipc.new_file(str(folder / "groups.arrow"), SCHEMA) as writer:
-        for records, outcomes in _convert_all(iter(lambda: list(islice(rows, CHUNK_ROWS)), []), selector, processes):
+        for records, outcomes, row_digests in _convert_all(chunks(), selector, processes):
             writer.write_batch(records)
+            digest.update(row_digests)
             for outcome in outcomes:
                 tally.add(*outcome)
     tally.left_out = left_out(sources)
-    (folder / "tally.json").write_text(json.dumps(vars(tally)), encoding="utf-8")
+    record = {
+        "tally": vars(tally),
+        "fingerprint": digest.hexdigest(),
+        "columns": sorted(columns),
+        "column_warnings": column_warnings(sources, selector),
+    }
+    (folder / "record.json").write_text(json.dumps(record | {"checksum": _checksum(folder, record)}), encoding="utf-8")
 
 
 def _convert_all(chunks: Iterator[list[Item]], selector: Selector, processes: int) -> Iterable[Any]:
@@ -184,7 +208,8 @@ def _convert_all(chunks: Iterator[list[Item]], selector: Selector, processes: in
         yield from (future.result() for future in pending)
 
 
-def _convert(chunk: list[Item], selector: Selector) -> tuple[pa.RecordBatch, list[Any]]:
+def _convert(chunk: list[Item], selector: Selector) -> tuple[pa.RecordBatch, list[Any], bytes]:
+    """The kept rows, each row's arguments for `Tally.add`, and the kept rows' fingerprints."""
     groups, outcomes = zip(*(select(selector, item) for item in chunk), strict=True)
     records = [
         {
@@ -197,7 +222,8 @@ def _convert(chunk: list[Item], selector: Selector) -> tuple[pa.RecordBatch, lis
         for group in groups
         if group is not None
     ]
-    return pa.RecordBatch.from_pylist(records, SCHEMA), list(outcomes)
+    row_digests = "".join(tokens_fingerprint(group) for group in groups if group is not None)
+    return pa.RecordBatch.from_pylist(records, SCHEMA), list(outcomes), row_digests.encode()
 
 
 _worker_selector: Selector
@@ -209,5 +235,5 @@ def _start_worker(selector: Selector) -> None:
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
 
 
-def _convert_in_worker(chunk: list[Item]) -> tuple[pa.RecordBatch, list[Any]]:
+def _convert_in_worker(chunk: list[Item]) -> tuple[pa.RecordBatch, list[Any], bytes]:
     return _convert(chunk, _worker_selector)

@@ -7,7 +7,6 @@ from alignkit.core.hashing import derive_seed
 from alignkit.decoding.decoder import Completion, Context, Request
 from alignkit.decoding.sample import Sample
 from alignkit.models.policy import Policy
-from alignkit.rewards import scorer
 
 
 class BestOfN(Sample):
@@ -26,6 +25,6 @@ class BestOfN(Sample):
         assert context.reward is not None
         draws = [replace(r, seed=derive_seed(r.seed, k) if k else r.seed) for r in requests for k in range(self.n)]
         drawn = super().decode(policy, context, draws)
-        samples = [scorer.Sample(r.row, c.text, c.tokens, r.origin) for r, c in zip(draws, drawn, strict=True)]
+        samples = [completion.as_sample(request) for request, completion in zip(draws, drawn, strict=True)]
         best = context.reward(samples).total.view(-1, self.n).argmax(1).tolist()
         return [drawn[i * self.n + k] for i, k in enumerate(best)]

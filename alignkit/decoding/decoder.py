@@ -26,8 +26,11 @@ from alignkit.config.options import Options
 from alignkit.core.errors import UserError
 from alignkit.core.groups import Tokens
 from alignkit.core.hashing import file_fingerprint
-from alignkit.data.chat import Chat
+from alignkit.data.conversation import Message, ToolCall
 from alignkit.data.encoder import Encoder
+from alignkit.data.rendering.chat import Chat
+from alignkit.data.rendering.responses import ResponseParser
+from alignkit.data.tool_calls import read_tools
 from alignkit.decoding.session import Rows, Session
 from alignkit.models.denoiser import Design
 from alignkit.models.executor import Executor
@@ -35,6 +38,7 @@ from alignkit.models.locate import ModelFiles
 from alignkit.models.policy import Policy
 from alignkit.rewards.classifiers import ClassifierScorer
 from alignkit.rewards.combined import Rewards
+from alignkit.rewards.scorer import Sample
 
 logger = logging.getLogger(__name__)
 
@@ -62,7 +66,7 @@ def suffix_of(request: Request) -> str:
 class Completion:
     #: With the token that ended it.
     tokens: Tokens
-    #: The new text alone, without an end token or stop string.
+    #: The new text alone, without an end token or stop string. Of a turn with reasoning or calls, the content.
     text: str
     #: Whether it ended by itself, and not at a limit.
     finished: bool
@@ -74,6 +78,16 @@ class Completion:
     columns: Mapping[str, Any] = field(default_factory=dict)
     #: Its share of the time that an evaluation took to write its answers.
     seconds: float | None = None
+    reasoning: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
+
+    @property
+    def message(self) -> Message:
+        return Message("assistant", self.text, self.reasoning, self.tool_calls)
+
+    def as_sample(self, request: Request, partial: bool = False) -> Sample:
+        """What a reward is given for it. `partial` says that a search may yet add to it."""
+        return Sample(request.row, self.message, self.tokens, request.origin, partial)
 
 
 @dataclass(frozen=True)
@@ -86,13 +100,21 @@ class Context:
 
     @cached_property
     def special_tokens(self) -> dict[int, str]:
-        """They are left out of an answer's text."""
+        """The tokenizer's special tokens, by their ids."""
         return {i: token.content for i, token in self.tokenizer.added_tokens_decoder.items() if token.special}
 
     @cached_property
     def end_of_turn(self) -> int:
         """The token that ends an answer in a conversation."""
-        return int(Chat(self.tokenizer, {}).end_of_turn or self.tokenizer.eos_token_id)
+        return self._chat.control_tokens.end_tokens[0]
+
+    @cached_property
+    def responses(self) -> ResponseParser:
+        return ResponseParser(self._chat)
+
+    @cached_property
+    def _chat(self) -> Chat:
+        return Chat(self.tokenizer)
 
     @cached_property
     def plain_tokens(self) -> list[int]:
@@ -121,13 +143,8 @@ class Context:
         return tuple(whole[len(lead) :] if whole[: len(lead)] == lead and whole != lead else alone)
 
     def text(self, prompt: Tokens, answer: Sequence[int]) -> str:
-        """It is decoded after the prompt's end, because some tokenizers drop a leading space."""
-        before, whole = (self.tokenizer.decode([prompt[-1], *t], skip_special_tokens=True) for t in ((), answer))
-        return str(
-            whole[len(before) :]
-            if whole.startswith(before)
-            else self.tokenizer.decode(answer, skip_special_tokens=True)
-        )
+        """The answer's text, unparsed, without the tokens that frame turns."""
+        return self.responses.text(prompt, answer)
 
 
 class Decoder(Options):
@@ -230,8 +247,19 @@ class Decoder(Options):
         return next((answer[:i] for i in range(1, len(answer)) if self.ended(context, request, answer[:i])), answer)
 
     def completion(self, context: Context, request: Request, answer: Sequence[int]) -> Completion:
-        text = context.text(request.prompt, answer[:-1] if answer[-1] in context.stop_tokens else answer)
-        return Completion(tuple(answer), text[: self._stop_at(text)], self.finished(context, request, answer))
+        """The answer's tokens as text. In a conversation, its reasoning and tool calls are taken apart."""
+        body = answer[:-1] if answer[-1] in context.stop_tokens else answer
+        message = Message("assistant", context.text(request.prompt, body))
+        if isinstance(request.row.get("prompt"), list):
+            tools = read_tools(request.row, "tools")
+            message = context.responses.message(request.prompt, answer, message.content, tools)
+        return Completion(
+            tuple(answer),
+            message.content[: self._stop_at(message.content)],
+            self.finished(context, request, answer),
+            reasoning=message.reasoning[: self._stop_at(message.reasoning)],
+            tool_calls=message.tool_calls,
+        )
 
     def penalised(self, scores: Tensor, sequences: Iterable[Sequence[int]]) -> Tensor:
         """Apply the repetition penalty and n-gram blocking, given each row's tokens so far."""

@@ -9,7 +9,8 @@ from torch import Tensor
 from alignkit.config.fields import Share
 from alignkit.core.errors import UserError
 from alignkit.core.groups import Tokens
-from alignkit.data.shapes import parse_row, text_of
+from alignkit.data.conversation import text_of
+from alignkit.data.shapes import parse_row
 from alignkit.decoding.decoder import Completion, Context, Decoder, Request
 from alignkit.decoding.guide import Draft, Guide
 from alignkit.decoding.sample import draw

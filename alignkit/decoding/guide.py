@@ -56,9 +56,9 @@ class Guide:
 
     def _sample(self, draft: Draft) -> Sample:
         request, tokens = self._requests[draft[0]], draft[1]
-        text = self._decoder.completion(self._context, request, tokens).text
+        completion = self._decoder.completion(self._context, request, tokens)
         partial = not self._decoder.ended(self._context, request, tokens)
-        return Sample(request.row, text, tokens, request.origin, partial)
+        return completion.as_sample(request, partial)
 
     def _reader(self, scorer: Scorer) -> "_TokenReader | None":
         """None for a scorer that must be given text."""

@@ -63,8 +63,8 @@ class Arena:
         return Request(group.prompt, seed, self.max_length, group.row, group.origin)
 
     def sample(self, group: Group, answer: Answer) -> Sample:
-        text = self.decoder.completion(self.context, self.request(group), answer.tokens).text
-        return Sample(group.row, text, answer.tokens, group.origin)
+        request = self.request(group)
+        return self.decoder.completion(self.context, request, answer.tokens).as_sample(request)
 
     def as_text(self, batch: Batch) -> Batch:
         """For any discriminator. Both sides are decoded and tokenised anew, so that neither shows how it was made."""

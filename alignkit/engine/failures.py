@@ -10,6 +10,7 @@ from threading import Event, Lock, Thread
 from typing import NoReturn
 
 from alignkit.core.errors import UserError, explain
+from alignkit.core.escaping import visible
 from alignkit.engine.alarm import POLL, Alarm
 from alignkit.engine.cluster import Cluster
 
@@ -27,7 +28,7 @@ def failing_together() -> Iterator[None]:
         ending.acquire()  # by one thread only
         failed, its_node, message, code = json.loads(report)
         if rank == failed or (node != its_node and os.environ.get("LOCAL_RANK") == "0"):  # once in each node's log
-            print(f"error: rank {failed}: {message}", file=sys.stderr, flush=True)
+            print(f"error: rank {failed}: {visible(message)}", file=sys.stderr, flush=True)
         alarm.acknowledge(3 * GRACE)  # the first to leave would break the others' collectives
         os._exit(code)
 

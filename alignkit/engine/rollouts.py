@@ -12,6 +12,7 @@ from alignkit.core.batch import Batch
 from alignkit.core.groups import Answer
 from alignkit.core.hashing import derive_seed
 from alignkit.core.terms import answers
+from alignkit.data.completion_columns import as_columns
 from alignkit.decoding.decoder import Completion, Request
 from alignkit.decoding.sampler import Sampler
 from alignkit.engine.means import Metrics
@@ -50,7 +51,11 @@ class Rollout:
         """The best and the worst answer, to be read by the user."""
         rewards = self.batch["reward"]
         return [
-            {"prompt": self.samples[i].row["prompt"], "completion": self.samples[i].text, "reward": float(rewards[i])}
+            {
+                "prompt": self.samples[i].row["prompt"],
+                **as_columns(self.samples[i].message),
+                "reward": float(rewards[i]),
+            }
             for i in dict.fromkeys([int(rewards.argmax()), int(rewards.argmin())])
         ]
 
@@ -103,7 +108,7 @@ class Rollouts:
         completions = self.write(prompts, count, seed)
         groups = [group for group in prompts.groups for _ in range(count)]
         return completions, [
-            Sample(g.row, c.text, c.tokens, g.origin) for g, c in zip(groups, completions, strict=True)
+            Sample(g.row, c.message, c.tokens, g.origin) for g, c in zip(groups, completions, strict=True)
         ]
 
 

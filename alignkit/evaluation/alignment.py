@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from alignkit.evaluation.bench import Bench, Figures, answered
+from alignkit.evaluation.bench import Bench, Figures, answered_turns
 from alignkit.evaluation.bootstrap import Figure
 from alignkit.evaluation.judges import length_controlled
 from alignkit.evaluation.systems import ModelSystem, System
@@ -31,9 +31,9 @@ def preference_accuracy(system: ModelSystem, bench: Bench) -> Figures:
 
 def reward(system: System, bench: Bench) -> Figures:
     """The mean reward of an answer."""
-    texts = answered(system)
-    scores = bench.reward.scores([(bench.cases[place], text) for place, text in texts.items()])
-    return {"reward": bench.bootstrap.mean(bench.spread(list(texts), scores))}
+    turns = answered_turns(system)
+    scores = bench.reward.scores([(bench.cases[place], turn) for place, turn in turns.items()])
+    return {"reward": bench.bootstrap.mean(bench.spread(list(turns), scores))}
 
 
 def kl(system: ModelSystem, bench: Bench) -> Figures:
@@ -43,13 +43,15 @@ def kl(system: ModelSystem, bench: Bench) -> Figures:
 
 def win_rate(system: System, bench: Bench) -> Figures:
     """Wins under the `judge` against the first system, a tie counting half; also at equal length."""
-    theirs = answered(bench.opponent)
-    matches = {place: (bench.cases[place], text, theirs[place]) for place, text in answered(system).items()}
+    theirs = answered_turns(bench.opponent)
+    matches = {place: (bench.cases[place], turn, theirs[place]) for place, turn in answered_turns(system).items()}
     results = bench.spread(list(matches), [0.5] * len(matches))
     if differing := {place: match for place, match in matches.items() if match[1] != match[2]}:
         results[list(differing)] = bench.judge(list(differing.values()))
     judged = ~np.isnan(results)
-    extra = bench.spread(list(matches), [len(ours) - len(other) for _, ours, other in matches.values()])[judged]
+    extra = bench.spread(list(matches), [len(ours.text) - len(other.text) for _, ours, other in matches.values()])[
+        judged
+    ]
     return {
         "win_rate": bench.bootstrap.share(results),
         "tie_rate": bench.bootstrap.mean(np.where(judged, results == 0.5, np.nan)),

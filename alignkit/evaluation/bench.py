@@ -8,6 +8,7 @@ import torch
 
 from alignkit.config.schema import Eval, Model, Reward, Rewards
 from alignkit.core.errors import UserError
+from alignkit.data.conversation import Message
 from alignkit.evaluation.bootstrap import Bootstrap, Figure
 from alignkit.evaluation.cases import Case, Splitter, clusters
 from alignkit.evaluation.embeddings import Embeddings
@@ -37,6 +38,8 @@ class Bench:
         self._loader = Loader(Model(name="-"), device)
         #: Of the judges and embedders that have been asked for.
         self.models: list[ModelFiles] = []
+        #: The columns that the functions which have been asked for read.
+        self.columns: set[str] = set()
         #: By their metric's name, once they are trained.
         self.base_judges: dict[str, ScorerJudge] = {}
         self._functions: dict[str, ScorerJudge] = {}
@@ -97,6 +100,8 @@ class Bench:
             raise UserError(f"`{key}` is not set. Name a reward model, a classifier, or file.py:function.")
         rewards = combined.Rewards(sources, self._trusted, key)
         rewards.refuse_normalised()
+        rewards.require_columns({str(name) for case in self.cases for name in case.row}, "The evaluation's data")
+        self.columns |= rewards.columns
         self.models += rewards.models.values()
         return ScorerJudge(rewards, self._loader, self.split)
 
@@ -114,3 +119,8 @@ class Bench:
 def answered(system: System) -> dict[int, str]:
     """The system's answers, by their case's place."""
     return {place: text for place, text in enumerate(system.texts) if text is not None}
+
+
+def answered_turns(system: System) -> dict[int, Message]:
+    """The system's answers with their reasoning and tool calls apart, by their case's index."""
+    return {index: turn for index, turn in enumerate(system.turns) if turn is not None}

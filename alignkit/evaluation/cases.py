@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 
 from transformers import PreTrainedTokenizerBase
 
@@ -10,9 +11,11 @@ from alignkit.config.source import Shape
 from alignkit.core.errors import UserError
 from alignkit.core.groups import Tokens
 from alignkit.core.hashing import derive_seed
+from alignkit.data.conversation import as_json, text_of
 from alignkit.data.readers import Row
+from alignkit.data.rendering.tokenizing import encode
 from alignkit.data.rounds import MOST_KEPT_TOGETHER
-from alignkit.data.shapes import Example, parse_row, prompt_of, text_of
+from alignkit.data.shapes import Example, parse_row, prompt_of
 from alignkit.data.sources import OpenSource
 from alignkit.data.tokenised import items
 from alignkit.decoding.constraints import Constraints
@@ -34,11 +37,13 @@ class Splitter:
         """Without a tokenizer there are none."""
         return tuple(token for token in self(text) if isinstance(token, int))
 
-    def with_ends(self, text: str) -> list[tuple[Hashable, int]]:
+    def with_ends(self, text: str, limit: int | None = None) -> list[tuple[Hashable, int]]:
+        """Each token with the index at which it ends. Past `limit` tokens, the rest may be left out."""
         if self.tokenizer is None:
-            return [(match[0], match.end()) for match in PIECE.finditer(text)]
-        encoded = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-        return [(token, end) for token, (_, end) in zip(encoded["input_ids"], encoded["offset_mapping"], strict=True)]
+            matches = islice(PIECE.finditer(text), None if limit is None else limit + 1)
+            return [(match[0], match.end()) for match in matches]
+        encoding = encode(self.tokenizer, text, limit)
+        return list(zip(encoding.tokens, encoding.ends, strict=True))
 
 
 @dataclass(frozen=True)
@@ -66,7 +71,7 @@ class Case:
     @property
     def prompt_text(self) -> str:
         prompt = self.asked.prompt
-        return prompt if isinstance(prompt, str) else "\n\n".join(turn["content"] for turn in prompt)
+        return prompt if isinstance(prompt, str) else "\n\n".join(turn.content for turn in prompt)
 
 
 def read_cases(sources: Sequence[OpenSource], split: Splitter, prefix_tokens: int, new_tokens: int) -> list[Case]:
@@ -77,7 +82,7 @@ def read_cases(sources: Sequence[OpenSource], split: Splitter, prefix_tokens: in
             example = parse_row(row, [shape] if shape else SHAPES)
         except UserError as error:
             raise UserError(f"{origin}: {error}") from None
-        asked = replace(prompt_of(example), shape="prompt", answers=[], scores=[])
+        asked = prompt_of(example)
         scores = example.scores or [1.0] * len(example.answers)
         best = [answer for answer, score in zip(example.answers, scores, strict=True) if score == max(scores)]
         best = [] if example.shape == "unpaired" and not scores[0] else best
@@ -86,7 +91,7 @@ def read_cases(sources: Sequence[OpenSource], split: Splitter, prefix_tokens: in
         ]
         if example.shape == "text":
             (text,) = references
-            ends = [0, *(end for _, end in split.with_ends(text))]
+            ends = [0, *(end for _, end in split.with_ends(text, prefix_tokens + new_tokens))]
             cut = prefix_tokens if len(ends) - 1 > prefix_tokens else (len(ends) - 1) // 2
             asked, references = (
                 replace(asked, prompt=text[: ends[cut]]),
@@ -97,13 +102,13 @@ def read_cases(sources: Sequence[OpenSource], split: Splitter, prefix_tokens: in
         gold = replace(example, shape=shape, answers=best[:1], scores=None) if references else None
         is_compared = len(set(scores)) > 1 and all(text_of(answer).strip() for answer in example.answers)
         compared = example if is_compared else None
-        cases.append(Case(origin, row | {"prompt": asked.prompt}, asked, tuple(references), gold, compared))
+        cases.append(Case(origin, row | {"prompt": as_json(asked.prompt)}, asked, tuple(references), gold, compared))
     return cases
 
 
 def clusters(cases: Sequence[Case]) -> list[int]:
     """Equal for rows with one prompt, unless that prompt is empty or too common to make them alike."""
-    keys = [derive_seed(case.asked.prompt) for case in cases]
+    keys = [derive_seed(case.row["prompt"]) for case in cases]
     counts = Counter(key for key, case in zip(keys, cases, strict=True) if case.asked.prompt)
     most = min(MOST_KEPT_TOGETHER, len(cases) - 1)
     return [key if 0 < counts[key] <= most else i for i, key in enumerate(keys)]

@@ -9,6 +9,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from alignkit.core.escaping import visible
 from alignkit.evaluation.results import Results
 
 #: Okabe and Ito's, which stay apart for colour-blind readers.
@@ -42,7 +43,7 @@ def draw_curves(runs: Sequence[Results]) -> bytes | None:
         for i, points in lines.items():
             means = np.array([part.mean(0) for part in np.array_split(np.array(points), min(POINTS, len(points)))])
             axes.plot(*means.T, color=COLOURS[i % len(COLOURS)], linewidth=1.2, marker="." * (len(points) < 20))
-        axes.set_title(name, fontsize=10, parse_math=False)
+        axes.set_title(visible(name), fontsize=10, parse_math=False)
         axes.tick_params(labelsize=8)
         axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
         axes.yaxis.set_major_locator(MaxNLocator(4))
@@ -67,7 +68,7 @@ def draw_sweep(systems: Mapping[str, Any]) -> bytes | None:
             )
     axes.set(xlabel="Self-BLEU (lower is more diverse)", ylabel="BLEU against all references (higher is better)")
     axes.spines[["top", "right"]].set_visible(False)
-    for text in figure.legend(lines, list(sweeps), loc="outside right upper", frameon=False).get_texts():
+    for text in figure.legend(lines, list(map(visible, sweeps)), loc="outside right upper", frameon=False).get_texts():
         text.set_parse_math(False)
     return _svg(figure)
 

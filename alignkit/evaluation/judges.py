@@ -8,6 +8,7 @@ import numpy as np
 
 from alignkit.core.batch import Batch
 from alignkit.core.groups import Answer, Group
+from alignkit.data.conversation import Message
 from alignkit.data.encoder import Encoder
 from alignkit.data.shapes import Example
 from alignkit.evaluation.cases import Case, Splitter
@@ -27,7 +28,7 @@ QUESTION = (
 RESERVE = 160
 
 #: A case, and the two answers to it.
-Match = tuple[Case, str, str]
+Match = tuple[Case, Message, Message]
 
 
 @dataclass(frozen=True)
@@ -38,15 +39,16 @@ class ScorerJudge:
     loader: Loader
     split: Splitter
 
-    def scores(self, answers: Sequence[tuple[Case, str]]) -> np.ndarray:
+    def scores(self, answers: Sequence[tuple[Case, Message]]) -> np.ndarray:
         """NaN where no source applies."""
         self.rewards.load(self.loader)
-        rewarded = self.rewards([Sample(case.row, text, self.split.ids(text), case.origin) for case, text in answers])
+        samples = [Sample(case.row, turn, self.split.ids(turn.text), case.origin) for case, turn in answers]
+        rewarded = self.rewards(samples)
         return np.where(rewarded.applies.numpy(), rewarded.total.numpy(), np.nan)
 
     def __call__(self, matches: Sequence[Match]) -> np.ndarray:
         """The first answers' results: 1, 0, or 0.5 for a tie."""
-        first, second = self.scores([(case, text) for case, *texts in matches for text in texts]).reshape(-1, 2).T
+        first, second = self.scores([(case, turn) for case, *turns in matches for turn in turns]).reshape(-1, 2).T
         return np.divide(np.sign(first - second) + 1, 2)
 
 
@@ -60,7 +62,10 @@ class ModelJudge:
         self._room = (context_length(files, self._tokenizer) or 1 << 20) - RESERVE
 
     def __call__(self, matches: Sequence[Match]) -> np.ndarray:
-        groups = [self._ask(case.prompt_text, *order) for case, a, b in matches for order in ((a, b), (b, a))]
+        groups = []
+        for case, first, second in matches:
+            groups.append(self._ask(case.prompt_text, first.text, second.text))
+            groups.append(self._ask(case.prompt_text, second.text, first.text))
         logp = self._executor.measure(Batch(groups), answer_logp)["logp"].values.numpy().reshape(-1, 2, 2)
         forward, backward = np.sign(logp[..., 0] - logp[..., 1]).T
         return np.where(forward == -backward, (forward + 1) / 2, 0.5)
@@ -75,7 +80,7 @@ class ModelJudge:
             third = max(self._room // 3, 1)
             texts = (texts[0][ends[0][-third:][0] :], *(texts[i][: ends[i][:third][-1]] for i in (1, 2)))
         question, is_chat = QUESTION.format(*texts), bool(self._tokenizer.chat_template)
-        asked = Example("prompt", [{"role": "user", "content": question}] if is_chat else f"{question}\nReply:", [])
+        asked = Example("prompt", [Message("user", question)] if is_chat else f"{question}\nReply:", [])
         letters = self._tokenizer(["A", "B"] if is_chat else [" A", " B"], add_special_tokens=False)["input_ids"]
         return Group(self._encoder.prompt(asked), tuple(Answer(tuple(letter)) for letter in letters))
 

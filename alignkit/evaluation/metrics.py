@@ -10,7 +10,7 @@ from alignkit.config.schema import Eval
 from alignkit.core.errors import UserError, require, suggest
 from alignkit.core.user_code import is_named
 from alignkit.evaluation import alignment, degeneration, quality
-from alignkit.evaluation.bench import Bench, Figures, answered
+from alignkit.evaluation.bench import Bench, Figures, answered_turns
 from alignkit.evaluation.systems import ModelSystem, ReadyAnswers, System, writes
 
 #: The systems that a metric applies to, by what a message calls them.
@@ -97,9 +97,9 @@ def metric_named(name: str) -> Metric:
 
 
 def _users_own(name: str, system: System, bench: Bench) -> Figures:
-    texts = answered(system)
-    scores = bench.function(name).scores([(bench.cases[place], text) for place, text in texts.items()])
-    return {name.rpartition(":")[2]: bench.bootstrap.mean(bench.spread(list(texts), scores))}
+    turns = answered_turns(system)
+    scores = bench.function(name).scores([(bench.cases[place], turn) for place, turn in turns.items()])
+    return {name.rpartition(":")[2]: bench.bootstrap.mean(bench.spread(list(turns), scores))}
 
 
 def implied_metrics(options: Eval) -> list[str]:

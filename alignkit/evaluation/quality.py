@@ -1,13 +1,11 @@
 """Metrics of how near a system comes to human text."""
 
-from functools import partial
 from itertools import islice
-from unittest.mock import patch
 
 import numpy as np
 
 from alignkit.evaluation import degeneration, overlap
-from alignkit.evaluation.bench import Bench, Figures, answered
+from alignkit.evaluation.bench import Bench, Figures, answered, answered_turns
 from alignkit.evaluation.bootstrap import RESAMPLES, Figure
 from alignkit.evaluation.systems import ModelSystem, System
 
@@ -123,10 +121,10 @@ def _perplexity(totals: np.ndarray) -> float:
 
 
 def _humanness(name: str, system: System, bench: Bench) -> Figures:
-    texts = answered(system)
-    scores = bench.base_judges[name].scores([(bench.cases[place], text) for place, text in texts.items()])
-    scores = scores * [bool(text.strip()) for text in texts.values()]  # no reference is blank
-    return {name: bench.bootstrap.mean(bench.spread(list(texts), scores))}
+    turns = answered_turns(system)
+    scores = bench.base_judges[name].scores([(bench.cases[place], turn) for place, turn in turns.items()])
+    scores = scores * [bool(turn.text.strip()) for turn in turns.values()]  # no reference is blank
+    return {name: bench.bootstrap.mean(bench.spread(list(turns), scores))}
 
 
 def _mauve(human: np.ndarray, written: np.ndarray) -> float:

@@ -15,8 +15,10 @@ from alignkit.core.errors import UserError
 from alignkit.core.groups import Answer, Group
 from alignkit.core.hashing import derive_seed
 from alignkit.core.terms import Term, Terms, answers, rows, tokens
+from alignkit.data.conversation import Message
 from alignkit.data.encoder import Encoder
 from alignkit.data.shapes import Example, last_turn_of
+from alignkit.data.tally import Tally
 from alignkit.decoding.decoder import Completion, Context, Decoder, Request
 from alignkit.decoding.sample import Sample
 from alignkit.decoding.sampler import LocalSampler
@@ -35,10 +37,14 @@ Keeper = Callable[[Decoder, Sequence[Request], Callable[[], list[Completion]]], 
 class ReadyAnswers:
     name: str
     #: One a case; None where a row has no reference.
-    texts: Sequence[str | None]
+    turns: Sequence[Message | None]
     #: Whether each ended by itself, if that is known.
     finished: Sequence[bool] | None = None
     is_reference: bool = False
+
+    @cached_property
+    def texts(self) -> list[str | None]:
+        return [None if turn is None else turn.text for turn in self.turns]
 
 
 @dataclass
@@ -61,17 +67,23 @@ class ModelSystem:
     #: Whether it gives answers a score: a diffusion model and a masked one do not.
     scores_answers: bool = True
     is_reference: bool = field(default=False, init=False)
+    #: What `fits` has noted about the rows.
+    tally: Tally = field(default_factory=Tally, repr=False)
 
     def fits(self, case: Case) -> bool:
         """Whether the prompt leaves room for an answer. A row that cannot be rendered is an error."""
         try:
-            groups = [self.encoder.group(example)[0] for example in (case.gold, case.compared) if example]
-            prompts = [self.encoder.prompt(case.asked)] if self.decoder else []
-            fits = all(len(prompt) < self.max_length for prompt in [*prompts, *(group.prompt for group in groups)])
+            examples = [example for example in (case.gold, case.compared) if example]
+            encoded = [self.encoder.group(example, self.max_length) for example in examples]
+            if self.decoder:
+                encoded.append(self.encoder.prompt_group(case.asked, self.max_length))
+            fits = all(len(group.prompt) < self.max_length for group, _ in encoded)
             if fits and self.decoder and self.context:
-                self.decoder.check_request(self.context, Request(prompts[0], 0, self.max_length, case.row, case.origin))
+                prompt = encoded[-1][0].prompt
+                self.decoder.check_request(self.context, Request(prompt, 0, self.max_length, case.row, case.origin))
         except UserError as error:
             raise UserError(f"{case.origin}, for {self.name}: {error}") from None
+        self.tally.add(case.origin, None, sorted({note for _, notes in encoded for note in notes}))
         return fits
 
     @cached_property
@@ -84,8 +96,13 @@ class ModelSystem:
         return "completions" in vars(self)
 
     @property
+    def turns(self) -> list[Message]:
+        return [completion.message for completion in self.completions]
+
+    @property
     def texts(self) -> list[str]:
-        return [completion.text for completion in self.completions]
+        """Each answer's content and tool calls. Text metrics do not read its reasoning."""
+        return [turn.text for turn in self.turns]
 
     @property
     def finished(self) -> list[bool]:
@@ -173,7 +190,7 @@ class ModelSystem:
     def _batch(self, examples: Sequence[Example | None], length: int | None = None) -> tuple[list[int], Batch]:
         groups, length = {}, length or self.max_length
         for place, example in enumerate(examples):
-            group = self.encoder.group(example)[0] if example else Group(())
+            group = self.encoder.group(example, length)[0] if example else Group(())
             if fitting := tuple(cut for a in group.answers if (cut := a.cut(length - len(group.prompt)))):
                 groups[place] = replace(group, answers=fitting)
         return list(groups), Batch(list(groups.values()))

@@ -9,13 +9,14 @@ from transformers import AutoTokenizer, GenerationConfig, PreTrainedTokenizerBas
 from trl.chat_template_utils import get_training_chat_template
 
 from alignkit.core.errors import UserError, first_line
-from alignkit.data.chat import Chat
 from alignkit.data.classifier_encoder import ClassifierEncoder
+from alignkit.data.conversation import Message
+from alignkit.data.rendering.chat import Chat
 from alignkit.models.locate import ModelFiles, locate
 
 #: A key of a scorer's tokenizer config, which travels with it through merging and the Hub.
 _PREFIXES = "alignkit_scores_prefixes"
-_EXCHANGE = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
+_EXCHANGE = [Message("user", "a"), Message("assistant", "b")]
 
 
 def load_tokenizer(files: ModelFiles, chat_template: str | None = None) -> PreTrainedTokenizerBase:
@@ -30,7 +31,7 @@ def load_tokenizer(files: ModelFiles, chat_template: str | None = None) -> PreTr
         raise UserError(f"{name}: there is no usable tokenizer.json. Save the tokenizer beside the model.")
     if chat_template is not None:
         tokenizer.chat_template = _read_template(chat_template, tokenizer)
-        if Chat(tokenizer, {}).end_of_turn is None:
+        if Chat(tokenizer).control_tokens.end_of_turn is None:
             raise UserError(
                 "model.chat_template: it ends the assistant's turn with no token that this tokenizer knows, so the "
                 "model could not learn to stop. End the turn with {{ eos_token }}, or use a model that has the token."
@@ -73,8 +74,7 @@ def mark_scorer(tokenizer: PreTrainedTokenizerBase, prefixes: bool) -> None:
 
 def stop_tokens(files: ModelFiles, tokenizer: PreTrainedTokenizerBase) -> set[int]:
     """The tokens that end an answer."""
-    ends = {tokenizer.eos_token_id, Chat(tokenizer, {}).end_of_turn, *_own_stop_tokens(files)}
-    return {token for token in ends if token is not None}
+    return {*Chat(tokenizer).control_tokens.end_tokens, *_own_stop_tokens(files)}
 
 
 def untrained_tokens(files: ModelFiles, tokenizer: PreTrainedTokenizerBase) -> list[int]:
@@ -84,7 +84,7 @@ def untrained_tokens(files: ModelFiles, tokenizer: PreTrainedTokenizerBase) -> l
     """
     own = load_tokenizer(files)
     known = {own.bos_token_id, *_own_stop_tokens(files)}
-    if files.adapter is not None or Chat(own, {}).end_of_turn in known:
+    if files.adapter is not None or Chat(own).control_tokens.end_of_turn in known:
         known |= _template_tokens(own)
     return sorted(_template_tokens(tokenizer) - known)
 
@@ -92,7 +92,7 @@ def untrained_tokens(files: ModelFiles, tokenizer: PreTrainedTokenizerBase) -> l
 def _template_tokens(tokenizer: PreTrainedTokenizerBase) -> set[int]:
     if not tokenizer.chat_template:
         return set()
-    written = tokenizer(Chat(tokenizer, {}).render(_EXCHANGE, {}), add_special_tokens=False)["input_ids"]
+    written = tokenizer(Chat(tokenizer).finished(_EXCHANGE, {}), add_special_tokens=False)["input_ids"]
     return set(written) & set(tokenizer.added_tokens_decoder)
 
 

@@ -11,7 +11,7 @@ from transformers import PreTrainedTokenizerBase
 from alignkit.config.locations import matching_files
 from alignkit.core.errors import UserError
 from alignkit.data.readers import SUFFIXES, Row, read_file, suffix_of
-from alignkit.data.shapes import as_text
+from alignkit.data.values import as_text
 
 logger = logging.getLogger(__name__)
 

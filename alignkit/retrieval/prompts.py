@@ -10,8 +10,10 @@ from pydantic import PositiveFloat, PositiveInt, field_validator
 from alignkit.config.fields import Location
 from alignkit.config.options import Options
 from alignkit.core.errors import UserError
+from alignkit.data.conversation import Message
 from alignkit.data.encoder import Encoder
-from alignkit.data.shapes import Example, as_text, parse_row
+from alignkit.data.shapes import Example, parse_row
+from alignkit.data.values import as_text
 
 
 class Retrieving(Options):
@@ -51,9 +53,8 @@ class Retrieving(Options):
         if isinstance(example.prompt, str):
             return replace(example, prompt=fill(example.prompt))
         last = _last_user_turn(example.prompt)
-        turns = [
-            turn | {"content": fill(turn["content"])} if i == last else turn for i, turn in enumerate(example.prompt)
-        ]
+        turns = list(example.prompt)
+        turns[last] = replace(turns[last], content=fill(turns[last].content))
         return replace(example, prompt=turns)
 
 
@@ -65,11 +66,11 @@ def asked(row: Mapping[str, Any]) -> Example:
 def query_of(row: Mapping[str, Any]) -> str:
     """The row's `query`; or else its prompt, or the last user turn of that."""
     prompt = asked(row).prompt
-    said = prompt if isinstance(prompt, str) else prompt[_last_user_turn(prompt)]["content"]
+    said = prompt if isinstance(prompt, str) else prompt[_last_user_turn(prompt)].content
     return as_text(row["query"], "query") if row.get("query") else said
 
 
-def _last_user_turn(turns: Sequence[Mapping[str, Any]]) -> int:
-    if not (users := [i for i, turn in enumerate(turns) if turn["role"] == "user"]):
+def _last_user_turn(turns: Sequence[Message]) -> int:
+    if not (users := [i for i, turn in enumerate(turns) if turn.role == "user"]):
         raise UserError("has no turn of the user's to put passages into. Add one.")
     return users[-1]

@@ -14,6 +14,7 @@ from alignkit.core.errors import UserError
 from alignkit.core.groups import Answer, Group, Tokens
 from alignkit.core.terms import Term, Terms, answers
 from alignkit.data.readers import Row
+from alignkit.data.rendering.template import DATE_KEY
 from alignkit.data.shapes import parse_row
 from alignkit.models.classifier import Classifier
 from alignkit.models.executor import Executor
@@ -36,7 +37,12 @@ class ClassifierScorer:
         self._label, self._probability, self._warned = label, options.probability, False
 
     @classmethod
-    def named(cls, options: Reward, trust_remote_code: bool) -> "ClassifierScorer":
+    def named(cls, options: Reward, trust_remote_code: bool, today: str | None = None) -> "ClassifierScorer":
+        """`today` is the date for a chat template that writes one, unless the options set it."""
+        if today is not None:
+            options = options.model_copy(
+                update={"chat_template_kwargs": {DATE_KEY: today} | options.chat_template_kwargs}
+            )
         files = locate(options.source, trust_remote_code=trust_remote_code)
         files.require_head()
         return cls(

@@ -1,7 +1,7 @@
 """A recipe's `reward`: the weighted sum of its sources."""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -41,8 +41,10 @@ class Rewarded:
 class Rewards:
     """Creating it checks every source. No weights load before `connect`."""
 
-    def __init__(self, options: Sequence[Reward], trust_remote_code: bool = False, key: str = "reward") -> None:
-        """`key` is what messages call the sources."""
+    def __init__(
+        self, options: Sequence[Reward], trust_remote_code: bool = False, key: str = "reward", today: str | None = None
+    ) -> None:
+        """`key` is what messages call the sources. `today` is the date for chat templates that write one."""
         self._key, self._connected = key, False
         self.scorers: dict[str, Scorer] = {}
         self.options: dict[str, Reward] = {}
@@ -52,7 +54,7 @@ class Rewards:
             scorer = (
                 FunctionScorer(option.source, modules, key)
                 if is_function
-                else ClassifierScorer.named(option, trust_remote_code)
+                else ClassifierScorer.named(option, trust_remote_code, today)
             )
             if is_function and (option.label or option.probability):
                 raise UserError(f"{key}: `label` and `probability` are for models, and {scorer.name} is a function.")
@@ -79,11 +81,25 @@ class Rewards:
     @property
     def code(self) -> str:
         """Stands for the functions' text, which may change only while the work is unfinished."""
-        return fingerprint([scorer.code for scorer in self.scorers.values() if isinstance(scorer, FunctionScorer)])
+        return fingerprint([function.code for function in self._functions])
 
     @property
     def models(self) -> dict[str, ModelFiles]:
         return {name: scorer.files for name, scorer in self.scorers.items() if isinstance(scorer, ClassifierScorer)}
+
+    @property
+    def columns(self) -> set[str]:
+        """The columns that the functions name as parameters."""
+        return {parameter.name for function in self._functions for parameter in function.named_columns}
+
+    def require_columns(self, columns: Collection[str], where: str) -> None:
+        """Refuse the rows called `where`, which have `columns`, if a function needs another one."""
+        for function in self._functions:
+            function.require_columns(columns, where)
+
+    @property
+    def _functions(self) -> list[FunctionScorer]:
+        return [scorer for scorer in self.scorers.values() if isinstance(scorer, FunctionScorer)]
 
     @property
     def normalised(self) -> list[str]:

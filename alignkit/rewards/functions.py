@@ -4,7 +4,7 @@ import asyncio
 import inspect
 import math
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from copy import deepcopy
@@ -17,7 +17,11 @@ from alignkit.core import user_code
 from alignkit.core.errors import UserError
 from alignkit.core.hashing import file_fingerprint, fingerprint
 from alignkit.core.ranks import Ranks
+from alignkit.data.conversation import as_json
 from alignkit.rewards.scorer import Sample
+
+#: What every call passes, beside the rows' columns.
+_ALWAYS_PASSED = ("prompts", "completions", "completion_ids", "trainer_state")
 
 
 class FunctionScorer:
@@ -37,10 +41,34 @@ class FunctionScorer:
     def __call__(self, samples: Sequence[Sample], step: int) -> list[float | None]:
         return self.ranks.on_main(lambda: self._checked(samples, step))
 
+    @property
+    def named_columns(self) -> list[inspect.Parameter]:
+        """The function's parameters that stand for columns of the rows."""
+        parameters = inspect.signature(self._function).parameters.values()
+        named = (p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD))
+        return [parameter for parameter in named if parameter.name not in _ALWAYS_PASSED]
+
+    def require_columns(self, columns: Collection[str], where: str) -> None:
+        """Refuse the rows called `where`, which have `columns`, if the function needs another one."""
+        for parameter in self.named_columns:
+            if parameter.default is not parameter.empty:
+                continue
+            if parameter.name in ("prompt", "completion"):
+                raise UserError(
+                    f"The reward function `{self.name}` has the parameter `{parameter.name}`, which is never passed. "
+                    "It gets the lists `prompts` and `completions`, and the rows' other columns by their names."
+                )
+            if parameter.name not in columns:
+                raise UserError(
+                    f"{where} has no column `{parameter.name}`, which the reward function `{self.name}` needs. Its "
+                    f"columns are {', '.join(sorted(columns))}. If `alignkit data prepare` wrote the rows, prepare "
+                    f"them again with keep_columns={parameter.name}."
+                )
+
     def _checked(self, samples: Sequence[Sample], step: int) -> list[float | None]:
         try:
             result = self._call(samples, step)
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             frame = traceback.extract_tb(error.__traceback__)[-1]
             raise self._fault(
                 f"raised {error!r} ({frame.filename}, line {frame.lineno}) on {self._culprit(samples, step)}"
@@ -60,7 +88,7 @@ class FunctionScorer:
         arguments: dict[str, Any] = {column: [sample.row.get(column) for sample in samples] for column in columns}
         arguments |= {
             "prompts": [sample.row["prompt"] for sample in samples],
-            "completions": [sample.completion for sample in samples],
+            "completions": [as_json(sample.completion) for sample in samples],
             "completion_ids": [list(sample.tokens) for sample in samples],
             "trainer_state": SimpleNamespace(global_step=step),
         }
@@ -75,7 +103,7 @@ class FunctionScorer:
         for sample in samples:
             try:
                 self._call([sample], step)
-            except Exception:
+            except (Exception, SystemExit):
                 return str(sample)
         return f"a batch that starts with {samples[0]}"
 

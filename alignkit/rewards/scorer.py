@@ -5,16 +5,17 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from alignkit.core.groups import Tokens
-from alignkit.data.shapes import Content
+from alignkit.data.conversation import Content, Message
 
 
 @dataclass(frozen=True)
 class Sample:
-    """An answer as text, so that each scorer can use its own tokenizer and template."""
+    """A completion as text, so that each scorer can use its own tokenizer and template."""
 
     #: The source's row. Its `prompt` is a string or a conversation.
     row: Mapping[str, Any]
-    text: str
+    #: The content, the reasoning and the tool calls. After a plain prompt there is only content.
+    message: Message
     #: In the vocabulary of the model that wrote it.
     tokens: Tokens = ()
     origin: str = ""
@@ -22,9 +23,14 @@ class Sample:
     partial: bool = False
 
     @property
+    def text(self) -> str:
+        """The content, followed by any tool calls as JSON."""
+        return self.message.text
+
+    @property
     def completion(self) -> Content:
-        """In the prompt's form, as TRL passes it."""
-        return self.text if isinstance(self.row["prompt"], str) else [{"role": "assistant", "content": self.text}]
+        """In the prompt's form: plain text, or a conversation of one turn."""
+        return self.text if isinstance(self.row["prompt"], str) else [self.message]
 
     def __str__(self) -> str:
         return f"the answer {self.text[:80]!r} to {self.origin}"

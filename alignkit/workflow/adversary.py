@@ -7,6 +7,7 @@ from transformers import PreTrainedTokenizerBase
 
 from alignkit.config.schema import Recipe, Reward
 from alignkit.core.errors import UserError
+from alignkit.data.rendering.template import DATE_KEY
 from alignkit.engine.method import Rival
 from alignkit.methods import METHODS
 from alignkit.models.locate import DISCRIMINATOR, ModelFiles, locate
@@ -19,7 +20,13 @@ logger = logging.getLogger(__name__)
 
 class Adversary:
     def __init__(
-        self, rival: Rival, prefixes: bool, recipe: Recipe, policy: ModelFiles, tokenizer: PreTrainedTokenizerBase
+        self,
+        rival: Rival,
+        prefixes: bool,
+        recipe: Recipe,
+        policy: ModelFiles,
+        tokenizer: PreTrainedTokenizerBase,
+        today: str,
     ) -> None:
         self.rival, model = rival, recipe.model
         self.files = files = locate(rival.start, trust_remote_code=model.trust_remote_code) if rival.start else policy
@@ -38,7 +45,7 @@ class Adversary:
         self.model = model.model_copy(update={"lora": lora})
         rate = rival.learning_rate or METHODS[DISCRIMINATOR].learning_rates[lora is None]
         self.train = recipe.train.model_copy(update={"learning_rate": rate})
-        self._defaults = recipe.data.chat_template_kwargs
+        self._defaults = {DATE_KEY: today} | recipe.data.chat_template_kwargs
 
     def scorer(self) -> ClassifierScorer:
         return ClassifierScorer(

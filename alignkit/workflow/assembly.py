@@ -54,7 +54,7 @@ def assemble(job: Job, rows: Iterable[Group], new_tokens: list[int], accelerator
             run.rivals = _rivals(job, job.adversary, new_tokens, accelerator, cluster)
         run.arena = _arena(job, writer, run.rivals[DISCRIMINATOR], job.adversary.scorer())
     elif job.method.other_writer:
-        options = Reward(source=DISCRIMINATOR, chat_template_kwargs=recipe.data.chat_template_kwargs)
+        options = Reward(source=DISCRIMINATOR, chat_template_kwargs=job.template_defaults)
         run.arena = _arena(job, writer, policy, ClassifierScorer(options, job.files, job.tokenizer))
     return run
 

@@ -10,6 +10,7 @@ from alignkit.config.schema import Recipe, Reward
 from alignkit.core.errors import UserError
 from alignkit.core.files import json_line, write_text
 from alignkit.core.hashing import fingerprint
+from alignkit.data.conversation import Message, as_json
 from alignkit.data.sources import OpenSource
 from alignkit.evaluation.bench import Bench
 from alignkit.evaluation.cases import Case, read_cases
@@ -84,13 +85,15 @@ class BaseJudges:
 
 def labelled(system: ModelSystem, cases: list[Case]) -> list[dict[str, Any]]:
     """For each case, its reference and the system's answer. A blank answer needs no judge."""
-    return [
-        {"prompt": case.asked.prompt, "completion": Sample(case.row, text).completion, "label": is_human}
-        for case, written in zip(cases, replace(system, cases=cases).texts, strict=True)
-        for text, is_human in ((system.as_written(case), True), (written, False))
-        if written.strip()
-    ]
+    rows = []
+    for case, written in zip(cases, replace(system, cases=cases).texts, strict=True):
+        if not written.strip():
+            continue
+        for text, is_human in ((system.as_written(case), True), (written, False)):
+            completion = Sample(case.row, Message("assistant", text)).completion
+            rows.append({"prompt": case.row["prompt"], "completion": as_json(completion), "label": is_human})
+    return rows
 
 
 def _identity(case: Case) -> str:
-    return fingerprint(case.asked.prompt or case.references)
+    return fingerprint(case.row["prompt"] or case.references)

@@ -15,11 +15,13 @@ from alignkit.core.errors import UserError
 from alignkit.core.groups import Group
 from alignkit.data.reasons import DROP_REASONS, LEFT_OUT, NOTES
 from alignkit.data.shapes import parse_row
-from alignkit.data.tokenised import Tally, items, left_out, select
+from alignkit.data.tally import Tally
+from alignkit.data.tokenised import column_warnings, items, left_out, select
 from alignkit.engine.schedule import total_rounds
 from alignkit.workflow.job import Job
 from alignkit.workflow.publishing import check_push
 from alignkit.workflow.sizing import Memory, estimate_memory
+from alignkit.workflow.training_rows import overlap_warnings
 
 #: Of more rows than this, all are read and parsed, but only an evenly spaced sample is tokenised.
 SAMPLE_ROWS = 2000
@@ -80,6 +82,11 @@ def check_job(job: Job, hardware: Hardware) -> CheckReport:
     model = job.skeleton(new_tokens)
     memory, data = estimate_memory(job, model, groups, hardware), {key: sample[0] for key, sample in samples.items()}
     warnings = list(_warnings(job, model, new_tokens, memory, hardware))
+    for key, rows in data.items():
+        about_rows = [*column_warnings(job.sources[key], job.selector), *rows.tally.warnings()]
+        warnings += [f"data.{key}: {warning}" for warning in about_rows]
+    if "eval" in samples:
+        warnings += overlap_warnings(groups, samples["eval"][1])
     return CheckReport(plan, data, _marked(groups[0], job.context.tokenizer), memory, warnings)
 
 
@@ -104,8 +111,10 @@ def _warnings(job: Job, model: Any, new_tokens: list[int], memory: Memory, hardw
 
 def _sample(job: Job, key: str) -> tuple[RowsReport, list[Group]]:
     rows = 0
+    columns = set[str]()
     for origin, row, shape in items(job.sources[key]):
         rows += 1
+        columns.update(map(str, row))
         try:
             parse_row(row, [shape] if shape else job.method.rows.shapes)
         except UserError as error:
@@ -118,6 +127,7 @@ def _sample(job: Job, key: str) -> tuple[RowsReport, list[Group]]:
             tally.add(*outcome)
             groups += [group] if group else []
     tally.require_enough(f"data.{key}", job.recipe.data.max_dropped)
+    job.require_columns(columns, f"data.{key}")
     lengths = {
         "prompt": [len(group.prompt) for group in groups],
         "answer": [len(answer.tokens) for group in groups for answer in group.answers],

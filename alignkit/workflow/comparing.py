@@ -13,7 +13,8 @@ from alignkit.config.recipes import merge
 from alignkit.config.schema import Model, Named
 from alignkit.core.errors import UserError
 from alignkit.core.files import json_line, locked, read_versioned, require_unused, write_json, write_text
-from alignkit.data.sources import OpenSource
+from alignkit.data.conversation import Message
+from alignkit.data.sources import OpenSource, left_out_warnings
 from alignkit.decoding import DECODERS
 from alignkit.decoding.choice import named_for
 from alignkit.decoding.decoder import Context, Decoder
@@ -22,7 +23,7 @@ from alignkit.engine.cluster import default_device
 from alignkit.evaluation import metrics
 from alignkit.evaluation.bench import Bench, Figures
 from alignkit.evaluation.bootstrap import FEWEST_PROMPTS
-from alignkit.evaluation.cases import Case, Splitter, read_cases
+from alignkit.evaluation.cases import SHAPES, Case, Splitter, read_cases
 from alignkit.evaluation.judges import ScorerJudge
 from alignkit.evaluation.report import REPORT, write_report
 from alignkit.evaluation.results import ANSWERS, FORMAT_VERSION, RESULT
@@ -119,8 +120,23 @@ class Contest:
         if options.temperatures and (not first or sum(bool(case.references) for case in bench.cases) < 2):
             raise UserError("temperatures: the sweep needs a model, and at least two rows with references.")
         if opponent and any(case.references for case in bench.cases):
-            texts = [next(iter(case.references), None) for case in bench.cases]
-            self.systems.append(ReadyAnswers(REFERENCES, texts, is_reference=True))
+            turns = [Message("assistant", case.references[0]) if case.references else None for case in bench.cases]
+            self.systems.append(ReadyAnswers(REFERENCES, turns, is_reference=True))
+        self._warn_of_unused_input(source, list(models.values()))
+
+    def _warn_of_unused_input(self, source: OpenSource, models: list[ModelSystem]) -> None:
+        """Say once what the rows hold that does not reach a model."""
+        decoder_columns = {column for model in models if model.decoder for column in model.decoder.reads}
+        warnings = source.column_warnings(SHAPES, {"constraints", *self.bench.columns, *decoder_columns})
+        warnings += left_out_warnings(source)
+        for model in models:
+            warnings += model.tally.warnings()
+        plain = next((case for case in self.bench.cases if isinstance(case.row["prompt"], str)), None)
+        if plain and not (plain.gold and plain.gold.shape == "text"):
+            for runner in self._writers.values():
+                warnings += runner.plain_prompt_warnings(plain.origin, plain.row["prompt"])
+        for warning in dict.fromkeys(warnings):
+            logger.warning("%s", warning)
 
     def run(self) -> dict[str, Any]:
         measured: dict[str, Figures] = {}
@@ -146,7 +162,7 @@ class Contest:
         """Each prompt with the answers of all systems that wrote any."""
         texts = {s.name: s.texts for s in self.systems if isinstance(s, ReadyAnswers) or s.has_written}
         for i, case in enumerate(self.bench.cases):
-            yield {"prompt": case.asked.prompt, "answers": {name: own[i] for name, own in texts.items()}}
+            yield {"prompt": case.row["prompt"], "answers": {name: own[i] for name, own in texts.items()}}
 
     @contextmanager
     def _alone_in_memory(self, system: System) -> Iterator[None]:
@@ -212,6 +228,8 @@ class Contest:
             judge = self._guides.get(name)
             guide = [judge.rewards.fingerprint, judge.rewards.code] if judge else []
             guide += filter(None, [decoder.inputs])
+            if runner.context.responses.response_template is not None:
+                guide.append("parsed")  # answers that were kept without their reasoning and calls apart do not serve
             return runner.files.fingerprint, options.model, sorted(runner.context.stop_tokens), guide or None
 
         keep = Kept(self._out / "generations", name, settings)

@@ -12,8 +12,12 @@ from alignkit.core.errors import UserError
 from alignkit.core.files import json_line, read_lines, write_text
 from alignkit.core.hashing import fingerprint
 from alignkit.data.columns import normal, thumb
+from alignkit.data.completion_columns import as_columns, from_columns
+from alignkit.data.conversation import Content, Message, text_of
+from alignkit.data.messages import read_text_or_turns
 from alignkit.data.readers import Row, read_file
-from alignkit.data.shapes import PROMPT_SHAPES, Content, parse_row, prompt_of, text_of
+from alignkit.data.shapes import PROMPT_SHAPES, parse_row, prompt_of
+from alignkit.data.values import as_text
 from alignkit.decoding.decoder import Completion, Decoder, Request
 from alignkit.evaluation.cases import Case
 
@@ -44,18 +48,27 @@ class Kept:
         if len(rows := read_lines(path)) != len(requests):
             logger.info("%s: generating %d answers.", self.name, len(requests))
             rows = [
-                {"prompt": r.row["prompt"], "completion": c.text, "finished": c.finished, "completion_ids": c.tokens}
+                {"prompt": r.row["prompt"], **as_columns(c.message), "finished": c.finished, "completion_ids": c.tokens}
                 | {"seconds": c.seconds, **c.columns}
                 for r, c in zip(requests, decode(), strict=True)
             ]
             write_text(path, "".join(map(json_line, rows)))
-        return [
-            Completion(tuple(row["completion_ids"]), row["completion"], row["finished"], seconds=row.get("seconds"))
-            for row in rows
-        ]
+        return [_stored_completion(row) for row in rows]
 
 
-def read_ready(path: Path, cases: Sequence[Case]) -> list[tuple[str, float | None]]:
+def _stored_completion(row: Row) -> Completion:
+    turn = from_columns(row["completion"], row)
+    return Completion(
+        tuple(row["completion_ids"]),
+        turn.content,
+        row["finished"],
+        seconds=row.get("seconds"),
+        reasoning=turn.reasoning,
+        tool_calls=turn.tool_calls,
+    )
+
+
+def read_ready(path: Path, cases: Sequence[Case]) -> list[tuple[Message, float | None]]:
     """A `completion` for each case, in order, and whether it `finished`, if the file says."""
     rows = [(origin, {normal(name): value for name, value in row.items()}) for origin, row in read_file(path)]
     if len(rows) != len(cases):
@@ -72,7 +85,7 @@ def read_ready(path: Path, cases: Sequence[Case]) -> list[tuple[str, float | Non
     return answers
 
 
-def _answer(row: Row, case: Case) -> str:
+def _answer(row: Row, case: Case) -> Message:
     if "completion" not in row:
         raise UserError(f"has the columns {', '.join(row)}, but needs `completion`, as `alignkit generate` writes it.")
     if {"prompt", "messages", "text", "chosen"} & set(row):
@@ -88,13 +101,15 @@ def _answer(row: Row, case: Case) -> str:
                 f"answers another prompt than {case.origin}: {theirs[start : start + 70]!r}, where the data has "
                 f"{ours[start : start + 70]!r}."
             )
-    answer = row["completion"]
-    # As a turn, a string stays text even if it looks like a conversation.
-    turns = [{"role": "assistant", "content": answer}] if isinstance(answer, str) else answer
-    return text_of(parse_row({"prompt": "", "completion": turns}, ["prompt_completion"]).answers[0])
+    if isinstance(row["completion"], str):  # it stays text, even if it looks like a conversation
+        return from_columns(as_text(row["completion"], "completion"), row)
+    answer = read_text_or_turns(row["completion"], "completion")
+    if isinstance(answer, list) and len(answer) == 1 and answer[0].role == "assistant":
+        return answer[0]
+    return Message("assistant", text_of(answer))
 
 
 def _words(prompt: Content) -> str:
     """Other tools write a chat prompt as a string, and spreadsheets change spaces and accents."""
-    text = prompt if isinstance(prompt, str) else " ".join(turn["content"] for turn in prompt)
+    text = prompt if isinstance(prompt, str) else " ".join(turn.content for turn in prompt)
     return " ".join(normalize("NFKC", text).split())

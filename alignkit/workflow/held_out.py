@@ -99,7 +99,7 @@ class HeldOut:
             before = self._start.texts if self._start.has_written else [None] * len(model.cases)
             rows = (
                 {
-                    "prompt": case.asked.prompt,
+                    "prompt": case.row["prompt"],
                     "completion": text,
                     "before": old,
                     "reference": next(iter(case.references), None),

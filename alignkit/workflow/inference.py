@@ -16,9 +16,11 @@ from alignkit.core.connection import HUB
 from alignkit.core.errors import UserError
 from alignkit.core.files import atomic, json_line
 from alignkit.core.hashing import fingerprint
+from alignkit.core.user_code import no_silent_exit
 
 if TYPE_CHECKING:
     from alignkit.data.sources import OpenSource
+    from alignkit.decoding.decoder import Completion
     from alignkit.workflow.runner import Runner
 
 Row = dict[str, Any]
@@ -66,6 +68,8 @@ def generate(
 ) -> list[Row]:
     """Each row of `prompts` plus `completion`: the model's new text. `overrides` choose the decoder.
 
+    Where the model reasons or calls tools, `completion` is the content, beside `reasoning_content` and `tool_calls`.
+
     `prompts` is a source as in a recipe, a `datasets.Dataset`, or a list of rows or of strings. With `out`, a call
     that was interrupted continues from its finished rows.
     """
@@ -78,10 +82,17 @@ def stream_scores(
     options = Scoring.parse(_settings(model, data, overrides))
     target = _free(out, overwrite)
     runner, source = _open(options)
-    return _written(runner.scores(source, options.label), target)
+    return _written(runner.scores(source, options.label), target, overwrite)
 
 
 def stream_generations(
+    model: PathLike, prompts: Any, overrides: Overrides, out: PathLike | None, overwrite: bool
+) -> Iterator[Row]:
+    with no_silent_exit():
+        yield from _generations(model, prompts, overrides, out, overwrite)
+
+
+def _generations(
     model: PathLike, prompts: Any, overrides: Overrides, out: PathLike | None, overwrite: bool
 ) -> Iterator[Row]:
     if isinstance(prompts, list):
@@ -97,9 +108,17 @@ def stream_generations(
         settings = runner.fingerprint(decoder, reward), source.fingerprint, options.seed
         journal = Journal(target, fingerprint(settings), overwrite)
     answered = runner.generations(source, decoder, options.seed, reward, journal)
-    yield from _written((row | {"completion": c.text, **c.columns} for row, c in answered), target)
+    yield from _written((_with_completion(row, completion) for row, completion in answered), target, overwrite)
     if journal:
         journal.path.unlink()
+
+
+def _with_completion(row: Row, completion: "Completion") -> Row:
+    """The row with the model's turn. A field of a turn that the row had before is no part of this one."""
+    from alignkit.data.completion_columns import FURTHER_COLUMNS, as_columns
+
+    emptied = {name: None for name in FURTHER_COLUMNS if name in row}
+    return row | emptied | as_columns(completion.message) | dict(completion.columns)
 
 
 def _open(options: Inference) -> tuple["Runner", "OpenSource"]:
@@ -126,12 +145,15 @@ def _free(out: PathLike | None, overwrite: bool) -> Path | None:
     return path
 
 
-def _written(rows: Iterable[Row], target: Path | None) -> Iterator[Row]:
+def _written(rows: Iterable[Row], target: Path | None, overwrite: bool) -> Iterator[Row]:
     """Pass the rows on. The file gets its name only once the last is written."""
     if target is None:
         yield from rows
         return
-    with atomic(target) as scratch, scratch.open("w", encoding="utf-8", errors="backslashreplace") as file:
+    with (
+        atomic(target, overwrite=overwrite) as scratch,
+        scratch.open("w", encoding="utf-8", errors="backslashreplace") as file,
+    ):
         for row in rows:
             file.write(json_line(row))
             yield row

@@ -1,5 +1,7 @@
 """A recipe with every default filled in, and checked as far as that goes without weights."""
 
+from collections.abc import Collection
+from datetime import date
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -12,6 +14,7 @@ from alignkit.config.schema import Lora, MethodDecoder, Named, Recipe
 from alignkit.core.errors import UserError, require, suggest
 from alignkit.core.user_code import is_named
 from alignkit.data.encoder import Encoder
+from alignkit.data.rendering.template import DATE_KEY
 from alignkit.data.selection import Selector
 from alignkit.data.shapes import COLUMNS
 from alignkit.data.sources import OpenSource
@@ -25,7 +28,7 @@ from alignkit.methods.diffusion.diffusion import Diffusion
 from alignkit.models import adapters
 from alignkit.models.denoiser import Denoiser, Design
 from alignkit.models.fresh import fresh_model
-from alignkit.models.locate import ModelFiles, locate, run_record
+from alignkit.models.locate import RUN_RECORD, ModelFiles, locate, run_record
 from alignkit.models.skeleton import skeleton
 from alignkit.models.tokenizer import (
     classifier_encoder,
@@ -45,7 +48,12 @@ from alignkit.workflow.retrieval import Retrieval
 
 
 class Job:
-    def __init__(self, recipe: Recipe) -> None:
+    def __init__(self, recipe: Recipe, today: str | None = None) -> None:
+        #: The recipe as it was given.
+        self.given_recipe = recipe
+        #: The date that chat templates get. A resumed run keeps the day on which it began.
+        self.today = today or _day_begun_on(recipe)
+        self.template_defaults = {DATE_KEY: self.today} | recipe.data.chat_template_kwargs
         self.method = METHODS.resolve(recipe.method.name).parse(recipe.method.options, "method")
         _check_trackers(recipe.train.report_to)
         if recipe.model.quantization:
@@ -70,9 +78,9 @@ class Job:
             raise UserError(
                 f"reward: `{recipe.method.name}` has no use for one. Remove it, or set eval.reward instead."
             )
-        self.online = (
-            Online(recipe, self.method, self.decoder, self.tokenizer) if self.decoder and self.method.online else None
-        )
+        self.online: Online | None = None
+        if self.decoder and self.method.online:
+            self.online = Online(recipe, self.method, self.decoder, self.tokenizer, self.today)
         self.recipe: Recipe = _updated(
             recipe,
             method=Named(name=recipe.method.name, **self.method.model_dump()),
@@ -82,7 +90,9 @@ class Job:
             decoder=named,
         )
         rival, prefixes = self.method.needed_rival, self.method.scores_prefixes
-        self.adversary = Adversary(rival, prefixes, self.recipe, self.files, self.tokenizer) if rival else None
+        self.adversary = (
+            Adversary(rival, prefixes, self.recipe, self.files, self.tokenizer, self.today) if rival else None
+        )
         self.design: Design | None = None
         if isinstance(self.method, Diffusion):
             self.design = new_design(self.method, self.recipe, self.files, self.tokenizer)
@@ -114,7 +124,7 @@ class Job:
     @cached_property
     def encoder(self) -> Encoder:
         """The trained model's."""
-        defaults = self.recipe.data.chat_template_kwargs
+        defaults = self.template_defaults
         if self.method.trains_classifier:
             return classifier_encoder(self.files, self.tokenizer, defaults, flatten=self.method.writes)
         return Encoder(
@@ -127,10 +137,24 @@ class Job:
     @cached_property
     def selector(self) -> Selector:
         data = self.recipe.data
-        encoder = (
-            Encoder(self.context.tokenizer, data.chat_template_kwargs) if self.method.other_writer else self.encoder
-        )
-        return Selector(encoder, self.method.rows, data.max_length, cut_prompts=data.long_prompts == "cut")
+        encoder = Encoder(self.context.tokenizer, self.template_defaults) if self.method.other_writer else self.encoder
+        cut_prompts = data.long_prompts == "cut"
+        return Selector(encoder, self.method.rows, data.max_length, cut_prompts, self._columns_read_elsewhere)
+
+    @property
+    def _columns_read_elsewhere(self) -> frozenset[str]:
+        """The columns that reward functions, the decoder or a retriever read."""
+        columns = set(self.decoder.reads if self.decoder else ())
+        if self.online:
+            columns |= self.online.rewards.columns
+        if self.retrieval:
+            columns.add("query")
+        return frozenset(columns)
+
+    def require_columns(self, columns: Collection[str], where: str) -> None:
+        """Refuse the rows called `where`, which have `columns`, if a reward function needs another one."""
+        if self.online:
+            self.online.rewards.require_columns(columns, where)
 
     @cached_property
     def held_out(self) -> HeldOut | None:
@@ -274,6 +298,14 @@ def _commit_begun_on(recipe: Recipe) -> str | None:
     record = run_record(Path(recipe.output_dir).expanduser())
     began = record.get("recipe", {}).get("model", {})
     return record.get("commit") if (began.get("name"), began.get("revision")) == (recipe.model.name, None) else None
+
+
+def _day_begun_on(recipe: Recipe) -> str:
+    """Release 0.1.0 recorded no date. It took the day of each start, which is when it wrote the run's record."""
+    folder = Path(recipe.output_dir).expanduser()
+    if not (record := run_record(folder)):
+        return date.today().isoformat()
+    return str(record.get("date") or date.fromtimestamp((folder / RUN_RECORD).stat().st_mtime))
 
 
 def _updated(options: Any, **values: Any) -> Any:

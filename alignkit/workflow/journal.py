@@ -7,6 +7,7 @@ from typing import Any
 
 from alignkit.core.errors import DifferentRun, UserError
 from alignkit.core.files import append_lines, exclusive, read_lines
+from alignkit.data.completion_columns import as_columns
 from alignkit.decoding.decoder import Completion
 
 logger = logging.getLogger(__name__)
@@ -47,6 +48,12 @@ class Journal:
         return {row["row"]: Completion((), row["completion"], True, columns=row["columns"]) for row in rows}
 
     def add(self, answers: dict[int, Completion]) -> None:
-        rows = [{"row": i, "completion": answer.text, "columns": answer.columns} for i, answer in answers.items()]
+        rows = [{"row": i, "completion": answer.text, "columns": _columns(answer)} for i, answer in answers.items()]
         is_new = not self.path.exists() or not self.path.stat().st_size
         append_lines(self.path, [self._header, *rows] if is_new else rows)
+
+
+def _columns(answer: Completion) -> dict[str, Any]:
+    """All that its row in the output gets beside `completion`."""
+    further = {name: value for name, value in as_columns(answer.message).items() if name != "completion"}
+    return further | dict(answer.columns)

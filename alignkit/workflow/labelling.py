@@ -17,6 +17,7 @@ from alignkit.config.source import Source
 from alignkit.core.errors import DifferentRun, UserError
 from alignkit.core.files import append_lines, atomic, locked, read_lines, read_versioned, require_unused, write_json
 from alignkit.core.hashing import derive_seed, fingerprint
+from alignkit.data.conversation import as_json
 from alignkit.data.readers import Row
 from alignkit.data.sources import OpenSource
 from alignkit.engine.cluster import default_device
@@ -27,7 +28,7 @@ from alignkit.models.locate import ModelFiles
 from alignkit.rewards.combined import Rewards
 from alignkit.rewards.scorer import Sample
 from alignkit.workflow.runner import Runner
-from alignkit.workflow.voting import Verdict, ask_person
+from alignkit.workflow.voting import Verdict, ask_person, stored_turn
 
 logger = logging.getLogger(__name__)
 
@@ -55,8 +56,11 @@ class Labelling:
                 raise UserError(
                     "decoder.name: one model would give the same answer twice. Use `sample`, or more models."
                 )
+            windows = runner.prompts(self._source, self._decoder, self._judge)
             #: Each with its `prompt` made explicit.
-            self.rows = [dict(r.row) for window in runner.prompts(self._source, self._decoder) for _, r in window]
+            self.rows = [dict(request.row) for window in windows for _, request in window]
+        if self._judge:
+            self._judge.require_columns({name for row in self.rows for name in row}, self._source.label)
 
     @property
     def models(self) -> list[ModelFiles]:
@@ -156,9 +160,11 @@ class Labelling:
             source = OpenSource(Source(path=[self._source_row(row) for row, _ in slots], format="prompt"), "train")
             runner = self._runner(name)
             decoder = runner.decoder(self.options.decoder)
-            answers = runner.generations(source, decoder, derive_seed(self.options.seed, name), self._guide)
+            answers = runner.generations(source, decoder, derive_seed(self.options.seed, name), self._guide, quiet=True)
             for (row, side), (_, answer) in zip(slots, answers, strict=True):
-                row["completions"][side], row["completion_ids"][side] = answer.text, answer.tokens
+                is_plain_text = not answer.reasoning and not answer.tool_calls
+                row["completions"][side] = answer.text if is_plain_text else as_json([answer.message])
+                row["completion_ids"][side] = answer.tokens
         return comparisons
 
     def _source_row(self, comparison: Row) -> Row:
@@ -176,9 +182,9 @@ class Labelling:
         for start in range(0, len(pending), JUDGED_AT_ONCE):
             rows = pending[start : start + JUDGED_AT_ONCE]
             samples = [
-                Sample(self._source_row(row), text, tuple(tokens), f"comparison {row['comparison']}")
+                Sample(self._source_row(row), stored_turn(completion), tuple(tokens), f"comparison {row['comparison']}")
                 for row in rows
-                for text, tokens in zip(row["completions"], row["completion_ids"], strict=True)
+                for completion, tokens in zip(row["completions"], row["completion_ids"], strict=True)
             ]
             rewarded = self._judge(samples)
             for row, (first, second), applies in zip(

@@ -17,13 +17,15 @@ logger = logging.getLogger(__name__)
 
 
 class Online:
-    def __init__(self, recipe: Recipe, method: Method, decoder: Decoder, tokenizer: PreTrainedTokenizerBase) -> None:
+    def __init__(
+        self, recipe: Recipe, method: Method, decoder: Decoder, tokenizer: PreTrainedTokenizerBase, today: str
+    ) -> None:
         name = recipe.method.name
         if not recipe.reward:
             raise UserError(f"reward: `{name}` needs one. Name a reward model, a classifier, or file.py:function.")
         assert isinstance(decoder, Sample), "the method has checked it"
         self.decoder = decoder
-        self.rewards = Rewards(recipe.reward, recipe.model.trust_remote_code)
+        self.rewards = Rewards(recipe.reward, recipe.model.trust_remote_code, today=today)
         self.critic = method.needed_critic
         self.critic_start: ModelFiles | None = None
         if self.critic and self.critic.start:

@@ -14,6 +14,7 @@ from alignkit.core import user_code
 from alignkit.core.errors import DifferentRun, UserError
 from alignkit.core.files import appear, read_versioned, require_unused, write_json, write_text
 from alignkit.core.hashing import file_fingerprint, fingerprint
+from alignkit.data.first_release import first_changed_row
 from alignkit.data.tokenised import tokenizer_fingerprint
 from alignkit.decoding import DECODERS
 from alignkit.methods import METHODS
@@ -30,6 +31,7 @@ FREE_KEYS = (
     "output_dir",
     "hub.",
     "eval.",
+    "data.allow_changed_tokens",
     "data.eval",
     "data.max_dropped",
     "data.num_proc",
@@ -111,11 +113,42 @@ class RunFolder:
         if not appear([self.path / ".lock"], SHARING_SECONDS):
             raise UserError(f"output_dir: {self.path} is not the same folder on all nodes. Use a shared file system.")
 
-    def begin(self) -> None:
+    def require_same_tokens(self, tokens: str | None) -> bool:
+        """Refuse to resume a run whose rows now give other tokens, unless the recipe allows that.
+
+        `tokens` is the fingerprint of the training rows' tokens, if it is known. Returns whether the run has been,
+        or will be, trained on two renderings of its rows.
+        """
+        record = run_record(self.path)
+        if not any(self.checkpoints.glob("step-*")):
+            return False  # it starts afresh
+        if "tokens" in record:
+            changed = "its rows" if tokens not in (None, record["tokens"]) else None
+        else:
+            changed = first_changed_row(self._job.sources["train"], self._job.selector)
+            if self._job.online and self._job.context.responses.response_template is not None:
+                logger.warning("From here on, rewards get reasoning and tool calls apart from the content.")
+        if changed is None:
+            return bool(record.get("tokens_changed"))
+        if not self._job.recipe.data.allow_changed_tokens:
+            raise DifferentRun(
+                f"output_dir: {self.path} began on other tokens than this version of alignkit and its libraries makes "
+                f"of {changed}. `alignkit check` with another output_dir shows today's tokens.\nTo train the "
+                "remaining steps on those, set data.allow_changed_tokens=true. To train on those alone, choose "
+                "another output_dir."
+            )
+        logger.warning("The tokens of %s have changed. The remaining steps are trained on the new ones.", changed)
+        return True
+
+    def begin(self, tokens: str, tokens_changed: bool) -> None:
+        """Write the run's record. The arguments are those of `require_same_tokens`, and its result."""
         recipe = self._job.recipe.model_dump(mode="json")
         base = self._job.files.base_record(self.path) if self._job.recipe.model.lora else None
         record: dict[str, Any] = {
             "fingerprints": self.fingerprints,
+            "tokens": tokens,
+            "tokens_changed": tokens_changed,
+            "date": self._job.today,
             **self._code,
             "base": base,
             "recipe": recipe,

@@ -1,9 +1,9 @@
 """One model, loaded for inference on one device, over a stream of rows."""
 
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import islice
 from typing import Any, TypeVar
 
@@ -17,10 +17,12 @@ from alignkit.core.errors import UserError
 from alignkit.core.groups import Group
 from alignkit.core.hashing import derive_seed, fingerprint
 from alignkit.core.terms import Term, Terms, answers
+from alignkit.data.conversation import as_json
 from alignkit.data.encoder import Encoder
 from alignkit.data.readers import Row
-from alignkit.data.shapes import PROMPT_SHAPES, Example, parse_row, prompt_of
-from alignkit.data.sources import OpenSource
+from alignkit.data.shapes import COLUMNS, PROMPT_SHAPES, Example, parse_row, prompt_of
+from alignkit.data.sources import OpenSource, left_out_warnings
+from alignkit.data.tally import Tally
 from alignkit.decoding.choice import decoder_for
 from alignkit.decoding.decoder import Completion, Context, Decoder, Request
 from alignkit.decoding.sampler import LocalSampler
@@ -40,6 +42,8 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 SCORED_SHAPES: tuple[Shape, ...] = ("ranking", "preference", "prompt_completion", "messages", "text")
+#: A row's own completions and their scores, of which `generate` has no need.
+ANSWER_COLUMNS = frozenset({"scores", *(column for columns in COLUMNS.values() for column in columns)})
 #: Rows that are sorted and batched together; memory does not grow past them.
 WINDOW = 256
 
@@ -92,9 +96,10 @@ class Runner:
         seed: int,
         reward: Rewards | None = None,
         journal: Journal | None = None,
+        quiet: bool = False,
     ) -> Iterator[tuple[Row, Completion]]:
         """Answers that the `journal` has are not written again, and it gets the others batch by batch."""
-        windows, first = self.prompts(source, decoder), 0
+        windows, first = self.prompts(source, decoder, reward, quiet), 0
         if reward is not None:
             self.executor  # noqa: B018 (the policy loads first, so that a reward adapter finds its base weights)
             reward.load(self._loader, self._budget)
@@ -113,7 +118,9 @@ class Runner:
         """Of all that decides the answer to a request."""
         options = type(decoder).__name__, decoder.model_dump(exclude_defaults=True), decoder.inputs, decoder.code
         guide = reward and (reward.fingerprint, reward.code)
-        return fingerprint(self.files.fingerprint, self._options, self.encoder.settings, options, guide)
+        # Without today's date, so that an interrupted call can be finished tomorrow.
+        settings = self.encoder.settings | {"template_defaults": self.encoder.template_defaults}
+        return fingerprint(self.files.fingerprint, self._options, settings, options, guide)
 
     def logp(self, batch: Batch) -> Tensor:
         """log p of each answer. [answers]"""
@@ -137,9 +144,35 @@ class Runner:
         decoder.check_reward(reward, self.context)
         return reward
 
-    def prompts(self, source: OpenSource, decoder: Decoder) -> Iterator[list[tuple[Row, Request]]]:
-        """Check every row, and return them in windows."""
-        return self._windows(source, PROMPT_SHAPES, partial(self._request, decoder))
+    def prompts(
+        self, source: OpenSource, decoder: Decoder, reward: Rewards | None = None, quiet: bool = False
+    ) -> Iterator[list[tuple[Row, Request]]]:
+        """Check every row, and return them in windows. `reward` may read further columns.
+
+        With `quiet`, what does not reach the model is not reported, as it has been before.
+        """
+        first_plain: list[str] = []
+
+        def request(origin: str, row: Row, example: Example) -> tuple[Request, list[str]]:
+            if not first_plain and isinstance(example.prompt, str) and example.shape != "text":
+                first_plain.extend(self.plain_prompt_warnings(origin, example.prompt))
+            return self._request(decoder, origin, row, example)
+
+        read_elsewhere = {*ANSWER_COLUMNS, *decoder.reads, *(reward.columns if reward else ())}
+        windows = self._windows(source, PROMPT_SHAPES, request, read_elsewhere, quiet)
+        if first_plain and not quiet:
+            logger.warning("%s", first_plain[0])
+        return windows
+
+    def plain_prompt_warnings(self, origin: str, prompt: str) -> list[str]:
+        """A chat model often ends at once on a plain prompt, unless that is written out in its template."""
+        if not self.encoder.tokenizer.chat_template or not prompt or self.encoder.chat.control_tokens.occur_in(prompt):
+            return []
+        return [
+            f"{origin}: the prompt is plain text, so {self.files} continues it without its chat template, and may "
+            'write nothing. To send a chat turn, give the prompt as [{"role": "user", "content": "..."}], or name its '
+            "column `instruction`, as with data.rename.prompt=instruction."
+        ]
 
     @cached_property
     def context(self) -> Context:
@@ -154,39 +187,55 @@ class Runner:
         return self._loader.alone(self._loader.network(self.files, self.design), self._budget)
 
     def _windows(
-        self, source: OpenSource, shapes: Sequence[Shape], encode: Callable[[str, Row, Example], T]
+        self,
+        source: OpenSource,
+        shapes: Sequence[Shape],
+        encode: Callable[[str, Row, Example], tuple[T, list[str]]],
+        read_elsewhere: Collection[str] = (),
+        quiet: bool = False,
     ) -> Iterator[list[tuple[Row, T]]]:
-        def encoded() -> Iterator[tuple[Row, T]]:
+        """`encode` gives a row's tokens with their notes."""
+
+        def encoded(tally: Tally) -> Iterator[tuple[Row, T]]:
             for origin, row in source:
                 try:
-                    yield (
-                        row,
-                        encode(origin, row, parse_row(row, [source.shape] if source.shape else shapes)),
-                    )
+                    result, notes = encode(origin, row, parse_row(row, source.shapes(shapes)))
                 except UserError as error:
                     raise UserError(f"{origin}: {error}") from None
+                tally.add(origin, None, notes)
+                yield row, result
 
         # A first pass finds every bad row before weights load. Keeping its tokens would take memory for every row.
-        total = sum(1 for _ in encoded())
+        tally = Tally()
+        total = sum(1 for _ in encoded(tally))
         if not total:
             raise UserError(f"{source.label} has no rows.")
-        rows = encoded()
+        if not quiet:
+            for warning in (
+                *left_out_warnings(source),
+                *source.column_warnings(shapes, read_elsewhere),
+                *tally.warnings(),
+            ):
+                logger.warning("%s", warning)
+        rows = encoded(Tally())
         return counted(iter(lambda: list(islice(rows, WINDOW)), []), total)
 
-    def _group(self, origin: str, row: Row, example: Example) -> tuple[Group, bool]:
+    def _group(self, origin: str, row: Row, example: Example) -> tuple[tuple[Group, bool], list[str]]:
         """The row's group, and whether it is one answer, which a template may have cut into several sequences."""
-        group, _ = self.encoder.group(replace(example, scores=None))
+        group, notes = self.encoder.group(replace(example, scores=None), self.limit)
         self._require_room(max(map(len, group.sequences)))
-        return group, len(example.answers) == 1
+        return (group, len(example.answers) == 1), notes
 
-    def _request(self, decoder: Decoder, origin: str, row: Row, example: Example) -> Request:
+    def _request(self, decoder: Decoder, origin: str, row: Row, example: Example) -> tuple[Request, list[str]]:
         example = prompt_of(example)
-        prompt = self.encoder.prompt(example)
-        self._require_room(len(prompt) + 1)
-        request = Request(prompt, 0, self.limit, row | {"prompt": example.prompt}, origin)
+        group, notes = self.encoder.prompt_group(example, self.limit)
+        self._require_room(len(group.prompt) + 1)
+        request = Request(group.prompt, 0, self.limit, row | {"prompt": as_json(example.prompt)}, origin)
         decoder.check_request(self.context, request)
-        return request
+        return request, notes
 
     def _require_room(self, tokens: int) -> None:
         if self.limit and tokens > self.limit:
-            raise UserError(f"needs {tokens} tokens, and the model's context has {self.limit}. Shorten or remove it.")
+            raise UserError(
+                f"needs {tokens} tokens or more, and the model's context has {self.limit}. Shorten or remove it."
+            )

@@ -13,8 +13,9 @@ import torch
 from alignkit.core.errors import UserError
 from alignkit.core.files import locked
 from alignkit.core.hashing import file_fingerprint
+from alignkit.data.rendering.template import DATE_KEY
 from alignkit.data.rounds import Rounds
-from alignkit.data.tokenised import Tokenised, tokenise
+from alignkit.data.tokenised import Tokenised
 from alignkit.engine.checkpoints import Checkpoints, checkpoint_path
 from alignkit.engine.cluster import Cluster, backend_name, peak_memory_mb
 from alignkit.engine.evaluator import Evaluator
@@ -35,6 +36,7 @@ from alignkit.workflow.denoising import write_sample
 from alignkit.workflow.job import Job
 from alignkit.workflow.publishing import check_push, push_result
 from alignkit.workflow.run_folder import RunFolder
+from alignkit.workflow.training_rows import load_rows, warn_of_overlap
 
 logger = logging.getLogger(__name__)
 
@@ -42,10 +44,14 @@ LIBRARIES = ("alignkit", "torch", "transformers", "peft", "accelerate", "trl")
 
 
 def run_job(job: Job) -> dict[str, Any]:
-    cluster, folder = Cluster(), RunFolder(job)
+    cluster = Cluster()
+    today = cluster.on_main(lambda: job.today)
+    if today != job.today:  # this rank started on the other side of midnight
+        job = Job(job.given_recipe, today)
+    folder = RunFolder(job)
     with ExitStack() as stack:
         if (summary := cluster.on_main(folder.inspect)) is None:
-            data = {key: cluster.main_first(partial(_load_rows, job, key)) for key in job.sources}
+            data = {key: cluster.main_first(partial(load_rows, job, key)) for key in job.sources}
             cluster.on_main(lambda: stack.enter_context(locked(folder.path)))
             # Another job may have used the folder while this one was tokenising.
             summary = cluster.on_main(folder.inspect) or _train(job, data, folder, cluster)
@@ -62,22 +68,16 @@ def run_job(job: Job) -> dict[str, Any]:
     return {"output_dir": str(folder.path), **summary, **({"pushed": pushed} if pushed else {})}
 
 
-def _load_rows(job: Job, key: str) -> Tokenised:
-    rows = tokenise(job.sources[key], job.selector, job.recipe.data.num_proc)
-    rows.tally.require_enough(f"data.{key}", job.recipe.data.max_dropped)
-    dropped = "".join(
-        f", {count} dropped ({reason})" for reason, count in (rows.tally.left_out + rows.tally.dropped).items()
-    )
-    notes = "".join(f", {count} {note}" for note, count in rows.tally.notes.items())
-    logger.info("data.%s: %d rows%s%s", key, len(rows), notes, dropped)
-    return rows
-
-
 def _train(job: Job, data: dict[str, Tokenised], folder: RunFolder, cluster: Cluster) -> dict[str, Any]:
     recipe, options = job.recipe, job.recipe.train
     rounds = {key: Rounds(rows, options.global_batch_size, options.seed) for key, rows in data.items()}
+    tokens_changed = cluster.on_main(lambda: folder.require_same_tokens(data["train"].fingerprint))
+    template_date = job.template_defaults[DATE_KEY] if job.encoder.chat.template.reads_date else None
+    if template_date:
+        logger.info("The chat template writes the date: data.chat_template_kwargs.%s=%s", DATE_KEY, template_date)
     evaluator = None
     if held_out := data.get("eval"):
+        cluster.on_main(lambda: warn_of_overlap(data["train"], data["eval"]))
         own = job.metrics(any(group.pairs for group in held_out))
         others = partial(job.held_out.measure, folder.path) if job.held_out else None
         evaluator = Evaluator(rounds["eval"], own, options.seed, others)
@@ -89,7 +89,7 @@ def _train(job: Job, data: dict[str, Tokenised], folder: RunFolder, cluster: Clu
         cluster.on_main(lambda: check_push(job, claim=True))
         cluster.on_each(folder.require_shared)
         run = assemble(job, data["train"], new_tokens, accelerator, cluster)
-        cluster.on_main(folder.begin)
+        cluster.on_main(lambda: folder.begin(data["train"].fingerprint, tokens_changed))
         tracker, plain = Tracker(folder.path, accelerator), recipe.model_dump(mode="json")
         cluster.on_main(lambda: tracker.start(options.report_to, plain))
         checkpoints = Checkpoints(folder.checkpoints, run.players, cluster, options.save_total_limit)
@@ -108,6 +108,8 @@ def _train(job: Job, data: dict[str, Tokenised], folder: RunFolder, cluster: Clu
         DISCRIMINATOR: rival,
         "scores_text": job.method.trains_classifier,
         "stop_reason": loop.progress.stop_reason,
+        "tokens_changed": tokens_changed,
+        "template_date": template_date and str(template_date),
         "first_rows": data["train"].tally.examples,
         "eval_examples": held_out and len(held_out),
         "eval_dropped": held_out and dict(held_out.tally.left_out + held_out.tally.dropped),
@@ -151,7 +153,7 @@ def _export_again(job: Job, summary: dict[str, Any], folder: RunFolder, cluster:
         raise checkpoint_is_gone
     logger.warning("%s. Exporting again from the last checkpoint.", damage)
 
-    rows = cluster.main_first(partial(_load_rows, job, "train"))
+    rows = cluster.main_first(partial(load_rows, job, "train"))
     dtype = compute_dtype(job.recipe.model, cluster.device)
     recipe = run_record(folder.path)["recipe"]
     with cluster.accelerator(job.recipe, dtype, folder.path) as accelerator:

@@ -187,7 +187,9 @@ def _check(
     from alignkit.workflow.checking import check_job
     from alignkit.workflow.run_folder import RunFolder
 
-    RunFolder(job).inspect()
+    folder = RunFolder(job)
+    if folder.inspect() is None:
+        folder.require_same_tokens(None)
     report = check_job(job, hardware)
     visit(job)
     return report

@@ -2,8 +2,11 @@
 
 import sys
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from alignkit.core.escaping import visible
+from alignkit.data.conversation import Message, as_turns
+from alignkit.data.messages import read_text_or_turns
 from alignkit.data.readers import Row
 
 #: The first answer's result: 1, 0, or 0.5 for a tie. None if the comparison is skipped.
@@ -19,7 +22,8 @@ def ask_person(pending: Sequence[Row], total: int) -> Iterator[tuple[Row, Verdic
         prompt = row["prompt"]
         turns = [("prompt", prompt)] if isinstance(prompt, str) else [(m["role"], m["content"]) for m in prompt]
         _say(f"\n=== {number} of {total}\n")
-        for title, text in [*turns, *zip(("answer a", "answer b"), row["completions"], strict=True)]:
+        answers = [stored_turn(completion).text for completion in row["completions"]]
+        for title, text in [*turns, *zip(("answer a", "answer b"), answers, strict=True)]:
             _say(f"--- {title}\n{_indented(text)}\n")
         key = ""
         while key not in KEYS:
@@ -30,9 +34,15 @@ def ask_person(pending: Sequence[Row], total: int) -> Iterator[tuple[Row, Verdic
         yield row, KEYS[key]
 
 
+def stored_turn(completion: Any) -> Message:
+    """A sampled completion, which is stored as text unless it has reasoning or tool calls."""
+    (turn,) = as_turns(read_text_or_turns(completion, "completions"), "assistant")
+    return turn
+
+
 def _indented(text: str) -> str:
     """Indent every line, so that an answer cannot pass for a heading or for the question."""
-    return "\n".join(f"  {line}" for line in text.split("\n"))
+    return "\n".join(f"  {line}" for line in visible(text).split("\n"))
 
 
 def _say(text: str) -> None:

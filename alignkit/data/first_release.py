@@ -1,0 +1,195 @@
+"""Find out whether release 0.1.0 made other tokens of a run's rows than this release does.
+
+Later releases store a fingerprint of a run's tokens. That one did not, so its reading and rendering are restated
+here, as far as they differ. Nothing is ever trained on what this module renders.
+"""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from alignkit.config.source import Shape
+from alignkit.core.errors import UserError
+from alignkit.core.groups import Group
+from alignkit.data.cells import structured
+from alignkit.data.classifier_encoder import ClassifierEncoder
+from alignkit.data.columns import Row, normal, thumb
+from alignkit.data.conversation import Content, Message
+from alignkit.data.encoder import Encoder
+from alignkit.data.readers import suffix_of
+from alignkit.data.rendering.control_tokens import BREAK
+from alignkit.data.selection import Dropped, Selector
+from alignkit.data.shapes import Example, parse_row
+from alignkit.data.sources import OpenSource
+
+_LABELS = {
+    *("true", "1", "1.0", "+1", "yes", "up", "thumbs_up", "thumbsup", "👍", "good", "like", "positive", "helpful"),
+    *("false", "0", "0.0", "-1", "no", "down", "thumbs_down", "thumbsdown", "👎", "bad", "dislike", "negative"),
+    *("unhelpful", "not_helpful"),
+}
+
+#: A sequence's tokens, and the indices of those that are trained, or None if the indices are not compared.
+Rendering = tuple[list[int], list[int] | None]
+
+
+def first_changed_row(sources: Sequence[OpenSource], selector: Selector) -> str | None:
+    """The origin of the first row that gave other tokens in release 0.1.0, or None if all are the same."""
+    for source in sources:
+        for path in source.files:
+            if suffix_of(path) == ".xlsx" and _has_reinterpreted_cells(path):
+                return f"the formatted or merged cells of {path}"
+        for item in source.converted(source.raw()):
+            if item.reason in ("repeated_header", "empty_prompt"):
+                return item.origin
+            if item.reason is None and _has_changed(item.row, source.shape, selector):
+                return item.origin
+    return None
+
+
+def _has_reinterpreted_cells(path: Path) -> bool:
+    """That release read a cell's stored value, and not the text that it shows."""
+    from openpyxl import load_workbook  # slow to import
+
+    for sheet in load_workbook(path, data_only=True).worksheets:
+        if sheet.merged_cells.ranges:
+            return True
+        for cell in (cell for cells in sheet.iter_rows() for cell in cells if cell.value is not None):
+            is_text = isinstance(cell.value, str)
+            if cell.data_type == "e" or ("_x00" in cell.value if is_text else cell.number_format != "General"):
+                return True
+    return False
+
+
+def _has_changed(row: Row, shape: Shape | None, selector: Selector) -> bool:
+    if _was_read_differently(row, parse_row(row, [shape] if shape else selector.needs.shapes), selector):
+        return True
+    try:
+        example = selector.example(row, shape)
+    except Dropped as reason:
+        return str(reason) == "empty_prompt"
+    encoder = selector.encoder
+    if isinstance(example.prompt, str):
+        is_ended, eos = encoder.chat.control_tokens.is_ended, encoder.tokenizer.eos_token
+        return any(is_ended(str(answer)) and not str(answer).endswith(eos) for answer in example.answers)
+    if not encoder.tokenizer.chat_template:
+        return False  # a classifier reads the turns as plain text
+    group, _ = encoder.group(example) if example.answers else encoder.prompt_group(example)
+    try:
+        before = _FirstRenderer(encoder, row).render(example)
+    except UserError:
+        return True
+    return not _is_same(before, group)
+
+
+def _was_read_differently(row: Row, example: Example, selector: Selector) -> bool:
+    """Whether the row has something that that release ignored."""
+    contents = (example.prompt, *example.answers)
+    messages = [message for content in contents if isinstance(content, list) for message in content]
+    if any(message.role == "system" and message.original is None for message in messages):
+        return True  # it comes from a column
+    if thumb(row.get("label")) is not None and normal(str(row["label"])[:40]) not in _LABELS:
+        return True
+    trains_answers = selector.needs.answers != "none"
+    if "messages" in example.columns and example.shape != "messages" and (trains_answers or "chosen" in row):
+        return True
+    answers = [message for answer in example.answers if isinstance(answer, list) for message in answer]
+    if trains_answers and any(message.role == "assistant" and message.train is False for message in answers):
+        return True
+    if "conversations" not in row:
+        return False
+    # Of a ShareGPT turn, it kept the role and the text.
+    has_calls = any("tool_calls" in turn for turn in structured(row, "conversations", list))
+    return has_calls or any(message.reasoning for message in messages)
+
+
+def _is_same(before: list[Rendering], group: Group) -> bool:
+    if not group.answers:
+        return before[0][0] == list(group.prompt)
+    if len(before) != len(group.answers):
+        return False
+    for (tokens, trained), answer, sequence in zip(before, group.answers, group.sequences, strict=True):
+        trained_now = [len(group.prompt) + index for index in answer.scored]
+        if tokens != list(sequence) or trained not in (None, trained_now):
+            return False
+    return True
+
+
+class _FirstRenderer:
+    """Gives the template each message as the row spells it, and defuses every special token in it."""
+
+    def __init__(self, encoder: Encoder, row: Row) -> None:
+        self._encoder = encoder
+        self._tokenizer = encoder.tokenizer
+        added = self._tokenizer.added_tokens_decoder.values()
+        special = [re.escape(token.content) for token in added if token.special and len(token.content) > 1]
+        self._special = re.compile("|".join(special) or "(?!)")
+        self._arguments = structured(row, "chat_template_kwargs", dict)
+        if tools := structured(row, "tools", list):
+            self._arguments = self._arguments | {"tools": tools}
+
+    def render(self, example: Example) -> list[Rendering]:
+        prompt = self._spelt(example.prompt)
+        if not example.answers:
+            return [self._tokens(self._text(prompt, add_generation_prompt=True), None)]
+        conversations = [prompt + self._spelt(answer) for answer in example.answers]
+        if isinstance(self._encoder, ClassifierEncoder):
+            return [self._tokens(self._text(messages), None) for messages in conversations]
+        turns = [self._turns(messages, len(prompt)) for messages in conversations]
+        if example.shape in self._encoder.scored_whole:
+            return [self._tokens(texts[-1][0], None) for texts in turns]
+
+        texts = [text for own in turns for text in own]
+        renderings = [self._tokens(text, spans) for text, spans in texts]
+        first_text, ((prompt_end, _), *_) = texts[0]
+        prompt_tokens, _ = self._tokens(first_text[:prompt_end], None)
+        if any(tokens[: len(prompt_tokens)] != prompt_tokens for tokens, _ in renderings):
+            raise UserError("it trained the end of the generation prompt.")
+        return renderings
+
+    def _turns(self, messages: list[Row], first: int) -> list[tuple[str, list[tuple[int, int]]]]:
+        """Each text with the character spans of its trained turns."""
+        texts: list[tuple[str, list[tuple[int, int]]]] = []
+        for index in range(max(first, 1), len(messages)):
+            if messages[index]["role"] != "assistant":
+                continue
+            prompt = self._text(messages[:index], add_generation_prompt=True)
+            text = self._text(messages[: index + 1])
+            eos = self._tokenizer.eos_token
+            if self._encoder.chat.control_tokens.end_of_turn is None and not text.rstrip().endswith(eos):
+                text += eos
+            earlier = texts.pop()[1] if texts and prompt.startswith(texts[-1][0]) else []
+            texts.append((text, [*earlier, (len(prompt), len(text))]))
+        return texts
+
+    def _spelt(self, content: Content) -> list[Row]:
+        assert isinstance(content, list)
+        return [self._defuse(_as_spelt(message)) for message in content]
+
+    def _defuse(self, value: Any) -> Any:
+        if isinstance(value, str):
+            return self._special.sub(lambda match: match[0][0] + BREAK + match[0][1:], value)
+        if isinstance(value, dict):
+            return {key: self._defuse(item) for key, item in value.items()}
+        return [self._defuse(item) for item in value] if isinstance(value, list) else value
+
+    def _text(self, messages: list[Row], add_generation_prompt: bool = False) -> str:
+        template = self._encoder.chat.template
+        return template.render(messages, self._arguments, add_generation_prompt=add_generation_prompt)
+
+    def _tokens(self, text: str, spans: list[tuple[int, int]] | None) -> Rendering:
+        tokens: list[int] = []
+        ends: list[int] = []
+        offset = 0
+        for piece in text.split(BREAK):
+            encoded = self._tokenizer(piece, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+            tokens += encoded["input_ids"]
+            ends += [offset + max(end, 1) for _, end in encoded["offset_mapping"]]
+            offset += len(piece) + len(BREAK)
+        if spans is None:
+            return tokens, None
+        return tokens, [index for index, end in enumerate(ends) if any(start < end <= stop for start, stop in spans)]
+
+
+def _as_spelt(message: Message) -> Row:
+    return {**(message.original or {"role": message.role}), "content": message.content}

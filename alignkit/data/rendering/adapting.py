@@ -1,0 +1,133 @@
+"""Restate a conversation in the terms that a chat template writes, where that is unambiguous."""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from itertools import count
+
+from alignkit.data.conversation import INSTRUCTING_ROLES, Message
+from alignkit.data.rendering.chat import Arguments, Chat
+from alignkit.data.rendering.markers import Part, marked_messages
+from alignkit.data.rendering.template import ChatTemplate, TemplateRefusal
+
+_SHORT_CALL_ID = re.compile(r"[A-Za-z0-9]{9}")
+
+
+def adapt(chat: Chat, messages: Sequence[Message], arguments: Arguments) -> tuple[list[Message], set[str]]:
+    """The conversation as the template can write it, and the keys of `NOTES` that say what was changed."""
+    adapted = list(messages)
+    if any(message.tool_calls for message in adapted):
+        adapted = _with_linked_replies(adapted, chat.template)
+    if any(message.role == "assistant" for message in adapted) and chat.template.writes_reasoning:
+        adapted = [message.with_reasoning_apart() for message in adapted]
+    if _writes_instructions(chat, adapted, arguments):
+        return adapted, set()
+
+    restatements: list[tuple[Callable[[list[Message]], list[Message]], str]] = [
+        (_developer_as_system, "developer_as_system"),
+        (_opening_instructions_joined, "system_turns_joined"),
+        (_later_instructions_in_user_turns, "system_in_user_turn"),
+        (_instructions_in_user_turns, "system_in_user_turn"),
+    ]
+    restated = adapted
+    notes = set()
+    for restate, note in restatements:
+        changed = restate(restated)
+        if changed == restated:
+            continue
+        restated = changed
+        notes.add(note)
+        if _writes_instructions(chat, restated, arguments):
+            return restated, notes
+    return adapted, set()  # verifying it will say what is lost
+
+
+def _writes_instructions(chat: Chat, messages: list[Message], arguments: Arguments) -> bool:
+    """Whether every system and developer turn reaches the prompt of the conversation's last answer."""
+    if not any(message.role in INSTRUCTING_ROLES for message in messages):
+        return True
+    context = list(messages)
+    while context and context[-1].role == "assistant":
+        context.pop()
+    instructions = [
+        Part("content", index)
+        for index, message in enumerate(context)
+        if message.role in INSTRUCTING_ROLES and message.content.strip()
+    ]
+    try:
+        prompt = chat.prompt(marked_messages(context), arguments)
+    except TemplateRefusal:
+        return False
+    return all(part.marker in prompt for part in instructions)
+
+
+def _developer_as_system(messages: list[Message]) -> list[Message]:
+    return [replace(message, role="system") if message.role == "developer" else message for message in messages]
+
+
+def _opening_instructions_joined(messages: list[Message]) -> list[Message]:
+    size = _opening_size(messages)
+    if size < 2:
+        return messages
+    joined = "\n\n".join(message.content for message in messages[:size])
+    return [replace(messages[0], content=joined), *messages[size:]]
+
+
+def _later_instructions_in_user_turns(messages: list[Message]) -> list[Message]:
+    size = _opening_size(messages)
+    return [*messages[:size], *_instructions_in_user_turns(messages[size:])]
+
+
+def _instructions_in_user_turns(messages: list[Message]) -> list[Message]:
+    """Put each system turn at the start of the user's turn after it, as Gemma 3 does, or else at the end of the one
+    before it. A system turn with no such neighbour stays."""
+    restated: list[Message] = []
+    for message in messages:
+        previous = restated[-1] if restated else None
+        if previous and previous.role == "system" and message.role in ("system", "user"):
+            restated[-1] = replace(message, content=f"{previous.content}\n\n{message.content}")
+        else:
+            restated.append(message)
+    for index in range(len(restated) - 1, 0, -1):
+        previous, message = restated[index - 1 : index + 1]
+        if previous.role == "user" and message.role == "system":
+            restated[index - 1 : index + 1] = [replace(previous, content=f"{previous.content}\n\n{message.content}")]
+    return restated
+
+
+def _opening_size(messages: list[Message]) -> int:
+    """The number of system turns with which the conversation opens."""
+    return next((index for index, message in enumerate(messages) if message.role != "system"), len(messages))
+
+
+def _with_linked_replies(messages: list[Message], template: ChatTemplate) -> list[Message]:
+    """Give each call an id that the template takes, and each reply the id and the function's name of its call.
+
+    A reply names its call by id or by function, or else answers the first call that is still open.
+    """
+    numbers = count(1)
+
+    def usable_id(own: str | None) -> str | None:
+        if own is None and template.writes_optional_call_ids:
+            return None
+        if own is not None and (template.takes_any_call_id or _SHORT_CALL_ID.fullmatch(own)):
+            return own
+        return f"call{next(numbers):05d}"
+
+    linked = []
+    #: The calls that have no reply yet: the row's id, the function's name, and the id that the template gets.
+    open_calls: list[tuple[str | None, str, str | None]] = []
+    for message in messages:
+        if message.tool_calls:
+            open_calls = [(call.id, call.name, usable_id(call.id)) for call in message.tool_calls]
+            calls = [replace(call, id=ids[2]) for call, ids in zip(message.tool_calls, open_calls, strict=True)]
+            message = replace(message, tool_calls=tuple(calls))
+        elif message.role == "tool" and open_calls:
+            by_id = [call for call in open_calls if call[0] is not None and call[0] == message.tool_call_id]
+            by_name = [call for call in open_calls if call[1] == message.tool_name]
+            answered = [*by_id, *by_name, *open_calls][0]
+            open_calls.remove(answered)
+            _, name, call_id = answered
+            message = replace(message, tool_call_id=call_id, tool_name=message.tool_name or name)
+        linked.append(message)
+    return linked
