@@ -1,8 +1,9 @@
-"""Train the demo recipe, and show held-out accuracy and answers before and after."""
+"""Train the demo recipe, and compare the model's completions of the held-out prompts before and after."""
 
 import json
 import textwrap
-from statistics import fmean
+from pathlib import Path
+from typing import Any
 
 from transformers.utils.logging import disable_progress_bar
 
@@ -11,29 +12,42 @@ from alignkit.cli.console import reporting
 from alignkit.config.recipes import SHIPPED
 from alignkit.hub.card import describe
 
-BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
-SHOWN = 4
+BASE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PROMPTS_SHOWN = 4
+MAX_NEW_TOKENS = 128
+
+
+def verdict_first(completions: list[list[dict[str, Any]]], **columns: Any) -> list[bool]:
+    """The preference of the demo's data, as a metric."""
+    return [completion[0]["content"].startswith("In short:") for completion in completions]
 
 
 def main() -> None:
     disable_progress_bar()  # one for each load of the weights
     summary = alignkit.train("demo")
-    pairs = [json.loads(line) for line in (SHIPPED / "demo/test.jsonl").read_text().splitlines()]
-    models = {"before": BASE, "after": summary["output_dir"]}
-    answers = {name: alignkit.generate(m, pairs[:SHOWN], ["decoder.max_new_tokens=48"]) for name, m in models.items()}
-    for i, pair in enumerate(pairs[:SHOWN]):
-        print(f"\n{pair['prompt'][0]['content']}")
-        for name in models:
-            text = " ".join(answers[name][i]["completion"].split())
+    run = summary["output_dir"]
+    settings = {"metrics": ["loop_rate", f"{__file__}:verdict_first"], "decoder.max_new_tokens": MAX_NEW_TOKENS}
+    result = alignkit.eval(
+        {"before": BASE_MODEL, "after": run}, SHIPPED / "demo/test.jsonl", settings, out=f"{run}-eval"
+    )
+
+    with Path(result["output_dir"], "answers.jsonl").open(encoding="utf-8") as file:
+        rows = [json.loads(line) for line in file]
+    for row in rows[:PROMPTS_SHOWN]:
+        print(f"\n{row['prompt'][0]['content']}")
+        for name in ("before", "after"):
+            text = textwrap.shorten(row["answers"][name], 260, placeholder=" ...")
             print(textwrap.fill(text, 100, initial_indent=f"  {name:<8}", subsequent_indent=" " * 10))
 
-    print(f"\nOn {len(pairs)} held-out pairs, the chosen answer is the likelier one in")
-    for name, model in models.items():
-        print(f"  {name:<8}{fmean(row['scores'][0] > row['scores'][1] for row in alignkit.score(model, pairs)):.0%}")
-    print(
-        f"Preference accuracy by DPO's reward, which starts at 0.5: {describe(summary['eval']['preference_accuracy'])}"
-    )
-    print(f"The adapter is in {summary['output_dir']}/adapter")
+    print(f"\nOf {len(rows)} greedy answers to held-out prompts:\n{'':<10}{'verdict first':>14}{'loop':>8}")
+    for name in ("before", "after"):
+        figures = result["systems"][name]["figures"]
+        verdicts = round(figures["verdict_first"]["value"] * len(rows))
+        loops = round(figures["loop_rate"]["value"] * len(rows))
+        print(f"  {name:<8}{verdicts:>14}{loops:>8}")
+    print(f"\nPreference accuracy, which starts at 0.5: {describe(summary['eval']['preference_accuracy'])}")
+    print(f"Training took {summary['train_seconds']:.0f} s. The adapter is in {run}/adapter")
+    print(f"All answers are in {run}-eval/report.html")
 
 
 if __name__ == "__main__":
