@@ -123,11 +123,17 @@ def test_a_system_column_makes_a_plain_row_a_conversation():
     [
         [calling(CALL | {"arguments": '{"port":"Oban"}'}), {"role": "tool", "content": "3 m"}],
         [calling(CALL | {"arguments": json.dumps('{"port":"Oban"}')}), {"role": "Tool", "content": "3 m"}],
-        [{"role": "assistant", "content": None, "tool_calls": json.dumps([CALL])}, {"role": "ipython", "content": "3 m"}],
+        [
+            {"role": "assistant", "content": None, "tool_calls": json.dumps([CALL])},
+            {"role": "ipython", "content": "3 m"},
+        ],
         [{"role": "assistant", "function_call": CALL}, {"role": "function", "name": "tide", "content": "3 m"}],
         [{"role": "tool_call", "content": json.dumps(CALL)}, {"role": "tool_response", "content": "3 m"}],
         [
-            {"role": "assistant", "content": [{"type": "tool_use", "id": "t", "name": "tide", "input": {"port": "Oban"}}]},
+            {
+                "role": "assistant",
+                "content": [{"type": "tool_use", "id": "t", "name": "tide", "input": {"port": "Oban"}}],
+            },
             {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "t", "content": "3 m"}]},
         ],
         [
@@ -135,7 +141,7 @@ def test_a_system_column_makes_a_plain_row_a_conversation():
             {"role": "tool", "content": [{"type": "text", "value": "3 m"}], "loss_weight": 0.0},
         ],
     ],
-)  # fmt: skip
+)
 def test_a_call_gives_the_same_tokens_in_every_spelling(exchange, template):
     usual = [calling(CALL), {"role": "tool", "content": "3 m"}]
     expected, _ = select({"messages": [user("Tide?"), *usual, assistant("High.")], "tools": TOOLS}, template)
@@ -175,8 +181,9 @@ def test_conversations_that_pandas_saved_in_a_csv_are_read():
 
 
 @pytest.mark.parametrize(
-    "mark", [{"weight": 0}, {"train": False}, {"training": False}, {"loss_weight": 0.0}, {"loss": False}, {"masked": True}]
-)  # fmt: skip
+    "mark",
+    [{"weight": 0}, {"train": False}, {"training": False}, {"loss_weight": 0.0}, {"loss": False}, {"masked": True}],
+)
 def test_a_turn_that_is_marked_as_context_is_not_trained(mark):
     row = {"messages": [user("6 times 7?"), assistant("41") | mark, user("Check."), assistant("42")]}
     ((prompt, completion),) = turns(row)
@@ -511,8 +518,12 @@ def test_a_label_that_is_not_understood_gets_a_warning(recipe, caplog):
 
 @pytest.mark.parametrize(
     ("line", "reason"),
-    [(",Hey,Nah", "empty_prompt"), ("prompt,chosen,rejected", "repeated_header"), ("\ufeffPrompt,Chosen,Rejected", "repeated_header")],
-)  # fmt: skip
+    [
+        (",Hey,Nah", "empty_prompt"),
+        ("prompt,chosen,rejected", "repeated_header"),
+        ("\ufeffPrompt,Chosen,Rejected", "repeated_header"),
+    ],
+)
 def test_a_row_that_is_no_pair_is_left_out_and_counted(line, reason, recipe):
     Path("a.csv").write_text(f"prompt,chosen,rejected\n{line}\nSay hi,Hello,No\n")
     result = prepared("a.csv")

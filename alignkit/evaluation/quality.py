@@ -1,6 +1,8 @@
 """Metrics of how near a system comes to human text."""
 
+from functools import partial
 from itertools import islice
+from unittest.mock import patch
 
 import numpy as np
 
