@@ -1,0 +1,69 @@
+"""Every method and decoder gives the numbers, texts and files that are recorded in `tests/recorded/`."""
+
+from contextlib import chdir
+
+import pytest
+
+import alignkit
+from tests.recorded import cases, storage
+
+#: Files that a run may have and the release's runs had not.
+NEWER_FILES = {"exports.json"}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    path = tmp_path_factory.mktemp("recorded")
+    with chdir(path):
+        cases.write_inputs()
+    return path
+
+
+@pytest.fixture(autouse=True)
+def in_shared_folder(folder, isolated, monkeypatch):
+    """The cases share a folder, so that a run that others start from is trained once."""
+    monkeypatch.chdir(folder)
+
+
+def leaves(value, path=""):
+    """Each number and text in nested lists and mappings, under its path."""
+    if isinstance(value, list | tuple):
+        value = dict(enumerate(value))
+    if not isinstance(value, dict):
+        return {path: value}
+    return {place: leaf for key, inner in value.items() for place, leaf in leaves(inner, f"{path}/{key}").items()}
+
+
+def assert_close(actual, recorded, absolute=1e-4):
+    """The tolerance allows for other CPUs' rounding."""
+    expected = leaves(recorded)
+    for path, value in expected.items():
+        if isinstance(value, float):
+            expected[path] = pytest.approx(value, rel=1e-3, abs=absolute, nan_ok=True)
+    assert leaves(actual) == expected
+
+
+def test_every_method_and_decoder_has_a_case():
+    assert sorted(cases.METHODS) == sorted(entry["name"] for entry in alignkit.list("methods"))
+    assert sorted(cases.DECODERS) == sorted(entry["name"] for entry in alignkit.list("decoders"))
+
+
+@pytest.mark.parametrize("name", cases.RUNS)
+def test_a_run_logs_and_stores_what_was_recorded(name):
+    actual, recorded = cases.observe_run(name), storage.read_runs()[name]
+    assert_close(actual["metrics"], recorded["metrics"])
+    assert_close(actual["summary"], recorded["summary"])
+    assert actual["fingerprints"] == recorded["fingerprints"]
+    assert set(actual["files"]) - NEWER_FILES == set(recorded["files"]) - NEWER_FILES
+    assert actual["tensor_names"] == recorded["tensor_names"]
+    assert_close(actual["tensor_norms"], recorded["tensor_norms"], absolute=1e-7)
+
+
+@pytest.mark.parametrize("name", cases.ESTIMATES)
+def test_check_estimates_the_recorded_memory(name):
+    assert_close(cases.observe_estimate(name), storage.read("estimates")[name])
+
+
+@pytest.mark.parametrize("name", cases.DECODERS)
+def test_a_decoder_writes_what_was_recorded(name):
+    assert_close(cases.observe_decoder(name), storage.read("decoders")[name])
