@@ -6,6 +6,7 @@ import pytest
 
 import alignkit
 from tests.recorded import cases, storage
+from tests.recorded.comparing import assert_close
 
 #: Files that a run may have and the release's runs had not.
 NEWER_FILES = {"exports.json"}
@@ -23,24 +24,6 @@ def folder(tmp_path_factory):
 def in_shared_folder(folder, isolated, monkeypatch):
     """The cases share a folder, so that a run that others start from is trained once."""
     monkeypatch.chdir(folder)
-
-
-def leaves(value, path=""):
-    """Each number and text in nested lists and mappings, under its path."""
-    if isinstance(value, list | tuple):
-        value = dict(enumerate(value))
-    if not isinstance(value, dict):
-        return {path: value}
-    return {place: leaf for key, inner in value.items() for place, leaf in leaves(inner, f"{path}/{key}").items()}
-
-
-def assert_close(actual, recorded, absolute=1e-4):
-    """The tolerance allows for other CPUs' rounding."""
-    expected = leaves(recorded)
-    for path, value in expected.items():
-        if isinstance(value, float):
-            expected[path] = pytest.approx(value, rel=1e-3, abs=absolute, nan_ok=True)
-    assert leaves(actual) == expected
 
 
 def test_every_method_and_decoder_has_a_case():
