@@ -176,7 +176,7 @@ DECODERS = {
     "das_local": decoding("runs/sft", reward="runs/discriminator", num_beams=2, num_candidates=4),
     "das_global": decoding("runs/sft", reward="runs/discriminator", n=3),
     "cooperative_beam": decoding("runs/sft", reward="runs/discriminator", num_beams=2, num_candidates=4),
-    "coop_mcts": decoding("runs/sft", reward="runs/discriminator", num_simulations=8, c_puct=0.05, temperature=3.0),
+    "coop_mcts": decoding("runs/sft", reward="runs/discriminator", num_simulations=8, top_k=4, temperature=5.0),
     "chunked": decoding("runs/chunked_gan"),
     "diffusion": decoding("runs/mdlm", num_steps=3),
     "guided_diffusion": decoding("runs/diffusion_lm", reward="runs/discriminator", num_steps=3),
