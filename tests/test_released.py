@@ -25,7 +25,7 @@ RECORDS = {
 }
 
 
-@pytest.fixture(autouse=True, params=sorted(path.name for path in HERE.glob("v*")))
+@pytest.fixture(autouse=True, params=sorted(path.name for path in HERE.glob("v[0-9]")))
 def stored(request, tmp_path, isolated):
     shutil.copytree(HERE / request.param, tmp_path, dirs_exist_ok=True)
 

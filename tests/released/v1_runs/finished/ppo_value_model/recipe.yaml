@@ -1,0 +1,118 @@
+method:
+  name: ppo
+  missing_eos_penalty: 0.0
+  max_kl: null
+  kl_coef: 0.15
+  adap_kl_ctrl: true
+  target: 6.0
+  horizon: 50
+  num_generations: 1
+  num_ppo_epochs: 2
+  num_mini_batches: 1
+  target_kl: null
+  cliprange: 0.2
+  cliprange_value: 0.2
+  vf_coef: 0.1
+  gamma: 1.0
+  lam: 0.95
+  whiten_rewards: false
+  whiten_advantages: true
+  critic: null
+  value_model: /released/reward_model
+  sft_coef: 0.0
+model:
+  name: /released/model
+  revision: null
+  from_config: null
+  dtype: auto
+  quantization: null
+  lora:
+    r: 2
+    lora_alpha: 32
+    target_modules:
+    - q_proj
+    - v_proj
+    lora_dropout: 0.0
+    use_rslora: false
+    use_dora: false
+    modules_to_save: null
+  chat_template: null
+  trust_remote_code: false
+data:
+  train:
+  - path: /released/pairs.jsonl
+    name: null
+    split: null
+    revision: null
+    data_files: null
+    fraction: 1.0
+    max_rows: null
+    format: null
+    rename: {}
+    columns: {}
+    where: null
+    join: null
+    vote_values: {}
+  eval: null
+  max_length: 512
+  long_prompts: drop
+  max_dropped: 0.5
+  chat_template_kwargs: {}
+  num_proc: null
+decoder:
+  name: sample
+  max_new_tokens: 4
+  stop_strings: []
+  repetition_penalty: 1.0
+  no_repeat_ngram_size: 0
+  temperature: 1.0
+  top_k: 0
+  top_p: 1.0
+  min_p: 0.0
+reward:
+- source: /released/reward_model
+  weight: 1.0
+  label: null
+  probability: false
+  normalize: false
+  name: null
+  chat_template_kwargs: {}
+train:
+  learning_rate: 0.005
+  global_batch_size: 2
+  micro_batch_tokens: auto
+  num_train_epochs: 1.0
+  max_steps: 4
+  optim: adamw_torch
+  weight_decay: 0.0
+  adam_beta1: 0.9
+  adam_beta2: 0.999
+  adam_epsilon: 0.001
+  max_grad_norm: 1.0
+  lr_scheduler_type: linear
+  warmup_steps: 0.0
+  activation_checkpointing: false
+  eval_steps: null
+  eval_on_start: false
+  save_steps: 2
+  save_minutes: null
+  save_total_limit: 1
+  report_to: []
+  seed: 0
+eval:
+  metrics: null
+  decoder:
+    name: greedy
+  prefix_tokens: 50
+  reward: null
+  judge: null
+  coherence_model: sentence-transformers/all-MiniLM-L6-v2
+  fluency_model: openai-community/gpt2
+  mauve_model: openai-community/gpt2-large
+output_dir: finished/ppo_value_model
+hub:
+  repo_id: null
+  private: true
+  merged: false
+  base_model: null
+  license: null
