@@ -9,7 +9,7 @@ LOWEST_PIP := $(LOWEST)/bin/pip install --quiet --constraint $(LOWEST)/constrain
 # A selection that reaches the commands, the file readers, the stored formats and the extras.
 LOWEST_TESTS := $(addprefix tests/test_,cli.py conversations.py responses.py dialects.py docs.py evaluation.py released.py retrieval.py training.py)
 
-.PHONY: bench demo install test test-all test-models test-lowest lint
+.PHONY: bench demo install test test-distributed test-all test-models test-lowest lint
 
 demo: .venv/.base
 	$(BIN)/python examples/demo.py
@@ -20,10 +20,14 @@ bench: .venv/.dev
 	$(BIN)/python benchmarks/speed.py --folder $(DATA) $(ARGS)
 
 test: .venv/.dev
-	$(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not slow'
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not slow and not distributed'
+
+# `loadgroup` keeps the tests that share a launch on one worker.
+test-distributed: .venv/.dev
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m 'distributed and not slow'
 
 test-all: .venv/.dev
-	$(BIN)/pytest --numprocesses 2 --dist worksteal
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup
 
 test-models: .venv/.dev
 	$(BIN)/pytest real_model_tests

@@ -8,6 +8,8 @@ from contextlib import ExitStack
 from pathlib import Path
 from unittest.mock import patch
 
+import torch
+
 import alignkit
 from alignkit.data import tokenised
 from alignkit.engine.backend import Backend
@@ -36,11 +38,13 @@ def wrap(self, network, *arguments, original=Backend.__init__):
 if __name__ == "__main__":
     onednn.MIN_WEIGHTS, onednn.MAX_ROWS = 0, onednn.MAX_ROWS * 1000
     curves.draw_curves, tokenised._build, Backend.__init__ = lambda runs: None, build, wrap
-    for job in json.loads(Path(sys.argv[1]).read_text()):
+    for number, job in enumerate(json.loads(Path(sys.argv[1]).read_text())):
         with ExitStack() as stack:
             if job.get("stop"):
                 stack.enter_context(runs.stopped_after(job["stop"]))
             if job.get("short_of_memory") and os.environ["RANK"] == "1":
                 stack.enter_context(patch("alignkit.engine.zero_generation.free_memory", return_value=0))
             alignkit.train(job["recipe"], job["overrides"])
+        torch.distributed.barrier()  # a job is finished only once every rank has finished it
+        note("finished.txt", number)
         gc.freeze()  # as in conftest.py

@@ -16,6 +16,9 @@ import yaml
 
 ROOT = Path(__file__).parents[1]
 CONFIGS = ROOT / "recipes/accelerate"
+LAUNCH_SECONDS = 900
+#: Beyond this many, a fault is probably common to all cases, and more launches would only take time.
+MOST_FAILED_LAUNCHES = 5
 
 
 def free_port():
@@ -35,7 +38,7 @@ class Started(psutil.Popen):
     def log(self):
         return Path(self.log_name).read_text()
 
-    def finish(self, seconds=900):
+    def finish(self, seconds=LAUNCH_SECONDS):
         try:
             return self.wait(seconds)
         except psutil.TimeoutExpired:
@@ -77,6 +80,33 @@ def started(command, **variables):
 def launch(config, *arguments):
     with started(accelerate(config, *arguments)) as process:
         process.succeeds()
+
+
+def launch_jobs(config, jobs, **variables):
+    """Run the jobs of `tests/launched.py`, and return the error of each case that failed.
+
+    After an error on one rank the ranks are out of step, so the remaining cases get a new launch.
+    """
+    errors = {}
+    while jobs and len(errors) < MOST_FAILED_LAUNCHES:
+        Path("jobs.json").write_text(json.dumps(jobs))
+        Path("finished.txt").write_text("")
+        with started(accelerate(config, "-m", "tests.launched", "jobs.json"), **variables) as process:
+            try:
+                exit_code = process.wait(LAUNCH_SECONDS)
+            except psutil.TimeoutExpired:
+                exit_code = None
+            log = process.log()[-8000:]
+        if exit_code == 0:
+            return errors
+        finished = len(set(Path("finished.txt").read_text().split()))
+        failed = jobs[min(finished, len(jobs) - 1)]["case"]  # the last one, if the launch failed as it ended
+        jobs = [job for job in jobs[finished:] if job["case"] != failed]
+        if exit_code is None:
+            errors[failed] = f"it hangs:\n{log}"
+            break
+        errors[failed] = log
+    return errors | {job["case"]: f"not run, after the failure of {', '.join(errors)}" for job in jobs}
 
 
 def strict_zero(stage):
