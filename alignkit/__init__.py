@@ -1,18 +1,22 @@
 """Alignment fine-tuning from one recipe file. `__all__`, here and in `extend`, is the whole public interface."""
 
-from importlib import import_module
+from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
 from alignkit.core.errors import UserError
 
 if TYPE_CHECKING:
-    from alignkit.workflow.catalog import list_names as list
-    from alignkit.workflow.data_verbs import audit, prepare
-    from alignkit.workflow.importing import import_recipe
-    from alignkit.workflow.inference import generate, score
-    from alignkit.workflow.starting import init, schema
-    from alignkit.workflow.verbs import check, index, label, merge, prefetch, push, report, train
-    from alignkit.workflow.verbs import evaluate as eval
+    from alignkit.api.data.commands import audit, prepare
+    from alignkit.api.evaluate.commands import evaluate as eval
+    from alignkit.api.evaluate.commands import report
+    from alignkit.api.index import index
+    from alignkit.api.infer.commands import generate, score
+    from alignkit.api.label.commands import label
+    from alignkit.api.publish.commands import merge, push
+    from alignkit.api.recipes.catalog import list_names as list
+    from alignkit.api.recipes.importing import import_recipe
+    from alignkit.api.recipes.starting import init, schema
+    from alignkit.api.train.commands import check, prefetch, train
 
 __all__ = [
     "UserError",
@@ -35,30 +39,29 @@ __all__ = [
     "train",
 ]
 
-# The verbs load on first use, so that `alignkit --help` does not wait for torch.
-_VERBS = {
-    "audit": ("data_verbs", "audit"),
-    "check": ("verbs", "check"),
-    "eval": ("verbs", "evaluate"),
-    "report": ("verbs", "report"),
-    "generate": ("inference", "generate"),
-    "import_recipe": ("importing", "import_recipe"),
-    "init": ("starting", "init"),
-    "schema": ("starting", "schema"),
-    "index": ("verbs", "index"),
-    "label": ("verbs", "label"),
-    "list": ("catalog", "list_names"),
-    "merge": ("verbs", "merge"),
-    "prefetch": ("verbs", "prefetch"),
-    "prepare": ("data_verbs", "prepare"),
-    "push": ("verbs", "push"),
-    "score": ("inference", "score"),
-    "train": ("verbs", "train"),
+# The functions are imported on first use, so that `alignkit --help` does not wait for torch.
+_FUNCTIONS = {
+    "audit": "data.commands:audit",
+    "check": "train.commands:check",
+    "eval": "evaluate.commands:evaluate",
+    "generate": "infer.commands:generate",
+    "import_recipe": "recipes.importing:import_recipe",
+    "index": "index:index",
+    "init": "recipes.starting:init",
+    "label": "label.commands:label",
+    "list": "recipes.catalog:list_names",
+    "merge": "publish.commands:merge",
+    "prefetch": "train.commands:prefetch",
+    "prepare": "data.commands:prepare",
+    "push": "publish.commands:push",
+    "report": "evaluate.commands:report",
+    "schema": "recipes.starting:schema",
+    "score": "infer.commands:score",
+    "train": "train.commands:train",
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _VERBS:
+    if name not in _FUNCTIONS:
         raise AttributeError(f"module 'alignkit' has no attribute {name!r}")
-    module, function = _VERBS[name]
-    return getattr(import_module(f"alignkit.workflow.{module}"), function)
+    return resolve_name(f"alignkit.api.{_FUNCTIONS[name]}")

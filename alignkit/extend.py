@@ -4,8 +4,8 @@ from alignkit.core.batch import Batch
 from alignkit.core.terms import Loss, Term, Terms, answers, pairs, rows, tokens
 from alignkit.data.selection import RowNeeds
 from alignkit.decoding.decoder import StepwiseDecoder
+from alignkit.engine.learner import Update
 from alignkit.engine.method import Method, Updates
-from alignkit.engine.player import Update
 from alignkit.engine.run import Run
 from alignkit.methods.preference.pairwise import PairwiseMethod, pair_metrics
 

@@ -14,7 +14,7 @@ from typing import Any
 from nltk.stem import PorterStemmer
 
 import alignkit
-from alignkit.decoding.constraints import Constraints
+from alignkit.evaluation.constraints import Constraints
 from alignkit.evaluation.tables import as_markdown
 
 FORBIDDEN = ("man", "person", "woman")

@@ -39,7 +39,7 @@ def save_small(folder: Path, out: str, **changes: Any) -> Result:
 def dpo(folder: Path, pairs: int, length: int, model: str, train: dict[str, Any]) -> Result:
     import alignkit
     from alignkit.engine.checkpoints import Checkpoints
-    from alignkit.models.attention import BranchAttention
+    from alignkit.models.packing.attention import BranchAttention
 
     spent = {"attention": 0.0, "saving": 0.0}
 
@@ -70,19 +70,19 @@ def dpo(folder: Path, pairs: int, length: int, model: str, train: dict[str, Any]
 
 def decoding(folder: Path, lengths: list[int]) -> Result:
     """Milliseconds a token."""
-    from alignkit.config.schema import Model, Named
+    from alignkit.api.infer.model import InferenceModel
+    from alignkit.config.schema import ComponentConfig, Model
     from alignkit.decoding.decoder import Context, Request
     from alignkit.decoding.sampler import LocalSampler
-    from alignkit.workflow.runner import Runner
 
-    runner, results = Runner(Model(name="distilbert/distilgpt2"), {}), {}
+    runner, results = InferenceModel(Model(name="distilbert/distilgpt2"), {}), {}
     endless = Context(runner.context.tokenizer, frozenset([len(runner.context.tokenizer)]))
     request = Request(tuple(runner.context.tokenizer.encode(words(16, 0))), 0)
     others = {"contrastive_decoding": {"amateur": "distilbert/distilgpt2"}, "look_back": {"threshold": 99}}
     others |= {"neurologic": {"num_beams": 4}}
     for name in ("greedy", "contrastive_search", *others):
         for length in [4, *lengths]:  # the first warms the kernels up
-            decoder = runner.decoder(Named(name=name, max_new_tokens=length, **others.get(name, {})))
+            decoder = runner.decoder(ComponentConfig(name=name, max_new_tokens=length, **others.get(name, {})))
             sampler = LocalSampler(runner.executor, decoder.fitted(runner.executor, runner.encoder, endless), endless)
             started = time.perf_counter()
             sampler([request])

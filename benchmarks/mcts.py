@@ -10,15 +10,15 @@ from typing import Any
 import torch
 from measure import hardware
 
+from alignkit.api.infer.model import InferenceModel
 from alignkit.config.schema import Model, Reward
-from alignkit.data.shapes import parse_row
-from alignkit.decoding.coop_mcts import CoopMCTS, Node
+from alignkit.data.formats.parsing import parse_row
 from alignkit.decoding.decoder import Context, Request
 from alignkit.decoding.sampler import LocalSampler
-from alignkit.engine.cluster import default_device
+from alignkit.distributed.context import default_device
 from alignkit.models.loading import Loader
+from alignkit.research.gan.decoders.coop_mcts import CoopMCTS, Node
 from alignkit.rewards.combined import Rewards
-from alignkit.workflow.runner import Runner
 
 
 @torch.no_grad()
@@ -44,7 +44,7 @@ def main() -> None:
     parser.add_argument("--rows", type=int, default=4)
     options = parser.parse_args()
     model = Model(name=f"{options.run}/sft")
-    runner, rewards = Runner(model, {}), Rewards([Reward(source=f"{options.run}/discriminator")], False)
+    runner, rewards = InferenceModel(model, {}), Rewards([Reward(source=f"{options.run}/discriminator")], False)
     rewards.load(Loader(model, default_device()), "auto")
     context = Context(runner.context.tokenizer, runner.context.stop_tokens, rewards)
     with options.data.open(encoding="utf-8") as file:

@@ -35,7 +35,7 @@ def serve(*sides: Callable[..., Result], main: Callable[[], None] = lambda: None
         return
     name, folder, arguments = sys.argv[2:]
     result = {side.__name__: side for side in sides}[name](Path(folder), **json.loads(arguments))
-    from alignkit.engine.cluster import default_device, peak_memory_mb
+    from alignkit.distributed.context import default_device, peak_memory_mb
 
     Path(folder, "result.json").write_text(json.dumps(result | {"peak_mb": peak_memory_mb(default_device())}))
 

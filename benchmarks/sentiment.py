@@ -19,15 +19,15 @@ from safetensors.torch import load_file, save_file
 from transformers import pipeline
 
 import alignkit
+from alignkit.api.infer.model import InferenceModel
 from alignkit.config.schema import Model
 from alignkit.config.source import Source
 from alignkit.core.batch import Batch
 from alignkit.core.groups import Answer, Group
-from alignkit.data.sources import OpenSource
+from alignkit.data.sources import DatasetReader
 from alignkit.decoding.sample import Sample
 from alignkit.evaluation.intervals import mean_estimate, win_rate
 from alignkit.evaluation.repetition import seq_rep
-from alignkit.workflow.runner import Runner
 
 RECIPES = Path(__file__).with_name("recipes")
 BASE, JUDGE = "distilbert/distilgpt2", "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
@@ -41,9 +41,9 @@ def judge() -> Any:
     return pipeline("text-classification", JUDGE)
 
 
-def sample(runner: Runner, prompts: list[dict[str, Any]], seed: int) -> tuple[Batch, np.ndarray]:
+def sample(runner: InferenceModel, prompts: list[dict[str, Any]], seed: int) -> tuple[Batch, np.ndarray]:
     """One answer a prompt, and the classifier's logits for it: POSITIVE, NEGATIVE. [prompts, 2]"""
-    source = OpenSource(Source(path=prompts), "test")
+    source = DatasetReader(Source(path=prompts), "test")
     requests = [request for window in runner.prompts(source) for _, request in window]
     answers = [completion for _, completion in runner.generations(source, DECODER, seed)]
     texts = [row["prompt"] + answer.text for row, answer in zip(prompts, answers, strict=True)]
@@ -63,7 +63,7 @@ def point(batch: Batch, logits: np.ndarray, kl: np.ndarray) -> dict[str, Any]:
     }
 
 
-def checkpoints(name: str, prompts: list[dict[str, Any]], base: Runner) -> dict[str, Any]:
+def checkpoints(name: str, prompts: list[dict[str, Any]], base: InferenceModel) -> dict[str, Any]:
     run = Path(alignkit.train(RECIPES / f"{name}_imdb.yaml")["output_dir"])
     points = {}
     for checkpoint in sorted(run.glob("checkpoints/step-*")):
@@ -72,14 +72,14 @@ def checkpoints(name: str, prompts: list[dict[str, Any]], base: Runner) -> dict[
             saved = load_file(checkpoint / "policy.weights.safetensors")
             weights = {k.removeprefix("model.").replace(".default", ""): v for k, v in saved.items() if "lora_" in k}
             save_file(weights, f"{folder}/adapter_model.safetensors")
-            runner = Runner(Model(name=folder), {})
+            runner = InferenceModel(Model(name=folder), {})
             batch, logits = sample(runner, prompts, seed=0)
             kl = (runner.logp(batch) - base.logp(batch)).numpy()
         points[f"round {int(checkpoint.name.removeprefix('step-'))}"] = point(batch, logits, kl)
     return points
 
 
-def best_of_n(prompts: list[dict[str, Any]], base: Runner) -> dict[str, Any]:
+def best_of_n(prompts: list[dict[str, Any]], base: InferenceModel) -> dict[str, Any]:
     """Its KL from the starting model is at most ln n - (n - 1) / n."""
     batches, logits = zip(*(sample(base, prompts, seed) for seed in range(max(BEST_OF))), strict=True)
     points, rows = {}, np.arange(len(prompts))
@@ -108,7 +108,7 @@ def main() -> None:
     parser.add_argument("--plot", type=Path, default=Path("docs/reward_against_kl.png"))
     options = parser.parse_args()
     prompts = [json.loads(line) for line in options.prompts.read_text(encoding="utf-8").splitlines()]
-    base = Runner(Model(name=BASE), {})
+    base = InferenceModel(Model(name=BASE), {})
     curves = {name.upper(): checkpoints(name, prompts, base) for name in ("ppo", "grpo")}
     curves["best-of-n"] = best_of_n(prompts, base)
     plot(curves, options.plot)

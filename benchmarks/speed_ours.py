@@ -10,21 +10,21 @@ import torch
 from measure import Result, serve
 
 import alignkit
+from alignkit.api.infer.model import InferenceModel
+from alignkit.api.train.resolved_recipe import ResolvedRecipe
 from alignkit.config.recipes import read_recipe
 from alignkit.config.schema import Model, Recipe
 from alignkit.config.source import Source
 from alignkit.core.groups import Group
 from alignkit.core.terms import tokens
-from alignkit.data.rounds import Rounds
-from alignkit.data.sources import OpenSource
+from alignkit.data.sources import DatasetReader
+from alignkit.data.step_batches import StepBatches
 from alignkit.data.tokenised import items, select, tokenise
 from alignkit.decoding.greedy import Greedy
-from alignkit.engine.cluster import default_device
-from alignkit.models.layout import tree_size
+from alignkit.distributed.context import default_device
+from alignkit.models.kernels.cpu.onednn import linear
 from alignkit.models.loading import compute_dtype
-from alignkit.models.onednn import linear
-from alignkit.workflow.job import Job
-from alignkit.workflow.runner import Runner
+from alignkit.models.packing.layout import tree_size
 
 #: Passes through the frozen weights: forward and backward, and DPO's reference.
 PASSES = {"dpo": 3, "reward_model": 2, "sft": 2}
@@ -40,8 +40,8 @@ def recipe(method: str, model: str, rows: Any, max_length: int, batch: int, outp
     }
 
 
-def load_job(values: dict[str, Any]) -> Job:
-    return Job(Recipe.parse(read_recipe(values, ())))
+def load_job(values: dict[str, Any]) -> ResolvedRecipe:
+    return ResolvedRecipe(Recipe.parse(read_recipe(values, ())))
 
 
 def prepare(folder: Path, method: str, model: str, data: str, shared: str, **case: Any) -> Result:
@@ -62,7 +62,8 @@ def prepare(folder: Path, method: str, model: str, data: str, shared: str, **cas
     if not writes:
         job = load_job(recipe(method, model, rows, room, case["batch"], folder))
         rounds = [
-            batch.groups for batch in Rounds(tokenise(job.sources["train"], job.selector), case["batch"], 0).one_epoch()
+            batch.groups
+            for batch in StepBatches(tokenise(job.sources["train"], job.selector), case["batch"], 0).one_epoch()
         ]
         ordered = [rows[int(group.origin.split()[-1]) - 1] for groups in rounds for group in groups]
         flops = PASSES[method] * sum(_forward_flops(job, groups) for groups in rounds)
@@ -74,7 +75,7 @@ def prepare(folder: Path, method: str, model: str, data: str, shared: str, **cas
     return {"flops": flops}
 
 
-def _forward_flops(job: Job, groups: list[Group]) -> int:
+def _forward_flops(job: ResolvedRecipe, groups: list[Group]) -> int:
     """Of the frozen matrices, on each distinct token once. Attention and the adapter are not counted."""
     config, model = job.files.config.get_text_config(), job.skeleton([])
     body = sum(
@@ -100,7 +101,7 @@ def run(
 ) -> Result:
     rows = json.loads(Path(shared, "ours.json").read_text())
     if method == "sampling":
-        runner, source = Runner(Model(name=model), {}), OpenSource(Source(path=rows), "test")
+        runner, source = InferenceModel(Model(name=model), {}), DatasetReader(Source(path=rows), "test")
         runner.executor  # noqa: B018 (it loads the weights)
         started = time.monotonic()
         texts = [answer.text for _, answer in runner.generations(source, Greedy(max_new_tokens=new_tokens), 0)]

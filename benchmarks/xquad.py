@@ -10,11 +10,11 @@ from typing import Any
 
 import alignkit
 from alignkit.config.schema import Model
-from alignkit.engine.cluster import default_device
+from alignkit.distributed.context import default_device
 from alignkit.evaluation.tables import as_markdown
 from alignkit.models.embedder import Embedder
 from alignkit.models.loading import Loader
-from alignkit.retrieval.index import Index
+from alignkit.research.retrieval.index import Index
 
 CHAT, MASKED = "HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilbert-base-uncased"
 

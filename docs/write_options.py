@@ -9,15 +9,15 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from pydantic_core import to_jsonable_python
 
+from alignkit.api.infer.commands import Generation, Scoring
 from alignkit.config import schema
 from alignkit.config.comparison import BaseJudge, Comparison, Contender
-from alignkit.config.indexing import Indexing
 from alignkit.config.options import Options
-from alignkit.config.preparation import Audit, Card, Prepare, Reading
+from alignkit.config.preparation import Audit, Card, Prepare, ReadingOptions
 from alignkit.config.source import Source
 from alignkit.decoding import DECODERS
 from alignkit.methods import METHODS
-from alignkit.workflow.inference import Generation, Scoring
+from alignkit.research.retrieval.options import Indexing
 
 PAGE = Path(__file__).with_name("options.md")
 SECTIONS = {
@@ -106,16 +106,16 @@ def page() -> str:
         "",
         "Both take the keys of [a source](#a-source), for all sources at once, and these:",
         "",
-        *table(Reading),
+        *table(ReadingOptions),
         "`data prepare` also takes:",
         "",
-        *table(Prepare, Reading.model_fields),
+        *table(Prepare, ReadingOptions.model_fields),
         "Under `card`:",
         "",
         *table(Card),
         "`data audit` also takes:",
         "",
-        *table(Audit, Reading.model_fields),
+        *table(Audit, ReadingOptions.model_fields),
     ]
     indexing = ["## `alignkit index`", "", *table(Indexing)]
     inference = [*table(Generation)[:-1], *table(Scoring, Generation.model_fields)[2:]]

@@ -27,7 +27,7 @@ torch.set_num_threads(1)  # tiny models only wait for a second thread
 
 STALL = """
 import os, pathlib, sys, time
-from alignkit.engine.player import Player
+from alignkit.engine.learner import Player
 
 def learn(self, *arguments, original=Player.learn):
     if self.backend.steps == 5 and os.environ.get("RANK", "0") == "0" and not pathlib.Path("stalled").exists():

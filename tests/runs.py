@@ -11,9 +11,9 @@ import torch
 import yaml
 from safetensors.torch import load_file
 
-from alignkit.engine.loop import Loop
-from alignkit.engine.player import Player
+from alignkit.engine.learner import Learner
 from alignkit.engine.tracking import Tracker
+from alignkit.engine.trainer import Trainer
 from alignkit.methods import METHODS
 
 GANS = [name for name in METHODS if METHODS[name]().needed_rival]
@@ -76,7 +76,7 @@ def samples(run):
 @contextmanager
 def recorded():
     """Keep the `run` and the `updates` of the training inside."""
-    seen, learn, train = SimpleNamespace(updates=[]), Player.learn, Loop.train
+    seen, learn, train = SimpleNamespace(updates=[]), Learner.learn, Trainer.train
 
     def record_update(self, update, *arguments):
         seen.updates.append(update)
@@ -86,7 +86,7 @@ def recorded():
         seen.run = self.run
         train(self)
 
-    with patch.object(Player, "learn", record_update), patch.object(Loop, "train", record_run):
+    with patch.object(Learner, "learn", record_update), patch.object(Trainer, "train", record_run):
         yield seen
 
 

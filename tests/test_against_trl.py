@@ -25,8 +25,8 @@ from trl.experimental.cpo import CPOConfig, CPOTrainer
 from trl.experimental.orpo import ORPOConfig, ORPOTrainer
 
 import alignkit
-from alignkit.data.rounds import Rounds
-from alignkit.engine.backend import Backend
+from alignkit.data.step_batches import StepBatches
+from alignkit.distributed.strategies.strategy import Strategy
 from alignkit.engine.run import Run
 from alignkit.models import adapters
 from tests import runs, tiny
@@ -44,7 +44,7 @@ def displace(model):
 
 
 def ours(folder, rows, method, **extra):
-    gradients, step = {}, Backend.step
+    gradients, step = {}, Strategy.step
 
     def record(self, learning_rate):
         gradients.update({name.removeprefix("model."): p.grad.clone() for name, p in self.trainable.items()})
@@ -52,8 +52,8 @@ def ours(folder, rows, method, **extra):
 
     with (
         patch.object(adapters, "seed_adapter", lambda model, seed: displace(model)),
-        patch.object(Backend, "step", record),
-        patch.object(Rounds, "_shuffle", lambda self, epoch: range(len(self.data))),
+        patch.object(Strategy, "step", record),
+        patch.object(StepBatches, "_shuffle", lambda self, epoch: range(len(self.data))),
     ):
         recipe = {"method": method, "model": {"name": folder, "lora": LORA, "dtype": "float32"}, "output_dir": "run"}
         alignkit.train(recipe | extra | {"data": {"train": {"path": rows}}, "train": {"micro_batch_tokens": 90}})

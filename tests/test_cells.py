@@ -8,7 +8,7 @@ import pytest
 from datasets import Dataset
 
 from alignkit.core.errors import UserError
-from alignkit.data.cells import MAX_NESTING, holds_conversation, structured
+from alignkit.data.reading.cells import MAX_NESTING, holds_conversation, structured
 
 CALL = {"type": "function", "function": {"name": "add", "arguments": {"terms": [1, 2], "exact": True}}}
 ROW = {

@@ -8,10 +8,10 @@ import pytest
 import alignkit
 from alignkit import UserError
 from alignkit.config.source import Source
-from alignkit.data.encoder import Encoder
 from alignkit.data.first_release import first_changed_row
+from alignkit.data.rendering.renderer import Renderer
 from alignkit.data.selection import Selector
-from alignkit.data.sources import OpenSource
+from alignkit.data.sources import DatasetReader
 from alignkit.methods import METHODS
 from tests import runs, templates
 from tests.tiny import assistant, user
@@ -56,8 +56,8 @@ ROWS = [
 
 @pytest.mark.parametrize(("template", "row", "has_changed"), ROWS)
 def test_rows_that_the_first_release_tokenised_otherwise_are_found(template, row, has_changed):
-    selector = Selector(Encoder(templates.tokenizer(template)), METHODS["sft"]().rows, 1024)
-    changed = first_changed_row([OpenSource(Source(path=[row]), "train")], selector)
+    selector = Selector(Renderer(templates.tokenizer(template)), METHODS["sft"]().rows, 1024)
+    changed = first_changed_row([DatasetReader(Source(path=[row]), "train")], selector)
     assert changed == ("the given rows, row 1" if has_changed else None)
 
 

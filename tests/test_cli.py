@@ -27,7 +27,7 @@ def test_train_then_generate_and_score(cli, recipe):
 
 
 def test_check_shows_lengths_drops_and_trained_tokens(cli, recipe, no_weights, monkeypatch):
-    monkeypatch.setattr("alignkit.workflow.checking.SAMPLE_ROWS", 2)
+    monkeypatch.setattr("alignkit.api.train.checking.SAMPLE_ROWS", 2)
     rows = [{"prompt": "[red]", "chosen": " cat", "rejected": answer} for answer in (" dog", " dog", " cat", " dog")]
     code, stdout, _ = cli(
         "check", runs.write_recipe("r.yaml", recipe), f"data.train={tiny.write_rows('a.jsonl', rows)}"

@@ -12,10 +12,10 @@ import transformers
 import alignkit
 from alignkit import UserError
 from alignkit.config.source import Source
-from alignkit.data.encoder import Encoder
+from alignkit.data.rendering.renderer import Renderer
 from alignkit.data.rendering.template import ChatTemplate
 from alignkit.data.selection import Dropped, Selector
-from alignkit.data.sources import OpenSource
+from alignkit.data.sources import DatasetReader
 from alignkit.methods import METHODS
 from tests import runs, templates, tiny
 from tests.preparing import prepared, write_csv
@@ -38,8 +38,8 @@ def select(row, template="qwen2_5", method="sft", max_length=2048, **options):
     """The row's group and notes, read as a recipe reads it."""
     tokenizer = templates.tokenizer(template) if isinstance(template, str) else template
     needs = METHODS[method](**options).rows
-    ((origin, converted),) = OpenSource(Source(path=[row]), "train")
-    return Selector(Encoder(tokenizer, {}, needs.scored_whole), needs, max_length)(origin, converted)
+    ((origin, converted),) = DatasetReader(Source(path=[row]), "train")
+    return Selector(Renderer(tokenizer, {}, needs.scored_whole), needs, max_length)(origin, converted)
 
 
 def turns(row, template="qwen2_5", **options):
@@ -393,7 +393,7 @@ def on_day(day):
         def today(cls):
             return date(2031, 5, day)
 
-    return patch("alignkit.workflow.job.date", Day)
+    return patch("alignkit.api.train.resolved_recipe.date", Day)
 
 
 @pytest.mark.parametrize("name", [name for name in templates.NAMES if "strftime_now" in templates.source(name)])
@@ -583,7 +583,7 @@ def test_with_max_rows_a_hub_data_set_is_streamed_and_kept_for_offline_use(hub, 
         tiny.write_rows(f"set/train-{shard}.jsonl", tiny.pairs(5, seed=shard))
     hub.publish("datasets/org/set", "set")
     source = Source(path="org/set", max_rows=3)
-    assert [row for _, row in OpenSource(source, "train")] == tiny.pairs(3)
+    assert [row for _, row in DatasetReader(source, "train")] == tiny.pairs(3)
     assert not [request for request in hub.requests if "GET" in str(request) and "train-3.jsonl" in str(request)]
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    assert [row for _, row in OpenSource(source, "train")] == tiny.pairs(3)
+    assert [row for _, row in DatasetReader(source, "train")] == tiny.pairs(3)

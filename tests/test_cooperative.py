@@ -13,15 +13,15 @@ import torch.nn.functional as F
 
 import alignkit
 from alignkit import UserError
+from alignkit.api.infer.model import InferenceModel
 from alignkit.config.schema import Model, Reward
-from alignkit.decoding.coop_mcts import CoopMCTS, Node
-from alignkit.decoding.das_local import DASLocal
 from alignkit.decoding.decoder import Request
 from alignkit.decoding.guide import Guide
 from alignkit.models.network import Network
 from alignkit.models.prefix_cache import PrefixCache
+from alignkit.research.gan.decoders.coop_mcts import CoopMCTS, Node
+from alignkit.research.gan.decoders.das_local import DASLocal
 from alignkit.rewards.combined import Rewards
-from alignkit.workflow.runner import Runner
 from tests import letters, tiny
 
 PROMPTS = [{"prompt": prompt} for prompt in ("a", "b c", "g f e", "d")]
@@ -44,7 +44,7 @@ def written(model, reward=None, prompts=PROMPTS, **decoder):
 
 @pytest.mark.parametrize("architecture", ["llama", "gpt2", "mistral", "gemma2", "lfm2"])
 def test_the_prefix_cache_equals_whole_passes_whatever_is_extended_or_freed(architecture, tmp_path):
-    network = Runner(Model(name=tiny.save_model(tmp_path, architecture)), {}).executor.network
+    network = InferenceModel(Model(name=tiny.save_model(tmp_path, architecture)), {}).runner.network
     random, known = Random(0), [(5, 6, 7), (5, 6, 9, 9), (8,)]
     with torch.no_grad():
         cache = PrefixCache(network, known)
@@ -94,7 +94,7 @@ def test_cooperative_beam_learns_to_heed_the_scorer_that_marks_the_rows_own_answ
 
 def searched(decoder, model, value, prompt=letters.PROMPT):
     """The roots of one search, with every question answered by a whole pass of transformers."""
-    context, roots, reply = Runner(Model(name=model), {}).context, [Node(visits=1)], None
+    context, roots, reply = InferenceModel(Model(name=model), {}).context, [Node(visits=1)], None
     search, network = decoder.search(context, Request(prompt, 0), roots), letters.generator(model)
     while question := send(search, reply):
         kind, tokens = question
@@ -161,16 +161,16 @@ def test_the_batched_search_with_caches_equals_the_plain_one_and_reads_each_toke
 
 @pytest.mark.parametrize("name", ["das_local", "das_global", "cooperative_beam", "coop_mcts"])
 def test_any_scorer_guides_and_the_batch_does_not_matter(name, llama, tmp_path):
-    encoder = {"source": tiny.save_encoder(tmp_path / "bert", ["no", "yes"]), "label": "yes"}
+    renderer = {"source": tiny.save_encoder(tmp_path / "bert", ["no", "yes"]), "label": "yes"}
     prompts = [{"prompt": row["prompt"]} for row in tiny.pairs(3)]
     decoder = {"name": name, "max_new_tokens": 3} | ({"num_simulations": 4} if name == "coop_mcts" else {})
     options = {
         "decoder": decoder,
-        "reward": [encoder, lambda completions: [-len(c[0]["content"]) for c in completions]],
+        "reward": [renderer, lambda completions: [-len(c[0]["content"]) for c in completions]],
     }
     together = alignkit.generate(llama, prompts, options)
     assert alignkit.generate(llama, prompts, options | {"micro_batch_tokens": 1}) == together
-    assert alignkit.generate(llama, prompts, options | {"reward": encoder}) != together
+    assert alignkit.generate(llama, prompts, options | {"reward": renderer}) != together
 
 
 def test_a_scorer_of_whole_texts_is_warned_of_where_prefixes_are_scored(model, judge, tmp_path, caplog):
@@ -206,7 +206,7 @@ def test_chunks_take_a_pass_each_and_single_tokens_are_plain_sampling(size, llam
 
 def test_an_answer_that_met_a_stop_string_is_judged_as_training_saw_it(tmp_path):
     model = tiny.save_letter_model(tmp_path / "model")
-    runner, judge = Runner(Model(name=model), {}), letters.save_discriminator(tmp_path / "judge", model)
+    runner, judge = InferenceModel(Model(name=model), {}), letters.save_discriminator(tmp_path / "judge", model)
     reward = Rewards([Reward(source=judge)])
     reward.load(runner._loader)
     request, context = Request(letters.PROMPT, 0, row={"prompt": "a"}), replace(runner.context, reward=reward)

@@ -13,18 +13,18 @@ from hypothesis import strategies as st
 from alignkit import UserError
 from alignkit.config.source import Source
 from alignkit.data import tokenised
-from alignkit.data.encoder import Encoder
-from alignkit.data.rounds import Rounds
+from alignkit.data.rendering.renderer import Renderer
 from alignkit.data.selection import Selector
-from alignkit.data.sources import OpenSource
+from alignkit.data.sources import DatasetReader
+from alignkit.data.step_batches import StepBatches
 from alignkit.methods import METHODS
 from tests import tiny
 
-SELECTOR = Selector(Encoder(tiny.tokenizer()), METHODS["dpo"]().rows, 64)
+SELECTOR = Selector(Renderer(tiny.tokenizer()), METHODS["dpo"]().rows, 64)
 
 
 def opened(path, **options):
-    return OpenSource(Source(path=path, **options), "train")
+    return DatasetReader(Source(path=path, **options), "train")
 
 
 def rows_of(path, **options):
@@ -93,7 +93,7 @@ def test_text_stays_as_typed():
     Path("a.csv").write_text("prompt,chosen,rejected\nq,null,NA\nq,007,\nq,007,1.50\n")
     tiny.write_rows("a.jsonl", [{"prompt": "q", "chosen": True, "rejected": "a\u2028b"}])
     data = tokens(opened("a.csv"), opened("a.jsonl"))
-    texts = [SELECTOR.encoder.tokenizer.decode(answer.tokens[:-1]) for group in data for answer in group.answers]
+    texts = [SELECTOR.renderer.tokenizer.decode(answer.tokens[:-1]) for group in data for answer in group.answers]
     assert texts == ["null", "NA", "007", "1.50", "true", "a\u2028b"]
     assert data.tally.examples == {"empty_answer": ["a.csv, line 3"]}
 
@@ -148,7 +148,7 @@ COLUMNS = ["prompt", "chosen", "rejected", "completion", "completions", "scores"
 @settings(max_examples=400, suppress_health_check=list(HealthCheck))
 @given(st.dictionaries(st.sampled_from(COLUMNS), json_values | turns, min_size=2), st.sampled_from(list(METHODS)))
 def test_any_row_is_kept_dropped_or_refused_clearly(row, method):
-    selector = Selector(SELECTOR.encoder, METHODS[method]().rows, 24, cut_prompts=True)
+    selector = Selector(SELECTOR.renderer, METHODS[method]().rows, 24, cut_prompts=True)
     try:
         group, (_, reason, _) = tokenised.select(selector, ("here", row, None))
     except UserError as error:
@@ -184,13 +184,13 @@ def test_tokens_are_cached_by_content_and_memory_mapped(monkeypatch):
     assert list(again) == list(first)
     tiny.write_rows(path, tiny.pairs(300, seed=1))
     assert content(tokens(opened(path))) != content(first)
-    other_template = Selector(Encoder(tiny.tokenizer("a" + tiny.TEMPLATE)), SELECTOR.needs, 64)
+    other_template = Selector(Renderer(tiny.tokenizer("a" + tiny.TEMPLATE)), SELECTOR.needs, 64)
     assert tokens(opened(path), selector=other_template)[0] != tokens(opened(path))[0]
 
 
 def test_each_epoch_visits_every_row_once_and_keeps_a_prompts_rows_together():
     rows = [row | {"prompt": f"q{i % 5}"} for i, row in enumerate(tiny.pairs(20, chat=False))]
-    rounds = Rounds(tokens(opened(rows)), 8, seed=0)
+    rounds = StepBatches(tokens(opened(rows)), 8, seed=0)
     first, second = ([group for i in range(start, start + 3) for group in rounds[i].groups] for start in (0, 3))
     assert [len(rounds[i]) for i in range(3)] == [8, 8, 4]
     assert first != second
@@ -201,4 +201,6 @@ def test_each_epoch_visits_every_row_once_and_keeps_a_prompts_rows_together():
 
 def test_data_with_few_prompts_is_not_trained_one_prompt_at_a_time():
     rows = [row | {"prompt": f"q{i % 2}"} for i, row in enumerate(tiny.pairs(64, chat=False))]
-    assert all(len({g.prompt for g in batch.groups}) == 2 for batch in Rounds(tokens(opened(rows)), 16, 0).one_epoch())
+    assert all(
+        len({g.prompt for g in batch.groups}) == 2 for batch in StepBatches(tokens(opened(rows)), 16, 0).one_epoch()
+    )

@@ -15,19 +15,19 @@ from transformers import AutoModelForCausalLM
 
 import alignkit
 from alignkit import UserError
+from alignkit.api.infer.model import InferenceModel
 from alignkit.config.schema import Model, Reward
-from alignkit.decoding.cold import COLD, Task
-from alignkit.decoding.constraints import Constraints
 from alignkit.decoding.decoder import Request
-from alignkit.decoding.gibbs import Chains, Gibbs
 from alignkit.decoding.greedy import Greedy
-from alignkit.decoding.look_back import Memory
-from alignkit.decoding.neurologic import Hypothesis
-from alignkit.decoding.neurologic_astar import NeuroLogicAStar
 from alignkit.decoding.session import Session
+from alignkit.evaluation.constraints import Constraints
 from alignkit.models.prefix_cache import PrefixCache
+from alignkit.research.contrastive.look_back import Memory
+from alignkit.research.search.cold import COLD, Task
+from alignkit.research.search.gibbs import Chains, Gibbs
+from alignkit.research.search.neurologic import Hypothesis
+from alignkit.research.search.neurologic_astar import NeuroLogicAStar
 from alignkit.rewards.combined import Rewards
-from alignkit.workflow.runner import Runner
 from tests import letters, tiny
 from tests.test_training import with_adapter
 
@@ -118,7 +118,7 @@ def test_contrastive_decoding_with_a_full_beam_finds_the_best_plausible_answer(l
 def test_look_backs_divergences_equal_those_of_whole_distributions(architecture, tmp_path):
     folder, text = tiny.save_model(tmp_path, architecture), [1, 7, 9, 30, 7, 11]
     every = logp(AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager"), text)
-    memory = Memory(Runner(Model(name=folder), {}).executor.network, [tuple(text[:4])])
+    memory = Memory(InferenceModel(Model(name=folder), {}).runner.network, [tuple(text[:4])])
     for token in text[4:]:
         memory.append([token])
     expected = (every[-1].exp() * (every[-1] - every[2:-1])).sum(1).min().item()
@@ -232,8 +232,8 @@ def test_a_beam_of_one_passes_over_a_forbidden_favourite(name, lettered):
 
 
 def test_lookahead_gives_a_wanted_phrases_best_chance_along_the_greedy_continuation(lettered):
-    model, runner = letters.generator(lettered), Runner(Model(name=lettered), {})
-    decoder, policy = NeuroLogicAStar(lookahead=3), runner.executor.network
+    model, runner = letters.generator(lettered), InferenceModel(Model(name=lettered), {})
+    decoder, policy = NeuroLogicAStar(lookahead=3), runner.runner.network
     goal = decoder._goal(runner.context, Request((0,), 0, row={"constraints": [["c d", "e f g"], "b"]}))
     pool, expected = [Hypothesis(goal, (False, first == 1), (first,)) for first in range(7)], []
     for hypothesis in pool:
@@ -313,7 +313,7 @@ def test_coverage_and_exact_match_as_worked_on_paper():
 def test_colds_energy_of_one_hot_tokens_comes_from_the_ordinary_logits(architecture, tmp_path):
     folder = tiny.save_model(tmp_path, architecture)
     policy, every = (
-        Runner(Model(name=folder), {}).executor.network,
+        InferenceModel(Model(name=folder), {}).runner.network,
         logp(letters.generator(folder), [1, 9, 20, 30, 40, 50, 60]),
     )
     soft = 30.0 * F.one_hot(torch.tensor([[20, 30, 40]]), every.shape[1])
@@ -343,7 +343,7 @@ def test_cold_takes_in_keywords_and_leads_up_to_an_ending(llama, lettered):
 
 
 def test_a_gibbs_sweep_leaves_the_enumerated_distribution_unchanged(lettered, tmp_path):
-    judge, runner = letters.save_discriminator(tmp_path, lettered), Runner(Model(name=lettered), {})
+    judge, runner = letters.save_discriminator(tmp_path, lettered), InferenceModel(Model(name=lettered), {})
     reward = Rewards([Reward(source=judge, weight=-0.5)])
     reward.load(runner._loader)
     texts = list(product(range(7), repeat=2))
@@ -352,7 +352,7 @@ def test_a_gibbs_sweep_leaves_the_enumerated_distribution_unchanged(lettered, tm
     target = (letters.logp(letters.generator(lettered), texts) + 0.5 * 3 * verdicts - 0.7 * edits).softmax(0)
     requests = [Request(letters.PROMPT, 0, row={"prompt": "a", "completion": " b c"})] * len(texts)
     context = type(runner.context)(runner.context.tokenizer, runner.context.stop_tokens, reward)
-    chains = Chains(Gibbs(top_k=8, alpha=3, edit_penalty=0.7), runner.executor.network, context, requests)
+    chains = Chains(Gibbs(top_k=8, alpha=3, edit_penalty=0.7), runner.runner.network, context, requests)
     chains.texts, moved = list(texts), target
     for place in range(2):
         step = torch.zeros(len(texts), len(texts))

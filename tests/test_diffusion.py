@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 import alignkit
 from alignkit import UserError
 from alignkit.decoding.consensus import consensus
-from alignkit.models.denoiser import Denoiser
+from alignkit.research.diffusion.denoiser import Denoiser
 from tests import letters, runs, tiny
 
 PROMPTS = [{"prompt": row["prompt"]} for row in tiny.pairs(3, seed=5)]

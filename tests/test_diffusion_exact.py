@@ -12,19 +12,19 @@ import torch
 import torch.nn.functional as F
 
 from alignkit import UserError
-from alignkit.config.schema import Model, Named
+from alignkit.config.schema import ComponentConfig, Model
 from alignkit.core.batch import Batch
 from alignkit.core.groups import Answer, Group
 from alignkit.core.terms import rows, tokens
 from alignkit.decoding.decoder import Context, Request
-from alignkit.decoding.diffusion import Diffusion, Sampling
-from alignkit.losses import diffusion as formulas
 from alignkit.methods import METHODS
-from alignkit.methods.diffusion import importance, transitions
-from alignkit.models.denoiser import MASK, Denoiser, Design
 from alignkit.models.loading import Loader
 from alignkit.models.locate import locate
 from alignkit.models.tokenizer import load_tokenizer
+from alignkit.research.diffusion import losses as formulas
+from alignkit.research.diffusion.decoder import Diffusion, Sampling
+from alignkit.research.diffusion.denoiser import MASK, Denoiser, DiffusionConfig
+from alignkit.research.diffusion.methods import importance, transitions
 from tests import letters, runs, tiny
 
 TEXT = (1, 4, 2)
@@ -40,9 +40,9 @@ def build(folder):
     """Gives a method with a random denoiser."""
 
     def built(name, length=4, shift=False, corpus=(), **options):
-        method = METHODS[name](**Named.parse(runs.small_diffusion(name)["method"] | options).options)
+        method = METHODS[name](**ComponentConfig.parse(runs.small_diffusion(name)["method"] | options).options)
         loader = Loader(Model(name=folder, lora=None), torch.device("cpu"))
-        return method, loader.trained_denoiser(locate(folder), [], Design(name, method, length, shift), corpus)
+        return method, loader.trained_denoiser(locate(folder), [], DiffusionConfig(name, method, length, shift), corpus)
 
     return built
 
@@ -250,7 +250,7 @@ def test_diffusion_lms_loss_is_the_papers_and_clamping_snaps_the_prediction(buil
     nearest = F.cross_entropy(-torch.cdist(table[list(TEXT)], table).square() / 2, torch.tensor(TEXT))
     assert terms["rounding_loss"].values.mean().item() == pytest.approx(nearest.item(), rel=0.1)
     with patch(
-        "alignkit.methods.diffusion.diffusion_lm.gaussian_posterior", side_effect=formulas.gaussian_posterior
+        "alignkit.research.diffusion.methods.diffusion_lm.gaussian_posterior", side_effect=formulas.gaussian_posterior
     ) as steps:
         sampled(model, folder, 1, num_steps=4, clamp=0.5)
     assert [all(v.tolist() in table.tolist() for v in call.args[0]) for call in steps.call_args_list] == [
@@ -267,7 +267,9 @@ def test_under_the_anchor_loss_a_step_takes_the_mean_embedding_by_the_tokens_cha
     far = 3 * table[:3].flip(1)
     with (
         patch.object(type(method), "predict", lambda *_: far),
-        patch("alignkit.methods.diffusion.diffusion_lm.gaussian_posterior", wraps=formulas.gaussian_posterior) as steps,
+        patch(
+            "alignkit.research.diffusion.methods.diffusion_lm.gaussian_posterior", wraps=formulas.gaussian_posterior
+        ) as steps,
     ):
         sampled(model, folder, 1, num_steps=1, clamp=0)
     torch.testing.assert_close(steps.call_args.args[0], (-torch.cdist(far, table).square() / 2).softmax(1) @ table)

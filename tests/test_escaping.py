@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
+from alignkit.api.label.voting import ask_person
 from alignkit.cli.app import _drain
 from alignkit.core.escaping import visible
-from alignkit.workflow.voting import ask_person
 from tests import runs, tiny
 from tests.preparing import pair
 

@@ -116,11 +116,13 @@ def embedded(folder, texts, pool):
 
 def test_coherence_and_mauve_equal_plain_embeddings(llama, tmp_path, monkeypatch):
     monkeypatch.setattr("alignkit.evaluation.quality.MAUVE_RESAMPLES", 3)
-    rows, encoder = tiny.pairs(100, chat=False), tiny.save_encoder(tmp_path / "bert")
-    options = {"metrics": ["coherence", "mauve"], "coherence_model": encoder, "mauve_model": llama}
+    rows, renderer = tiny.pairs(100, chat=False), tiny.save_encoder(tmp_path / "bert")
+    options = {"metrics": ["coherence", "mauve"], "coherence_model": renderer, "mauve_model": llama}
     systems = [ready(key, [row[key] for row in rows]) for key in ("rejected", "chosen", "prompt")]
     result = alignkit.eval(systems, rows, options, out="e")
-    asked, said = (embedded(encoder, [row[key] for row in rows], lambda h: h.mean(0)) for key in ("prompt", "rejected"))
+    asked, said = (
+        embedded(renderer, [row[key] for row in rows], lambda h: h.mean(0)) for key in ("prompt", "rejected")
+    )
     sides = (embedded(llama, [r["prompt"] + r[key] for r in rows], lambda h: h[-1]) for key in ("chosen", "rejected"))
     expected = {"coherence": (asked * said).sum(1).mean(), "mauve": compute_mauve(*sides).mauve}
     assert values(result, "rejected.jsonl") == pytest.approx(expected, abs=1e-3)

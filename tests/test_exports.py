@@ -10,7 +10,7 @@ import pytest
 
 import alignkit
 from alignkit import UserError
-from alignkit.workflow import training
+from alignkit.api.train import training
 from tests import runs
 
 

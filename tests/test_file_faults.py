@@ -13,9 +13,9 @@ import pyarrow.parquet
 import pytest
 
 from alignkit import UserError
-from alignkit.data import json_files
-from alignkit.data.columns import thumb
-from alignkit.data.readers import read_file
+from alignkit.data.formats.columns import thumb
+from alignkit.data.reading import json_files
+from alignkit.data.reading.files import read_file
 from tests.preparing import pair, prepared, write_csv
 
 PAIR = ["prompt", "chosen", "rejected"]
@@ -178,7 +178,7 @@ def test_a_formula_gives_its_saved_value(saved, read_as):
     ids=["line", "cells", "blank lines", "array", "space", "depth"],
 )
 def test_a_file_that_unpacks_to_a_gigabyte_is_refused_in_little_memory(monkeypatch, name, start, repeated, message):
-    monkeypatch.setattr("alignkit.data.lines.MAX_BLANK_LINES", 1000)  # tracing a million lines takes seconds
+    monkeypatch.setattr("alignkit.data.reading.lines.MAX_BLANK_LINES", 1000)  # tracing a million lines takes seconds
     megabyte = gzip.compress(repeated * ((1 << 20) // len(repeated)))
     Path(name).write_bytes(gzip.compress(start) + megabyte * 1024)
     tracemalloc.start()

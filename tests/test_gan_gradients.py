@@ -13,10 +13,10 @@ from alignkit.core.batch import Batch
 from alignkit.core.groups import Answer, Group
 from alignkit.core.terms import rows
 from alignkit.decoding.sample import Sample
-from alignkit.engine.arena import generated
-from alignkit.losses import adversarial
 from alignkit.methods import METHODS
-from alignkit.methods.adversarial.relaxed import Relaxation
+from alignkit.research.gan import losses as adversarial
+from alignkit.research.gan.context import generated
+from alignkit.research.gan.methods.relaxed import Relaxation
 from tests import letters, runs, tiny
 
 EVERY = letters.answers(2)
@@ -70,7 +70,7 @@ def duels(fakes):
 
 
 def update_for(method, run, fakes):
-    return method.generator_update(duels(fakes), run, run.arena)
+    return method.generator_update(duels(fakes), run, run.gan)
 
 
 def gradient(loss, module):
@@ -83,7 +83,7 @@ def mean_gradient(update, chances=None):
     """Over the update's groups, each with its chance."""
     network, batch = update.player.network, update.batch
     chances = torch.full([len(batch)], 1 / len(batch)) if chances is None else chances.detach()
-    with update.player.backend.accumulating(last=True):
+    with update.player.strategy.accumulating(last=True):
         terms = [term for term in update.objective(network, batch).values() if term.weight]
         each = sum(
             term.weight
@@ -132,9 +132,9 @@ def test_seqgans_baseline_leaves_an_answers_own_reward_out(start, judge):
 
 def test_seqgans_rollout_copy_trails_the_generator(start):
     method, run = start("seqgan", num_rollouts=1, rollout_lag=0.75)
-    leader, copy = (next(player.network.parameters()) for player in (run.policy, run.rivals["rollout"]))
+    leader, copy = (next(learner.network.parameters()) for learner in (run.policy, run.rivals["rollout"]))
     leader.data += 1
-    list(method.other_updates(duels(FAKE), run, run.arena))
+    list(method.other_updates(duels(FAKE), run, run.gan))
     torch.testing.assert_close(copy, leader - 0.75)
 
 
@@ -146,7 +146,7 @@ def test_scratchgan_discounts_a_reward_for_each_prefix(gamma, start, judge):
     torch.testing.assert_close(update_for(method, run, FAKE).batch["weight"], returns)
     torch.testing.assert_close(update_for(method, run, FAKE).batch["weight"], returns - 0.92 * returns.mean())
     run.state.clear()
-    run.arena.discriminator.network.transformer.score.weight.zero_()
+    run.gan.discriminator.network.transformer.score.weight.zero_()
     assert not mean_gradient(update_for(method, run, FAKE)).any()
 
 
@@ -172,7 +172,7 @@ def test_rankgan_rewards_and_trains_by_rank(start, judge):
     high, low = ranks(real[2:], real[:2], fake, 4), ranks(fake, real[:2], real[2:], 4)
     torch.testing.assert_close(update_for(method, run, FAKE).batch["weight"][1::2], low.detach())
     expected = gradient(-high.log().mean() - (1 - low).log().mean(), judge)
-    assert_near(mean_gradient(method.discriminator_update(duels(FAKE), run, run.arena)), expected)
+    assert_near(mean_gradient(method.discriminator_update(duels(FAKE), run, run.gan)), expected)
 
 
 @pytest.mark.parametrize("rate", [0, 0.6])
@@ -196,8 +196,8 @@ def nucleus_chance(model, start, token, temperature=0.5, top_p=0.6):
 
 def test_coldgans_discriminator_meets_earlier_answers_again(start):
     method, run = start("coldgan", replay_rate=1)
-    method.discriminator_update(duels(FAKE), run, run.arena)
-    later = method.discriminator_update(duels(EVERY[-4:]), run, run.arena).batch
+    method.discriminator_update(duels(FAKE), run, run.gan)
+    later = method.discriminator_update(duels(EVERY[-4:]), run, run.gan).batch
     assert {answer.tokens for answer in generated(later).answers} == {letters.closed(FAKE[0])}
 
 
@@ -209,7 +209,7 @@ def test_selfgan_is_supervised_on_what_the_search_found(start, model):
 def test_gcn_moves_towards_p_times_d(start, model, judge):
     method, run = start("gcn", {"top_p": 0.6}, epsilon=0.3)
     batch = duels([FAKE[0]] * 2500)
-    update = method.generator_update(method.duels(batch, 0, run.arena), run, run.arena)
+    update = method.generator_update(method.duels(batch, 0, run.gan), run, run.gan)
     logp = letters.logp(model, EVERY)
     target = (logp.detach() + F.logsigmoid(letters.logits(judge, WHOLE))).softmax(0)
     weights = dict.fromkeys(EVERY, 0.0)
@@ -247,7 +247,7 @@ def through_soft_tokens(model, judge, temperature):
 @pytest.mark.parametrize(("progress", "temperature"), [(0, 5), (0.5, 5**0.5), (1, 1)])
 def test_gumbel_gan_is_straight_through_at_a_falling_temperature(progress, temperature, start, model, judge):
     method, run = start("gumbel_gan")
-    run.round = replace(run.round, progress=progress)
+    run.step = replace(run.step, progress=progress)
     loss = -F.logsigmoid(judge.score(through_soft_tokens(model, judge, temperature)[:, -1])).mean()
     assert_near(mean_gradient(update_for(method, run, FAKE)), gradient(loss, model))
 
@@ -261,7 +261,7 @@ def test_relgan_is_relativistic_on_each_slice(start, model, judge):
     fake, real = slices(through_soft_tokens(model, judge, 1)[:, -1]), slices(letters.features(judge, HUMAN))
     assert_near(mean_gradient(update_for(method, run, FAKE)), gradient(-F.logsigmoid(fake - real).mean(), model))
     real, fake = (slices(letters.features(judge.requires_grad_(), side)) for side in (HUMAN, FAKE))
-    actual = mean_gradient(method.discriminator_update(duels(FAKE), run, run.arena))
+    actual = mean_gradient(method.discriminator_update(duels(FAKE), run, run.gan))
     assert_near(actual, gradient(-F.logsigmoid(real - fake).mean(), judge))
 
 
@@ -277,7 +277,7 @@ def test_fm_gan_contests_the_cheapest_matching(start, model, judge):
     loss = cheapest_matching(through_soft_tokens(model, judge, 1)[:, -1], letters.features(judge, HUMAN))
     assert_near(mean_gradient(update_for(method, run, FAKE)), gradient(loss, model))
     loss = -cheapest_matching(*(letters.features(judge.requires_grad_(), side) for side in (FAKE, HUMAN)))
-    assert_near(mean_gradient(method.discriminator_update(duels(FAKE), run, run.arena)), gradient(loss, judge))
+    assert_near(mean_gradient(method.discriminator_update(duels(FAKE), run, run.gan)), gradient(loss, judge))
 
 
 @pytest.mark.parametrize(
@@ -313,12 +313,12 @@ def test_chunked_gan_judges_each_chunk_after_the_text_before_it(start, model, ju
 
 def test_a_chunks_tokens_do_not_see_each_other_and_training_reads_what_the_decoder_did(start):
     method, run = start("chunked_gan", {"num_latents": 2})
-    arena, network = run.arena, run.policy.network
+    gan, network = run.gan, run.policy.network
     batch = generated(duels([(1, 2), (3, 2)])).attach(rows, seed=torch.tensor([5, 5]))
-    torch.testing.assert_close(*method.logits(arena, network, batch, 1.0).chunk(2))
+    torch.testing.assert_close(*method.logits(gan, network, batch, 1.0).chunk(2))
     assert update_for(method, run, FAKE).batch["ends_chunk"].tolist() == [False, True] * 4
-    drawn = generated(arena.duels(duels(FAKE * 2), 0))
-    logits = method.logits(arena, network, drawn, 1.0).split(drawn.lengths.tolist())
+    drawn = generated(gan.duels(duels(FAKE * 2), 0))
+    logits = method.logits(gan, network, drawn, 1.0).split(drawn.lengths.tolist())
     for answer, own, seed in zip(drawn.answers, logits, drawn["seed"].tolist(), strict=True):
         assert tuple(Sample().choose(own, [torch.Generator().manual_seed(seed)] * len(own)).tolist()) == answer.tokens
 
@@ -333,7 +333,7 @@ def test_reward_gan_learns_through_its_reward_net_unless_lam_is_1(lam, start):
 
 def test_reward_gans_critic_is_wassersteins_with_a_gradient_penalty(start, judge):
     method, run = start("reward_gan")
-    update = method.discriminator_update(duels(FAKE), run, run.arena)
+    update = method.discriminator_update(duels(FAKE), run, run.gan)
     real, fake = (judge.model.embed_tokens(torch.tensor(side)) for side in (HUMAN, FAKE))
     between = torch.lerp(fake, real, update.batch["share"][:, None, None]).requires_grad_()
     judge.requires_grad_().set_attn_implementation("eager")

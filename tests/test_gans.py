@@ -12,9 +12,9 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 import alignkit
 from alignkit import UserError
-from alignkit.engine.run import Round
+from alignkit.engine.run import Step
 from alignkit.evaluation import overlap
-from alignkit.methods.adversarial import health
+from alignkit.research.gan import health
 from tests import letters, runs, tiny
 
 
@@ -149,9 +149,9 @@ def test_the_generator_waits_for_the_discriminators_warm_up(gan):
     [(0.8, 0.7, None), (0.1, 0.7, "sft_coef"), (0.8, 1, "discriminator_learning_rate")],
 )
 def test_collapse_and_saturation_are_reported_once_with_a_cure(diversity, accuracy, cure, caplog):
-    run = SimpleNamespace(state={}, round=Round(0))
+    run = SimpleNamespace(state={}, round=Step(0))
     for step in range(40):
-        run.round.metrics["completions/diversity"] = 0.8 if step < 10 else diversity
+        run.step.metrics["completions/diversity"] = 0.8 if step < 10 else diversity
         health.watch(run, accuracy)
     assert [cure in message for message in caplog.messages] == [True] * bool(cure)
 

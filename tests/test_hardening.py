@@ -18,10 +18,10 @@ from alignkit.config.pipelines import unfold
 from alignkit.config.recipes import read_recipe
 from alignkit.config.schema import Recipe
 from alignkit.config.source import Source
-from alignkit.data.shapes import COLUMNS, parse_row
-from alignkit.data.sources import OpenSource
-from alignkit.decoding.constraints import Constraints
-from alignkit.engine.player import Player
+from alignkit.data.formats.parsing import COLUMNS, parse_row
+from alignkit.data.sources import DatasetReader
+from alignkit.engine.learner import Learner
+from alignkit.evaluation.constraints import Constraints
 from tests import runs
 from tests.test_starting import AXOLOTL, FACTORY, HANDBOOK
 
@@ -59,7 +59,7 @@ def test_recipes(changes, override):
 @given(st.dictionaries(st.sampled_from(ROW), values(*ROW), min_size=1, max_size=4))
 def test_rows(row):
     with suppress(UserError):
-        for _, converted in OpenSource(Source(path=[row]), "train"):
+        for _, converted in DatasetReader(Source(path=[row]), "train"):
             assert parse_row(converted, list(COLUMNS)).shape in COLUMNS
 
 
@@ -109,7 +109,7 @@ def test_a_full_disk_or_a_read_only_folder_ends_with_a_message_and_loses_nothing
 
 
 def test_ctrl_c_ends_without_a_traceback(cli, recipe):
-    with patch.object(Player, "learn", side_effect=KeyboardInterrupt):
+    with patch.object(Learner, "learn", side_effect=KeyboardInterrupt):
         status, _, stderr = cli("train", runs.write_recipe("r.yaml", recipe))
     assert status == 130 and "Traceback" not in stderr
     assert cli("train", "r.yaml")[0] == 0

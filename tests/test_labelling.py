@@ -8,8 +8,8 @@ import pytest
 
 import alignkit
 from alignkit import UserError
+from alignkit.api.label.voting import ask_person
 from alignkit.core.files import read_lines
-from alignkit.workflow.voting import ask_person
 from tests import tiny
 
 SHORT = {"decoder.max_new_tokens": 4}

@@ -11,7 +11,7 @@ import torch
 import alignkit
 from alignkit import UserError
 from alignkit.config.schema import Recipe
-from alignkit.engine.zero_config import fit_to_recipe
+from alignkit.distributed.strategies.zero_config import fit_to_recipe
 from tests import runs
 from tests.launching import CONFIGS, ROOT, accelerate, free_port, started
 

@@ -19,7 +19,6 @@ from alignkit import UserError
 from alignkit.config.schema import Model
 from alignkit.core.batch import Batch
 from alignkit.core.groups import Answer, Group
-from alignkit.data.edits import edited
 from alignkit.decoding.decoder import Context
 from alignkit.evaluation.repetition import in_repeated_ngrams, seq_rep
 from alignkit.losses.candidates import EarlierTokens
@@ -29,6 +28,7 @@ from alignkit.methods.likelihood.sequence_unlikelihood import whole_words
 from alignkit.models import head
 from alignkit.models.loading import Loader
 from alignkit.models.locate import locate
+from alignkit.research.raml.edits import edited
 from tests import runs, tiny
 
 GROUPS = [
@@ -43,7 +43,7 @@ def policy(request, llama, monkeypatch):
     options = Model.parse({"name": llama, "lora": None if request.param == "all weights" else {"r": 4}})
     loader = Loader(options, torch.device("cpu"))
     policy = loader.trained_policy(locate(llama), [])
-    policy.companions["projection"] = loader.projection(policy, locate(llama))
+    policy.auxiliary["projection"] = loader.projection(policy, locate(llama))
     torch.manual_seed(0)
     with torch.no_grad():
         for name, parameter in policy.named_parameters():
@@ -111,7 +111,9 @@ def test_one_candidates_logit_has_the_papers_gradient():
 
 def test_unlikelihood_is_exact_near_1_from_bfloat16_weights_and_finite_at_1():
     hidden = torch.tensor([[9.0], [99.0]], dtype=torch.bfloat16, requires_grad=True)
-    reading = head.Reading(lambda rows: torch.zeros(2, 1, dtype=torch.long), lambda logp: unlikelihood(logp[:, 0]))
+    reading = head.ReadingOptions(
+        lambda rows: torch.zeros(2, 1, dtype=torch.long), lambda logp: unlikelihood(logp[:, 0])
+    )
     values, _ = head.Head(torch.tensor([[1.0], [0.0]], dtype=torch.bfloat16), None, 1.0, None).read(hidden, reading)
     values.sum().backward()
     assert values.tolist() == pytest.approx([math.log1p(math.exp(9)), -math.log(1e-5)], abs=2e-3)
@@ -286,7 +288,7 @@ def test_cont_equals_plain_passes(policy):
     ranked = tuple(replace(a, score=score) for a, score in zip(GROUPS[0].answers, (1, 0.6, 0.2), strict=True))
     batch, nll, cosines = Batch([Group((1, 9, 8), ranked), Group((1, 5), ranked)]), [], []
     for group, answer, logp, states in plain_passes(policy, batch):
-        features, cut = policy.companions["projection"](states).relu(), len(group.prompt)
+        features, cut = policy.auxiliary["projection"](states).relu(), len(group.prompt)
         cosines.append(F.cosine_similarity(features[:cut].mean(0), features[cut:].mean(0), 0))
         nll += [-logp[cut + i - 1, token] for i, token in enumerate(answer.tokens) if answer.score == 1]
     a, b, c = torch.stack(cosines).view(2, 3).T

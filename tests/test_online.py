@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, GenerationConfig
 
 import alignkit
 from alignkit import UserError
-from alignkit.engine.rollouts import warn_of_runaway
+from alignkit.rollouts.collector import warn_of_runaway
 from tests import runs, tiny
 from tests.test_training import with_adapter
 
@@ -125,7 +125,7 @@ def test_the_token_budget_and_checkpointing_do_not_change_the_result(method, onl
 @pytest.mark.parametrize("model", [{}, {"lora": None}, {"quantization": "nf4"}], ids=str)
 @pytest.mark.parametrize("critic", ["head", "adapter"])
 def test_ppo_stopped_at_round_three_of_six_resumes_to_the_same_end(critic, model, online, monkeypatch):
-    monkeypatch.setattr("alignkit.engine.rollouts.CALIBRATION_SAMPLES", 20)
+    monkeypatch.setattr("alignkit.rollouts.collector.CALIBRATION_SAMPLES", 20)
     method = {"critic": critic, "adap_kl_ctrl": True, "horizon": 8, "num_mini_batches": 2}
     options = {"method": method, "model": model, "reward.normalize": True, "train": {"max_steps": 6, "save_steps": 2}}
     with runs.stopped_after(3):

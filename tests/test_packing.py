@@ -17,12 +17,14 @@ from alignkit.config.schema import Model
 from alignkit.core.batch import Batch
 from alignkit.core.errors import UserError
 from alignkit.core.groups import Answer, Group
-from alignkit.models import attention, head, onednn
-from alignkit.models.layout import prefix_tree, tree_size
+from alignkit.models import head
+from alignkit.models.kernels.cpu import onednn
 from alignkit.models.loading import Loader
 from alignkit.models.locate import locate
-from alignkit.models.microbatches import plan
 from alignkit.models.network import relative_error
+from alignkit.models.packing import attention
+from alignkit.models.packing.layout import prefix_tree, tree_size
+from alignkit.models.packing.microbatches import plan
 from tests import tiny
 
 CPU = torch.device("cpu")

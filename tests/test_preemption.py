@@ -11,7 +11,7 @@ import pytest
 
 import alignkit
 from alignkit import UserError
-from alignkit.engine import loop
+from alignkit.engine import trainer as loop
 from tests import runs
 from tests.launching import CONFIGS, accelerate, started, strict_zero
 

@@ -193,7 +193,7 @@ def with_tiny_parts(values, model, rows, reward, key=""):
 
 @pytest.mark.parametrize("name", [name for name in shipped_recipes() if not name.startswith("data/")])
 def test_every_shipped_recipe_trains_with_tiny_parts_put_in(name, llama, monkeypatch):
-    monkeypatch.setattr("alignkit.engine.rollouts.CALIBRATION_SAMPLES", 8)
+    monkeypatch.setattr("alignkit.rollouts.collector.CALIBRATION_SAMPLES", 8)
     rows = tiny.write_rows("rows.jsonl", tiny.pairs(4))
     recipe = with_tiny_parts(read_recipe(name), llama, rows, lambda completion_ids: list(map(sum, completion_ids)))
     if name in ("cpu/rag", "cpu/npm"):

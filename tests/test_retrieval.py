@@ -16,10 +16,10 @@ from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
 
 import alignkit
 from alignkit import UserError
-from alignkit.decoding.npm import NPM
-from alignkit.methods.retrieval.npm import NPM as Trainer
 from alignkit.models.locate import locate
-from alignkit.retrieval.index import Index
+from alignkit.research.retrieval.index import Index
+from alignkit.research.retrieval.npm_decoder import NPM
+from alignkit.research.retrieval.npm_method import NPM as Trainer
 from tests import runs, tiny
 from tests.test_decoders import logp, plainly
 
@@ -101,7 +101,7 @@ def test_a_file_is_removed_though_its_folder_is_named(build):
     assert alignkit.index("docs", {"remove": "docs/3.txt"}, out="index")["removed"] == 1
 
 
-@pytest.mark.parametrize("step", ["pyarrow.parquet.write_table", "alignkit.retrieval.index.write_json"])
+@pytest.mark.parametrize("step", ["pyarrow.parquet.write_table", "alignkit.research.retrieval.index.write_json"])
 def test_an_interrupted_update_leaves_the_old_index_whole(step, build):
     build()
     before = passages()

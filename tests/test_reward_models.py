@@ -23,7 +23,7 @@ from alignkit.methods import METHODS
 from alignkit.models.classifier import Classifier
 from alignkit.models.loading import Loader
 from alignkit.rewards.combined import Rewards
-from alignkit.rewards.scorer import Sample
+from alignkit.rewards.scorer import RewardInput
 from tests import runs, tiny
 from tests.tiny import assistant, user
 
@@ -179,7 +179,7 @@ def test_a_reward_adapter_shares_the_policys_weights_and_keeps_its_own_template(
     policy = seen.run.policy.network
     own = {p.data_ptr() for p in policy.model.parameters()}
     for name in ("reward0", "critic"):
-        extra = [n for n, p in policy.companions[name].named_parameters() if p.data_ptr() not in own]
+        extra = [n for n, p in policy.auxiliary[name].named_parameters() if p.data_ptr() not in own]
         assert extra and all("lora_" in n or "score" in n for n in extra)
     samples = runs.samples("run")
     rows = [{"prompt": s["prompt"], "completion": [assistant(s["completion"])]} for s in samples]
@@ -199,5 +199,5 @@ def test_a_reward_model_reads_text_as_in_its_training_whatever_the_text_looks_li
     ids = tokenizer.apply_chat_template([*prompt, tiny.assistant(text)], mood="red", return_dict=False)
     rewards = Rewards([Reward(source="run")])
     rewards.load(Loader(Model(name="run"), torch.device("cpu")))
-    scored = rewards([Sample({"prompt": own}, Message("assistant", text)) for own in (prompt, "cat")]).total
+    scored = rewards([RewardInput({"prompt": own}, Message("assistant", text)) for own in (prompt, "cat")]).total
     assert scored[0].item() == pytest.approx(model(torch.tensor([ids])).logits.item(), abs=1e-4)

@@ -13,9 +13,10 @@ from safetensors.torch import load_file, save_file
 
 import alignkit
 from alignkit import UserError
+from alignkit.api.infer import commands as inference
+from alignkit.api.train import training_rows
 from alignkit.core.files import atomic
 from alignkit.engine.tensor_files import is_whole, save_tensors
-from alignkit.workflow import inference, training_rows
 from tests import runs, tiny
 
 PROMPTS = [{"prompt": "the red cat"}, {"prompt": "a blue dog"}]

@@ -9,9 +9,9 @@ import pytest
 from trl.chat_template_utils import supports_tool_calling
 
 from alignkit import UserError
-from alignkit.data.encoder import Encoder
+from alignkit.data.formats.parsing import parse_row
+from alignkit.data.rendering.renderer import Renderer
 from alignkit.data.rendering.responses import ResponseParser
-from alignkit.data.shapes import parse_row
 from tests import templates, tiny
 
 FUNCTION = {
@@ -134,10 +134,10 @@ def writes_all_calls(tokenizer, row):
     return all(own in text for m in row["messages"] for own in texts_of(m))
 
 
-def check_conversation(encoder, row):
-    tokenizer, messages = encoder.tokenizer, row["messages"]
+def check_conversation(renderer, row):
+    tokenizer, messages = renderer.tokenizer, row["messages"]
     try:
-        group, notes = encoder.group(parse_row(row, ["messages"]))
+        group, notes = renderer.group(parse_row(row, ["messages"]))
     except UserError as error:
         # After a tool's reply, DiffusionGemma opens a reasoning block in one rendering and a new turn in the other.
         contradicts_itself = "'turn>model\\n<|channel>thought" in str(error)
@@ -154,11 +154,11 @@ def check_conversation(encoder, row):
     trained = [i for i, message in enumerate(messages) if message["role"] == "assistant" and "weight" not in message]
     turns = templates.trained_turns(group)
     assert len(turns) == len(trained)
-    parser = ResponseParser(encoder.chat)
+    parser = ResponseParser(renderer.chat)
     for index, (before, tokens) in zip(trained, turns, strict=True):
         message, context = messages[index], messages[:index]
         # It follows exactly what `generate` gives the model, which is what transformers gives it.
-        assert before == list(encoder.prompt(parse_row(row | {"prompt": context}, ["prompt"])))
+        assert before == list(renderer.prompt(parse_row(row | {"prompt": context}, ["prompt"])))
         if not RESTATED & set(notes):
             assert before == inference_prompt(tokenizer, context, row, add_generation_prompt=True)
         # Every part of the context is in the prompt, and none of them is trained.
@@ -172,7 +172,7 @@ def check_conversation(encoder, row):
         assert reasoning in text or "reasoning_dropped" in notes
         while not tokenizer.decode(tokens[-1:]).strip():
             tokens = tokens[:-1]
-        ends = encoder.chat.control_tokens.end_tokens
+        ends = renderer.chat.control_tokens.end_tokens
         assert [i for i, token in enumerate(tokens) if token in ends] == [len(tokens) - 1], text
         if "<think>" in prompt_text[-12:] and "</think>" not in prompt_text[-12:]:
             assert text.count("</think>") == 1
@@ -186,22 +186,22 @@ def check_conversation(encoder, row):
             assert ports == texts_of(message) or all(own in parsed.content for own in texts_of(message)), text
 
     for respell in (openai_spelling, sharegpt_spelling):
-        assert encoder.group(parse_row(respell(row), ["messages"]))[0] == group, respell.__name__
+        assert renderer.group(parse_row(respell(row), ["messages"]))[0] == group, respell.__name__
 
 
-def check_prefill(encoder, rng):
-    tokenizer = encoder.tokenizer
+def check_prefill(renderer, rng):
+    tokenizer = renderer.tokenizer
     prompt = [tiny.user(tiny.sentence(rng, 2, 5)), tiny.assistant("the good")]
     example = parse_row({"prompt": prompt, "completion": " cat 7x"}, ["prompt_completion"])
     expected = inference_prompt(tokenizer, prompt, {}, continue_final_message=True)
-    assert list(encoder.prompt(example)) == expected
-    ((before, tokens),) = templates.trained_turns(encoder.group(example)[0])
+    assert list(renderer.prompt(example)) == expected
+    ((before, tokens),) = templates.trained_turns(renderer.group(example)[0])
     assert before == expected and tokenizer.decode(tokens).startswith(" cat 7x")
 
 
 @pytest.mark.parametrize("name", templates.NAMES)
 def test_template(name):
-    encoder, rng = Encoder(templates.tokenizer(name)), random.Random(name)
+    renderer, rng = Renderer(templates.tokenizer(name)), random.Random(name)
     for features in FEATURES:
-        check_conversation(encoder, conversation(features, rng))
-    check_prefill(encoder, rng)
+        check_conversation(renderer, conversation(features, rng))
+    check_prefill(renderer, rng)

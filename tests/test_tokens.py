@@ -13,9 +13,9 @@ from trl.chat_template_utils import qwen3_chat_template
 
 import alignkit
 from alignkit import UserError
-from alignkit.data.encoder import Encoder
+from alignkit.data.formats.parsing import parse_row
+from alignkit.data.rendering.renderer import Renderer
 from alignkit.data.selection import Dropped, Selector
-from alignkit.data.shapes import parse_row
 from alignkit.methods import METHODS
 from tests import runs, tiny
 from tests.tiny import assistant, user
@@ -26,7 +26,7 @@ BOS, EOS, TURN, END = 1, 2, 3, 4
 
 def select(row, method="dpo", max_length=512, tokenizer=TOKENIZER, cut_prompts=False, defaults=None):
     needs = METHODS[method]().rows
-    return Selector(Encoder(tokenizer, defaults or {}), needs, max_length, cut_prompts)("rows.jsonl, line 3", row)
+    return Selector(Renderer(tokenizer, defaults or {}), needs, max_length, cut_prompts)("rows.jsonl, line 3", row)
 
 
 def trained(answer, tokenizer=TOKENIZER):
@@ -42,7 +42,7 @@ def pair(prompt, chosen, rejected):
 @pytest.mark.parametrize("prompt", [[user("red")], "red", "<s>red"])
 def test_there_is_exactly_one_bos(prompt):
     group, _ = select({"prompt": prompt, "completion": " cat"}, "sft")
-    asked = Encoder(TOKENIZER).prompt(parse_row({"prompt": prompt}, ["prompt"]))
+    asked = Renderer(TOKENIZER).prompt(parse_row({"prompt": prompt}, ["prompt"]))
     assert group.prompt == asked
     assert group.prompt[0] == BOS and group.sequences[0].count(BOS) == 1
 
@@ -63,7 +63,7 @@ def test_a_space_that_merges_into_one_answer_moves_the_groups_boundary():
 @given(st.text(max_size=12), *[st.text("ab red\n.é😀", min_size=1, max_size=12).filter(str.strip)] * 2)
 def test_no_text_is_lost_at_the_boundary(prompt, chosen, rejected):
     example = parse_row({"prompt": prompt, "chosen": chosen, "rejected": rejected}, ["preference"])
-    group, _ = Encoder(TOKENIZER).group(example)
+    group, _ = Renderer(TOKENIZER).group(example)
     assert group.sequences == [tuple(TOKENIZER(f"{prompt}{a}</s>")["input_ids"]) for a in (chosen, rejected)]
     assert all(answer.mask is None for answer in group.answers)
 

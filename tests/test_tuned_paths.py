@@ -14,8 +14,9 @@ from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceCl
 
 import alignkit
 from alignkit.config.schema import Model
-from alignkit.models import fused, onednn
 from alignkit.models.embedder import Embedder
+from alignkit.models.kernels import fused
+from alignkit.models.kernels.cpu import onednn
 from alignkit.models.loading import Loader
 from alignkit.models.locate import locate
 from tests import runs, tiny

@@ -12,6 +12,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperGroup
 
+import alignkit
 from alignkit.cli.console import all_ranks_together, is_main_process, reporting
 from alignkit.core.escaping import visible, visible_json
 
@@ -56,7 +57,7 @@ def init(
     out: Annotated[Path | None, typer.Option(help="The file to write, by default stdout; or the folder.")] = None,
 ) -> None:
     """Write a short, commented recipe."""
-    from alignkit.workflow import starting
+    from alignkit.api.recipes import starting
 
     text = starting.init(name, out=out)
     _print(f"{out}\n" if out else text, end="")
@@ -70,7 +71,7 @@ def import_(
     num_processes: Annotated[int, typer.Option("--num-processes", "--num_processes", help="That it ran on.")] = 1,
 ) -> None:
     """Turn another toolkit's config into a recipe with the same effective batch size, and list what is left out."""
-    from alignkit.workflow.importing import import_recipe
+    from alignkit.api.recipes.importing import import_recipe
 
     text = import_recipe(file, out=out, method=method, num_processes=num_processes)
     _print(f"{out}\n" if out else text, end="")
@@ -79,7 +80,7 @@ def import_(
 @app.command()
 def schema() -> None:
     """Print a JSON Schema of recipes, for editors."""
-    from alignkit.workflow import starting
+    from alignkit.api.recipes import starting
 
     _show(starting.schema())
 
@@ -93,12 +94,10 @@ def train(
     ] = None,
 ) -> None:
     """Train, or resume, and print the run's summary."""
-    from alignkit.workflow import verbs
-
     if deepspeed:
         os.environ.update(ACCELERATE_USE_DEEPSPEED="true", ACCELERATE_DEEPSPEED_CONFIG_FILE=str(deepspeed))
     with redirect_stdout(sys.stderr), all_ranks_together():  # DeepSpeed logs to stdout
-        summary = verbs.train(recipe, overrides or ())
+        summary = alignkit.train(recipe, overrides or ())
     if is_main_process():
         _show(summary)
 
@@ -112,17 +111,13 @@ def check(
     gpu_memory: Annotated[float | None, typer.Option(help="GiB a GPU; by default, this machine's device.")] = None,
 ) -> None:
     """Show what would be trained, in how much memory, and all that would fail, without loading weights."""
-    from alignkit.workflow import verbs
-
-    _print(verbs.check(recipe, overrides or (), backend=backend, num_processes=num_processes, gpu_memory=gpu_memory))
+    _print(alignkit.check(recipe, overrides or (), backend=backend, num_processes=num_processes, gpu_memory=gpu_memory))
 
 
 @app.command()
 def prefetch(recipe: RecipeName, overrides: Overrides = None) -> None:
     """Download and tokenise, so that the run needs no network."""
-    from alignkit.workflow import verbs
-
-    _show(verbs.prefetch(recipe, overrides or ()))
+    _show(alignkit.prefetch(recipe, overrides or ()))
 
 
 @app.command()
@@ -134,7 +129,7 @@ def generate(
     overwrite: Overwrite = False,
 ) -> None:
     """Add the model's completion to each row. Choose the decoder with decoder.name=sample and its keys."""
-    from alignkit.workflow.inference import stream_generations
+    from alignkit.api.infer.commands import stream_generations
 
     _drain(stream_generations(model, prompts, overrides or (), out, overwrite), show=out is None)
 
@@ -148,7 +143,7 @@ def score(
     overwrite: Overwrite = False,
 ) -> None:
     """Add the model's score for each answer to each row."""
-    from alignkit.workflow.inference import stream_scores
+    from alignkit.api.infer.commands import stream_scores
 
     _drain(stream_scores(model, data, overrides or (), out, overwrite), show=out is None)
 
@@ -160,10 +155,8 @@ def evaluate(
     out: Annotated[Path, typer.Option(help="The folder for the figures, the report and the generations.")],
 ) -> None:
     """Compare models, or files of generations, with the first. Set metrics=[...], decoder.*, reward= and judge=."""
-    from alignkit.workflow import verbs
-
     models, overrides = _names_and_overrides(arguments)
-    result = verbs.evaluate(models, data, overrides, out=out)
+    result = alignkit.eval(models, data, overrides, out=out)
     from alignkit.evaluation.tables import as_markdown
 
     _print(as_markdown(result))
@@ -175,9 +168,7 @@ def report(
     out: Annotated[Path | None, typer.Option(help="The page to write; by default, report.html.")] = None,
 ) -> None:
     """Write one offline page with curves, figures and answers, and print its path. Several runs overlay."""
-    from alignkit.workflow import verbs
-
-    _print(verbs.report(runs, out=out))
+    _print(alignkit.report(runs, out=out))
 
 
 @app.command()
@@ -188,9 +179,7 @@ def index(
     ] = None,
 ) -> None:
     """Cut text, Markdown or JSON Lines into passages, and embed them. Set encoder=, unit=token, remove= and more."""
-    from alignkit.workflow import verbs
-
-    _show(verbs.index(*_names_and_overrides(arguments or []), out=out))
+    _show(alignkit.index(*_names_and_overrides(arguments or []), out=out))
 
 
 @app.command()
@@ -201,9 +190,7 @@ def merge(
     trust_remote_code: Trust = False,
 ) -> None:
     """Write a plain transformers model with the adapter merged in, and print how far its logits drift."""
-    from alignkit.workflow import verbs
-
-    _show(verbs.merge(run, out=out, dtype=dtype, trust_remote_code=trust_remote_code))
+    _show(alignkit.merge(run, out=out, dtype=dtype, trust_remote_code=trust_remote_code))
 
 
 @app.command()
@@ -218,10 +205,8 @@ def push(
     trust_remote_code: Trust = False,
 ) -> None:
     """Upload the adapter, tokenizer, recipe and card, or prepared data, to the Hugging Face Hub in one commit."""
-    from alignkit.workflow import verbs
-
     options: dict[str, Any] = {"private": not public, "merged": merged, "base_model": base_model, "license": license}
-    _show(verbs.push(run, repo_id, **options, dry_run=dry_run, trust_remote_code=trust_remote_code))
+    _show(alignkit.push(run, repo_id, **options, dry_run=dry_run, trust_remote_code=trust_remote_code))
 
 
 @data.command()
@@ -230,9 +215,7 @@ def prepare(
     out: Annotated[Path, typer.Option(help="The new folder for the rows, the manifest and the card.")],
 ) -> None:
     """Convert, clean and split. Set output=, pairs=all, test_fraction=, format=, columns= and more."""
-    from alignkit.workflow import data_verbs
-
-    _show(data_verbs.prepare(*_names_and_overrides(arguments), out=out))
+    _show(alignkit.prepare(*_names_and_overrides(arguments), out=out))
 
 
 @data.command()
@@ -246,9 +229,8 @@ def audit(
     """Show counts, lengths, biases, duplicates, cycles, leaks and control tokens, with examples."""
     from alignkit.evaluation.audit_tables import audit_tables, finding_lines
     from alignkit.evaluation.tables import markdown
-    from alignkit.workflow import data_verbs
 
-    result = data_verbs.audit(*_names_and_overrides(arguments), model=model, out=out)
+    result = alignkit.audit(*_names_and_overrides(arguments), model=model, out=out)
     _print(json.dumps(result, indent=2) if as_json else markdown(audit_tables(result), finding_lines(result)))
     raise typer.Exit(int(strict and bool(result["findings"])))
 
@@ -261,10 +243,8 @@ def label(
     judge: Annotated[str | None, typer.Option(help="A reward model or file.py:function. Without it, you vote.")] = None,
 ) -> None:
     """Sample answers, and have them compared two at a time. Run it again to continue."""
-    from alignkit.workflow import verbs
-
     models, overrides = _names_and_overrides(arguments)
-    _show(verbs.label(models, prompts, overrides, out=out, judge=judge))
+    _show(alignkit.label(models, prompts, overrides, out=out, judge=judge))
 
 
 @app.command("list")
@@ -273,7 +253,7 @@ def list_(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """List what a recipe may name."""
-    from alignkit.workflow.catalog import list_names
+    from alignkit.api.recipes.catalog import list_names
 
     entries = list_names(kind)
     width = max(len(entry["name"]) for entry in entries)

@@ -19,7 +19,7 @@ def is_main_process() -> bool:
 def all_ranks_together() -> AbstractContextManager[None]:
     if int(os.environ.get("WORLD_SIZE", 1)) == 1:
         return nullcontext()
-    from alignkit.engine.failures import failing_together
+    from alignkit.distributed.failures import failing_together
 
     return failing_together()
 

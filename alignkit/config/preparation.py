@@ -14,7 +14,7 @@ Output = Literal["pairs", "rankings", "unpaired", "sft", "prompts"]
 Language = Annotated[str, Field(pattern=r"^([a-z]{2,3}|code|multilingual)$")]
 
 
-class Reading(Options):
+class ReadingOptions(Options):
     sources: Sources
     """What to read. A source's keys, such as `format` or `columns`, may stand beside this one, for all sources."""
     test_sources: Sources | None = None
@@ -54,7 +54,7 @@ class Card(Options):
     """What is known beside the measured length bias."""
 
 
-class Prepare(Reading):
+class Prepare(ReadingOptions):
     output: Output | None = None
     """The rows to write; by default pairs, unpaired labels, SFT rows or prompts, whichever the rows give."""
     pairs: Literal["best_worst", "all"] = "best_worst"
@@ -76,7 +76,7 @@ class Prepare(Reading):
     """Facts for the data card. What is not given is marked unknown."""
 
 
-class Audit(Reading):
+class Audit(ReadingOptions):
     model: Model | None = None
     """Whose tokenizer and template count the tokens. Without one, lengths are in words."""
     max_length: Annotated[int, Field(ge=2)] | None = None

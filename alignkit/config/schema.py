@@ -22,7 +22,7 @@ from alignkit.config.options import Options
 from alignkit.config.source import Source, Sources
 
 
-class Named(Options):
+class ComponentConfig(Options):
     """A method or decoder with its options, which its own class validates."""
 
     model_config = ConfigDict(extra="allow")
@@ -222,7 +222,7 @@ class Reward(Options):
 Rewards = Annotated[list[Reward], OneOrMore, Field(min_length=1)]
 
 
-class Unnamed(Named):
+class UnnamedConfig(ComponentConfig):
     """A decoder whose name is only the default."""
 
 
@@ -231,12 +231,12 @@ def decoder_named(default: str) -> BeforeValidator:
 
     def named(value: Any) -> Any:
         unnamed = isinstance(value, Mapping) and "name" not in value
-        return Unnamed.model_validate({"name": default, **value}) if unnamed else value
+        return UnnamedConfig.model_validate({"name": default, **value}) if unnamed else value
 
     return BeforeValidator(named)
 
 
-class MethodDecoder(Named):
+class MethodDecoder(ComponentConfig):
     """Without a name, it is the method's own decoder."""
 
     name: str = ""
@@ -245,7 +245,7 @@ class MethodDecoder(Named):
 class Eval(Options):
     metrics: Annotated[list[str], OneOrMore] | None = None
     """See `alignkit list metrics`. In a run, they stand beside the method's loss, and default to the method's own."""
-    decoder: Annotated[Named, decoder_named("greedy")] = Unnamed(name="greedy")
+    decoder: Annotated[ComponentConfig, decoder_named("greedy")] = UnnamedConfig(name="greedy")
     """Writes the answers that the metrics read; by default `greedy`, or `diffusion` for such a model."""
     prefix_tokens: NonNegativeInt = 50
     """Tokens of a `text` row that are the prompt; of a shorter row, half. What follows is the reference."""
@@ -274,7 +274,7 @@ class Label(Options):
     """Scores at most this far apart are a tie."""
     pairs_per_prompt: PositiveInt = 1
     """Comparisons for each prompt. With several models, the pairs of models take turns."""
-    decoder: Annotated[Named, decoder_named("sample")] = Unnamed(name="sample")
+    decoder: Annotated[ComponentConfig, decoder_named("sample")] = UnnamedConfig(name="sample")
     reward: Rewards | None = None
     """What guides the decoder, as in a recipe."""
     seed: int = 0
@@ -293,7 +293,7 @@ class Label(Options):
 
 
 class Recipe(Options):
-    method: Named
+    method: ComponentConfig
     model: Model
     data: Data
     decoder: MethodDecoder | None = None

@@ -15,7 +15,7 @@ from pydantic import (
 from alignkit.config.fields import IN_MEMORY, Location, OneOrMore, either
 from alignkit.config.options import Options
 
-Shape = Literal["ranking", "preference", "unpaired", "prompt_completion", "messages", "text", "prompt"]
+DatasetFormat = Literal["ranking", "preference", "unpaired", "prompt_completion", "messages", "text", "prompt"]
 Dialect = Literal[
     "transcript",
     "sharegpt",
@@ -32,8 +32,8 @@ Dialect = Literal[
 ]
 
 Format = Annotated[
-    Literal[Shape, Dialect] | Annotated[str, Field(pattern=".:.")],
-    either(f"file.py:function, or one of {', '.join(get_args(Shape) + get_args(Dialect))}"),
+    Literal[DatasetFormat, Dialect] | Annotated[str, Field(pattern=".:.")],
+    either(f"file.py:function, or one of {', '.join(get_args(DatasetFormat) + get_args(Dialect))}"),
 ]
 
 

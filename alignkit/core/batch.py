@@ -100,7 +100,7 @@ class Batch:
         return values.repeat_interleave(self.lengths, dim=0)
 
     @cached_property
-    def places(self) -> Tensor:
+    def positions(self) -> Tensor:
         """Each scored token's place among its answer's. [tokens]"""
         return self._indices([place for answer in self.answers for place in range(len(answer.scored))])
 
@@ -108,7 +108,7 @@ class Batch:
         """The same in rising order of `values`. [tokens] -> [tokens]"""
         by_value = values.argsort(stable=True)
         order = by_value[torch.repeat_interleave(self.lengths)[by_value].argsort(stable=True)]
-        return self.places[order.argsort()]
+        return self.positions[order.argsort()]
 
     @cached_property
     def _pairs(self) -> Tensor:

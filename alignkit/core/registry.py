@@ -1,6 +1,7 @@
-"""Names that a recipe may use, each tied to a class that is imported only when asked for."""
+"""Names that a recipe may use, each tied to a class that is imported only when it is asked for."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from importlib.util import find_spec
 from inspect import isabstract, isclass
 from pkgutil import resolve_name
 from typing import Generic, TypeVar, cast
@@ -12,34 +13,62 @@ T = TypeVar("T")
 
 
 class Registry(Generic[T]):
-    def __init__(self, kind: str, package: str, base: str, **entries: str) -> None:
-        """`entries` map a name to `module:Class`, relative to `package`. All derive from `base`."""
-        self._kind, self._package, self._base, self._entries = kind, package, base, entries
+    """A table of names, such as those of the methods. It is the only way in which the core reaches a research family.
+
+    An entry is the object itself, or a `package.module:NAME` string that is imported on first use. An entry whose
+    module has been removed is left out, so that alignkit works without any of its research families.
+    """
+
+    def __init__(self, kind: str, entries: Mapping[str, T | str], base_class: str | None = None) -> None:
+        """`kind` is what messages call an entry. With a `base_class`, a recipe may also name a user's subclass."""
+        self._kind = kind
+        self._entries = entries
+        self._base_class = base_class
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._entries)
+        return (name for name in self._entries if name in self)
+
+    def __contains__(self, name: str) -> bool:
+        if name not in self._entries:
+            return False
+        entry = self._entries[name]
+        return not isinstance(entry, str) or _is_installed(entry.partition(":")[0])
 
     def __getitem__(self, name: str) -> T:
-        """One of alignkit's own. This is all that a stored file may ask for."""
-        if name not in self._entries:
-            raise UserError(f"Unknown {self._kind} `{name}`. {suggest(name, self._entries)}")
-        entry: T = resolve_name(f"{self._package}.{self._entries[name]}")
+        """Return one of alignkit's own entries. It never runs a user's code, so a stored file may choose `name`."""
+        self._require_known(name)
+        entry = self._entries[name]
+        if isinstance(entry, str):
+            return cast(T, resolve_name(entry))
         return entry
 
     def resolve(self, name: str) -> T:
-        """The same, or a user's class: for a name in a recipe or a command."""
-        if not user_code.is_named(name):
+        """Return one of alignkit's own entries, or the user's class if `name` has the form `file.py:Class`."""
+        if self._base_class is None or not user_code.is_named(name):
             return self[name]
-        own, base = user_code.load(name, f"{self._kind}.name"), resolve_name(self._base)
-        if not (isclass(own) and issubclass(own, base)):
-            raise UserError(f"{self._kind}.name: {name} must derive from a {self._kind} of alignkit.extend.")
-        if isabstract(own):
-            raise UserError(
-                f"{self._kind}.name: {name} must define {', '.join(sorted(vars(own)['__abstractmethods__']))}."
-            )
-        return cast(T, own)
+        key = f"{self._kind}.name"
+        users_class = user_code.load(name, key)
+        if not isclass(users_class) or not issubclass(users_class, resolve_name(self._base_class)):
+            raise UserError(f"{key}: {name} must derive from a {self._kind} of alignkit.extend.")
+        if isabstract(users_class):
+            missing = sorted(vars(users_class)["__abstractmethods__"])
+            raise UserError(f"{key}: {name} must define {', '.join(missing)}.")
+        return cast(T, users_class)
 
     def check(self, name: str) -> None:
-        """Refuse a misspelt name, and import nothing."""
-        if name not in self._entries and not user_code.is_named(name):
-            self[name]
+        """Refuse a misspelt name, without importing the entry."""
+        if not user_code.is_named(name):
+            self._require_known(name)
+
+    def _require_known(self, name: str) -> None:
+        if name not in self._entries:
+            raise UserError(f"Unknown {self._kind} `{name}`. {suggest(name, list(self))}")
+        if name not in self:
+            raise UserError(f"The {self._kind} `{name}` has been removed from this installation. Reinstall alignkit.")
+
+
+def _is_installed(module: str) -> bool:
+    try:
+        return find_spec(module) is not None
+    except ModuleNotFoundError:  # its package is missing too
+        return False

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from alignkit.config.preparation import Audit, Prepare
-from alignkit.config.source import Shape
+from alignkit.config.source import DatasetFormat
 from alignkit.core.errors import UserError
 from alignkit.curation.biases import Cycles, LengthBias
 from alignkit.curation.ledger import REASONS, Ledger
@@ -20,7 +20,7 @@ from alignkit.curation.records import Record, Records, looks_like_answer, whole_
 from alignkit.curation.screening import screen
 from alignkit.curation.splits import with_test_sources
 from alignkit.curation.voting import Poll
-from alignkit.data.columns import normal
+from alignkit.data.formats.columns import normal
 from alignkit.data.reasons import LOSSES, NOTES
 from alignkit.evaluation.intervals import Estimate, win_rate
 from alignkit.evaluation.results import FORMAT_VERSION
@@ -129,7 +129,7 @@ def audit(options: Audit) -> dict[str, Any]:
     }
 
 
-def _is_meant_to_be_read(column: str, shapes: set[Shape]) -> bool:
+def _is_meant_to_be_read(column: str, shapes: set[DatasetFormat]) -> bool:
     """Whether an unused column looks like a part of the prompt, or like the answer of a row that has none."""
     if normal(str(column)) in ("context", "history"):
         return True

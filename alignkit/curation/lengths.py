@@ -42,7 +42,7 @@ class TokenRuler(Ruler):
     """It imports transformers, which an audit without a model does not wait for."""
 
     def __init__(self, options: Audit) -> None:
-        from alignkit.data.encoder import Encoder
+        from alignkit.data.rendering.renderer import Renderer
         from alignkit.models.locate import locate
         from alignkit.models.tokenizer import context_length, load_tokenizer
 
@@ -51,8 +51,8 @@ class TokenRuler(Ruler):
         tokenizer = load_tokenizer(files, options.model.chat_template)
         usual = Data.model_fields["max_length"].default
         self._limit = options.max_length or min(usual, context_length(files, tokenizer) or usual)
-        self._encoder, self.unit = Encoder(tokenizer), f"tokens, with a limit of {self._limit}"
-        self.control_tokens = self._encoder.chat.control_tokens.texts
+        self._renderer, self.unit = Renderer(tokenizer), f"tokens, with a limit of {self._limit}"
+        self.control_tokens = self._renderer.chat.control_tokens.texts
         self._unused_keys: set[str] = set()
 
     def _sizes(self, row: Record, ledger: Ledger) -> tuple[int, list[int]]:
@@ -61,7 +61,7 @@ class TokenRuler(Ruler):
         shape = row.example.shape
         needs = RowNeeds((shape,), "compared" if shape == "preference" else "all")
         try:
-            _, notes = Selector(self._encoder, needs, self._limit)(row.origin, as_row(row, chat=False))
+            _, notes = Selector(self._renderer, needs, self._limit)(row.origin, as_row(row, chat=False))
         except Dropped as reason:
             notes = [str(reason)]
         for note in notes:
@@ -72,6 +72,6 @@ class TokenRuler(Ruler):
             elif note not in ("control_token", "no_prompt"):
                 ledger.note(row.origin, note, text="".join(row.user_turns[-1:]))
         if not row.example.answers:
-            return len(self._encoder.prompt(row.example, MOST_COUNTED)), []
-        group, _ = self._encoder.group(row.example, MOST_COUNTED)
+            return len(self._renderer.prompt(row.example, MOST_COUNTED)), []
+        group, _ = self._renderer.group(row.example, MOST_COUNTED)
         return len(group.prompt), [len(answer.tokens) for answer in group.answers]

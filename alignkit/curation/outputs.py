@@ -6,15 +6,15 @@ from itertools import permutations
 from statistics import fmean
 
 from alignkit.config.preparation import Output, Prepare
-from alignkit.config.source import Shape
+from alignkit.config.source import DatasetFormat
 from alignkit.curation.ledger import Ledger
 from alignkit.curation.records import Record, whole_text
 from alignkit.data.conversation import Content, as_json, as_turns, text_of
-from alignkit.data.readers import Row
-from alignkit.data.shapes import prompt_of
+from alignkit.data.formats.parsing import prompt_of
+from alignkit.data.reading.files import Row
 
 #: What each shape gives, unless another output is asked for.
-NATURAL: dict[Shape, Output] = {
+NATURAL: dict[DatasetFormat, Output] = {
     "preference": "pairs",
     "ranking": "pairs",
     "unpaired": "unpaired",
@@ -118,7 +118,7 @@ def _from_comparison(record: Record, output: Output, options: Prepare, ledger: L
             yield from (_with(record, "unpaired", [winner], [1.0]), _with(record, "unpaired", [loser], [0.0]))
 
 
-def _with(record: Record, shape: Shape, places: Sequence[int], scores: list[float]) -> Record:
+def _with(record: Record, shape: DatasetFormat, places: Sequence[int], scores: list[float]) -> Record:
     example = replace(record.example, shape=shape, answers=[record.example.answers[i] for i in places], scores=scores)
     own = [record.answer_numbers[i] for i in places] if record.answer_numbers else []
     return replace(record, example=example, answer_numbers=own)

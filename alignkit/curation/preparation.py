@@ -21,9 +21,9 @@ from alignkit.curation.records import Record, Records, looks_like_answer
 from alignkit.curation.screening import screen
 from alignkit.curation.splits import with_test_sources
 from alignkit.curation.voting import Poll
-from alignkit.data.columns import normal
-from alignkit.data.readers import Row
-from alignkit.data.sources import OpenSource
+from alignkit.data.formats.columns import normal
+from alignkit.data.reading.files import Row
+from alignkit.data.sources import DatasetReader
 
 logger = logging.getLogger(__name__)
 
@@ -67,7 +67,7 @@ class Preparation:
     @cached_property
     def _fingerprint(self) -> str:
         options = self.options
-        excluded = [OpenSource(source, "test") for source in options.exclude or ()]
+        excluded = [DatasetReader(source, "test") for source in options.exclude or ()]
         rows = [source.fingerprint for source in (*self._records.sources, *excluded)]
         settings = options.model_dump(exclude=_SOURCES, exclude_defaults=True)
         return fingerprint(rows, len(options.sources), len(excluded), settings)
@@ -179,7 +179,7 @@ class Preparation:
         return UserError(f"None of the {ledger.read} rows is left, and nothing is written.{''.join(lines)}")
 
 
-def _public(source: OpenSource, rows: int) -> dict[str, Any]:
+def _public(source: DatasetReader, rows: int) -> dict[str, Any]:
     """A manifest may be published, so a file goes by its last part."""
     keys = source.source.model_dump(include={"name", "split", "revision", "format", "where"}, exclude_none=True)
     path = PurePath(source.label).name if source.is_local else source.label

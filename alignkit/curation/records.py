@@ -7,23 +7,31 @@ from functools import cached_property
 from itertools import chain
 from unicodedata import normalize
 
-from alignkit.config.preparation import Reading
-from alignkit.config.source import Shape
+from alignkit.config.preparation import ReadingOptions
+from alignkit.config.source import DatasetFormat
 from alignkit.core.errors import UserError
 from alignkit.core.hashing import derive_seed
 from alignkit.curation.ledger import Ledger
 from alignkit.curation.masking import masked
 from alignkit.curation.spool import Spool
-from alignkit.data.ballots import Ballots, majority, named_models
-from alignkit.data.column_use import listed
-from alignkit.data.columns import ANSWERS, is_blank, normal, number, pick
 from alignkit.data.conversation import Content, as_json, user_turns
-from alignkit.data.readers import Row, Rows
-from alignkit.data.shapes import COLUMNS, Example, parse_row, prompt_of
-from alignkit.data.sources import OpenSource
-from alignkit.data.threads import Converted
+from alignkit.data.formats.annotations import Ballots, majority, named_models
+from alignkit.data.formats.column_use import listed
+from alignkit.data.formats.columns import ANSWERS, is_blank, normal, number, pick
+from alignkit.data.formats.parsing import COLUMNS, Example, parse_row, prompt_of
+from alignkit.data.formats.threads import Converted
+from alignkit.data.reading.files import Row, Rows
+from alignkit.data.sources import DatasetReader
 
-SHAPES: tuple[Shape, ...] = ("preference", "ranking", "unpaired", "prompt_completion", "messages", "prompt", "text")
+SHAPES: tuple[DatasetFormat, ...] = (
+    "preference",
+    "ranking",
+    "unpaired",
+    "prompt_completion",
+    "messages",
+    "prompt",
+    "text",
+)
 _SCORE_COLUMNS = ("score_{}", "{}_score", "rating_{}", "{}_rating")
 _ANSWER = re.compile("|".join([*ANSWERS, "chosen", "rejected"]))
 
@@ -83,10 +91,12 @@ def whole_text(content: Content) -> str:
 class Records:
     """Reads the sources once. Rows of one vote each on the same comparison become one record."""
 
-    def __init__(self, options: Reading, ledger: Ledger, mask: Sequence[str] = (), keep: Sequence[str] = ()) -> None:
+    def __init__(
+        self, options: ReadingOptions, ledger: Ledger, mask: Sequence[str] = (), keep: Sequence[str] = ()
+    ) -> None:
         # Held-out rows come first, so that of two duplicates theirs is kept.
-        held_out = [OpenSource(source, "test", group_answers=True) for source in options.test_sources or ()]
-        self.sources = [*held_out, *(OpenSource(source, "train", group_answers=True) for source in options.sources)]
+        held_out = [DatasetReader(source, "test", group_answers=True) for source in options.test_sources or ()]
+        self.sources = [*held_out, *(DatasetReader(source, "train", group_answers=True) for source in options.sources)]
         self._held_out, self._ledger, self._mask, self._keep = len(held_out), ledger, mask, keep
         self._further: dict[int, list[tuple[float, list[int]]]] = {}
         #: Rows of each source, once they are read.
@@ -103,9 +113,9 @@ class Records:
             yield record
 
     @cached_property
-    def shapes(self) -> dict[Shape, str]:
+    def shapes(self) -> dict[DatasetFormat, str]:
         """Each shape that occurs, and the place of its first row."""
-        found: dict[Shape, str] = {}
+        found: dict[DatasetFormat, str] = {}
         for record in self._spool:
             found.setdefault(record.example.shape, record.origin)
         return found
@@ -132,7 +142,7 @@ class Records:
                     "with `columns`."
                 )
 
-    def _read_sources(self) -> list[OpenSource]:
+    def _read_sources(self) -> list[DatasetReader]:
         """The sources, once each has been read."""
         return self.sources if len(self._spool) else []
 
@@ -193,7 +203,7 @@ def looks_like_answer(column: object) -> bool:
     return _ANSWER.search(normal(str(column))) is not None
 
 
-def _parse(row: Row, source: OpenSource) -> Example:
+def _parse(row: Row, source: DatasetReader) -> Example:
     """A row whose answers are null has empty answers, and is not a row of another kind."""
     example = parse_row(row, source.shapes(SHAPES))
     has_answer_columns = "completion" in row or {"chosen", "rejected"} <= set(row)
@@ -221,7 +231,7 @@ def _stated_margin(row: Row) -> float | None:
     return None
 
 
-def _require_one_verdict(item: Converted, source: OpenSource) -> None:
+def _require_one_verdict(item: Converted, source: DatasetReader) -> None:
     """A method picks the shape that it needs. Here nothing would say which of two verdicts is meant."""
     names = (*COLUMNS["preference"], "completions", "scores")
     if source.shape is None and all(item.row.get(name) is not None for name in names):

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
-from alignkit.config.preparation import Reading
+from alignkit.config.preparation import ReadingOptions
 from alignkit.config.source import Source
 from alignkit.core.errors import UserError
 from alignkit.core.hashing import derive_seed
@@ -11,15 +11,15 @@ from alignkit.curation.ledger import Ledger
 from alignkit.curation.records import Record, plain_words, whole_text
 from alignkit.curation.similarity import NearDuplicates
 from alignkit.curation.spool import Spool
-from alignkit.data.columns import PROMPTS, first_of, normal
-from alignkit.data.shapes import PROMPT_SHAPES, parse_row
-from alignkit.data.sources import OpenSource
+from alignkit.data.formats.columns import PROMPTS, first_of, normal
+from alignkit.data.formats.parsing import PROMPT_FORMATS, parse_row
+from alignkit.data.sources import DatasetReader
 
 #: An evaluation prompt of this many words is also found inside a longer one.
 CONTAINED_WORDS = 8
 
 
-def screen(candidates: Iterable[Record], options: Reading, ledger: Ledger) -> Iterator[Record]:
+def screen(candidates: Iterable[Record], options: ReadingOptions, ledger: Ledger) -> Iterator[Record]:
     """The records that pass, in order. All are read before the first is given."""
     excluded = EvaluationPrompts(options.exclude or ())
     spool, claims, held_out = Spool[Record](), Counter[int](), dict[int, str]()
@@ -75,11 +75,11 @@ class EvaluationPrompts:
     def __init__(self, sources: Sequence[Source]) -> None:
         self._whole: dict[str, str] = {}
         self._by_start: dict[tuple[str, ...], list[str]] = defaultdict(list)
-        for origin, row in (item for source in sources for item in OpenSource(source, "test")):
+        for origin, row in (item for source in sources for item in DatasetReader(source, "test")):
             named = {normal(name): value for name, value in row.items()}
             bare = {} if {"chosen", "messages"} & set(row) else {"prompt": named.get(first_of(named, PROMPTS) or "")}
             try:
-                example = parse_row(row | {k: v for k, v in bare.items() if v is not None}, PROMPT_SHAPES)
+                example = parse_row(row | {k: v for k, v in bare.items() if v is not None}, PROMPT_FORMATS)
             except UserError as error:
                 raise UserError(f"exclude: {origin}: {error}") from None
             # Of a conversation, the last turn alone is the question: an opening such as "Hi" is in many.

@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import TypeVar
 
 from alignkit.config.locations import matching_files
-from alignkit.config.preparation import Reading
+from alignkit.config.preparation import ReadingOptions
 from alignkit.config.source import Source
 from alignkit.data.sources import split_files
 
-R = TypeVar("R", bound=Reading)
+R = TypeVar("R", bound=ReadingOptions)
 
 SPLITS = ("test", "validation", "valid", "val", "dev", "eval")
 HELD_OUT = re.compile(rf"(?<![a-z])({'|'.join(SPLITS)})(?![a-z])", re.IGNORECASE)

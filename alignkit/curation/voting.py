@@ -6,9 +6,9 @@ from itertools import permutations
 from typing import Any
 
 from alignkit.curation.records import Record, whole_text
-from alignkit.data.ballots import RESULTS, majority
 from alignkit.data.conversation import as_json
-from alignkit.data.readers import Row
+from alignkit.data.formats.annotations import RESULTS, majority
+from alignkit.data.reading.files import Row
 from alignkit.evaluation.elo import Vote, elo_ratings
 
 

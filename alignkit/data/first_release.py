@@ -9,19 +9,19 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from alignkit.config.source import Shape
+from alignkit.config.source import DatasetFormat
 from alignkit.core.errors import UserError
 from alignkit.core.groups import Group
-from alignkit.data.cells import structured
-from alignkit.data.classifier_encoder import ClassifierEncoder
-from alignkit.data.columns import Row, normal, thumb
 from alignkit.data.conversation import Content, Message
-from alignkit.data.encoder import Encoder
-from alignkit.data.readers import suffix_of
+from alignkit.data.formats.columns import Row, normal, thumb
+from alignkit.data.formats.parsing import Example, parse_row
+from alignkit.data.reading.cells import structured
+from alignkit.data.reading.files import suffix_of
+from alignkit.data.rendering.classifier_renderer import ClassifierRenderer
 from alignkit.data.rendering.control_tokens import BREAK
+from alignkit.data.rendering.renderer import Renderer
 from alignkit.data.selection import Dropped, Selector
-from alignkit.data.shapes import Example, parse_row
-from alignkit.data.sources import OpenSource
+from alignkit.data.sources import DatasetReader
 
 _LABELS = {
     *("true", "1", "1.0", "+1", "yes", "up", "thumbs_up", "thumbsup", "👍", "good", "like", "positive", "helpful"),
@@ -33,7 +33,7 @@ _LABELS = {
 Rendering = tuple[list[int], list[int] | None]
 
 
-def first_changed_row(sources: Sequence[OpenSource], selector: Selector) -> str | None:
+def first_changed_row(sources: Sequence[DatasetReader], selector: Selector) -> str | None:
     """The origin of the first row that gave other tokens in release 0.1.0, or None if all are the same."""
     for source in sources:
         for path in source.files:
@@ -61,22 +61,22 @@ def _has_reinterpreted_cells(path: Path) -> bool:
     return False
 
 
-def _has_changed(row: Row, shape: Shape | None, selector: Selector) -> bool:
+def _has_changed(row: Row, shape: DatasetFormat | None, selector: Selector) -> bool:
     if _was_read_differently(row, parse_row(row, [shape] if shape else selector.needs.shapes), selector):
         return True
     try:
         example = selector.example(row, shape)
     except Dropped as reason:
         return str(reason) == "empty_prompt"
-    encoder = selector.encoder
+    renderer = selector.renderer
     if isinstance(example.prompt, str):
-        is_ended, eos = encoder.chat.control_tokens.is_ended, encoder.tokenizer.eos_token
+        is_ended, eos = renderer.chat.control_tokens.is_ended, renderer.tokenizer.eos_token
         return any(is_ended(str(answer)) and not str(answer).endswith(eos) for answer in example.answers)
-    if not encoder.tokenizer.chat_template:
+    if not renderer.tokenizer.chat_template:
         return False  # a classifier reads the turns as plain text
-    group, _ = encoder.group(example) if example.answers else encoder.prompt_group(example)
+    group, _ = renderer.group(example) if example.answers else renderer.prompt_group(example)
     try:
-        before = _FirstRenderer(encoder, row).render(example)
+        before = _FirstRenderer(renderer, row).render(example)
     except UserError:
         return True
     return not _is_same(before, group)
@@ -118,9 +118,9 @@ def _is_same(before: list[Rendering], group: Group) -> bool:
 class _FirstRenderer:
     """Gives the template each message as the row spells it, and defuses every special token in it."""
 
-    def __init__(self, encoder: Encoder, row: Row) -> None:
-        self._encoder = encoder
-        self._tokenizer = encoder.tokenizer
+    def __init__(self, renderer: Renderer, row: Row) -> None:
+        self._renderer = renderer
+        self._tokenizer = renderer.tokenizer
         added = self._tokenizer.added_tokens_decoder.values()
         special = [re.escape(token.content) for token in added if token.special and len(token.content) > 1]
         self._special = re.compile("|".join(special) or "(?!)")
@@ -133,10 +133,10 @@ class _FirstRenderer:
         if not example.answers:
             return [self._tokens(self._text(prompt, add_generation_prompt=True), None)]
         conversations = [prompt + self._spelt(answer) for answer in example.answers]
-        if isinstance(self._encoder, ClassifierEncoder):
+        if isinstance(self._renderer, ClassifierRenderer):
             return [self._tokens(self._text(messages), None) for messages in conversations]
         turns = [self._turns(messages, len(prompt)) for messages in conversations]
-        if example.shape in self._encoder.scored_whole:
+        if example.shape in self._renderer.scored_whole:
             return [self._tokens(texts[-1][0], None) for texts in turns]
 
         texts = [text for own in turns for text in own]
@@ -156,7 +156,7 @@ class _FirstRenderer:
             prompt = self._text(messages[:index], add_generation_prompt=True)
             text = self._text(messages[: index + 1])
             eos = self._tokenizer.eos_token
-            if self._encoder.chat.control_tokens.end_of_turn is None and not text.rstrip().endswith(eos):
+            if self._renderer.chat.control_tokens.end_of_turn is None and not text.rstrip().endswith(eos):
                 text += eos
             earlier = texts.pop()[1] if texts and prompt.startswith(texts[-1][0]) else []
             texts.append((text, [*earlier, (len(prompt), len(text))]))
@@ -174,7 +174,7 @@ class _FirstRenderer:
         return [self._defuse(item) for item in value] if isinstance(value, list) else value
 
     def _text(self, messages: list[Row], add_generation_prompt: bool = False) -> str:
-        template = self._encoder.chat.template
+        template = self._renderer.chat.template
         return template.render(messages, self._arguments, add_generation_prompt=add_generation_prompt)
 
     def _tokens(self, text: str, spans: list[tuple[int, int]] | None) -> Rendering:

@@ -4,17 +4,17 @@ from bisect import bisect_left
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from alignkit.config.source import Shape
+from alignkit.config.source import DatasetFormat
 from alignkit.core.errors import UserError
 from alignkit.core.groups import Group
-from alignkit.data.columns import is_blank, number
 from alignkit.data.conversation import Message, as_json, text_of, user_turns
-from alignkit.data.encoder import Encoder
-from alignkit.data.readers import Row
-from alignkit.data.shapes import Example, last_turn_of, parse_row, prompt_of
+from alignkit.data.formats.columns import is_blank, number
+from alignkit.data.formats.parsing import Example, last_turn_of, parse_row, prompt_of
+from alignkit.data.reading.files import Row
+from alignkit.data.rendering.renderer import Renderer
 
 #: The shapes in which a prompt has an answer.
-ANSWERED: tuple[Shape, ...] = ("unpaired", "prompt_completion", "messages", "preference", "ranking")
+ANSWERED: tuple[DatasetFormat, ...] = ("unpaired", "prompt_completion", "messages", "preference", "ranking")
 
 
 @dataclass(frozen=True)
@@ -22,11 +22,11 @@ class RowNeeds:
     """What a method asks of its rows."""
 
     #: The shapes that it takes, the preferred one first.
-    shapes: tuple[Shape, ...]
+    shapes: tuple[DatasetFormat, ...]
     #: `best`: a row's best answer. `compared`: answers that make pairs. `all`: every answer. `none`: the prompt alone.
     answers: Literal["best", "compared", "all", "none"]
     #: Shapes whose every token is trained.
-    scored_whole: tuple[Shape, ...] = ()
+    scored_whole: tuple[DatasetFormat, ...] = ()
     #: Whether groups carry their row's columns.
     keep_row: bool = False
     #: Whether the policy will answer the prompt itself, beside the row's own answer.
@@ -43,14 +43,14 @@ class Dropped(Exception):
 class Selector:
     """Turns a row into the group of tokens that a method trains on, within `max_length`."""
 
-    encoder: Encoder
+    renderer: Renderer
     needs: RowNeeds
     max_length: int
     cut_prompts: bool = False
     #: Columns that the run reads apart from its tokens, such as a reward function's. They are not reported as unused.
     read_elsewhere: frozenset[str] = frozenset()
 
-    def __call__(self, origin: str, row: Row, shape: Shape | None = None) -> tuple[Group, list[str]]:
+    def __call__(self, origin: str, row: Row, shape: DatasetFormat | None = None) -> tuple[Group, list[str]]:
         """The row's group and its `NOTES`. Raises `Dropped` for a row that is of no use."""
         try:
             example, group, notes = self._fit_prompt(self.example(row, shape))
@@ -77,7 +77,7 @@ class Selector:
             notes.append("no_prompt")
         return fitted, notes
 
-    def example(self, row: Row, shape: Shape | None = None) -> Example:
+    def example(self, row: Row, shape: DatasetFormat | None = None) -> Example:
         """The row with the completions that the method takes. Raises `Dropped` if it has none."""
         example = self._choose_answers(parse_row(row, [shape] if shape else self.needs.shapes))
         asked = user_turns(example.prompt)
@@ -127,8 +127,8 @@ class Selector:
 
     def _encode(self, example: Example) -> tuple[Group, list[str]]:
         if example.answers:
-            return self.encoder.group(example, self.max_length)
-        return self.encoder.prompt_group(example, self.max_length)
+            return self.renderer.group(example, self.max_length)
+        return self.renderer.prompt_group(example, self.max_length)
 
     def _columns(self, row: Row, example: Example) -> Row:
         if self.needs.answers != "compared":

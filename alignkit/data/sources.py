@@ -12,22 +12,22 @@ from typing import Any
 
 from alignkit.config.fields import HUB_ID
 from alignkit.config.locations import matching_files
-from alignkit.config.source import Shape, Source
+from alignkit.config.source import DatasetFormat, Source
 from alignkit.core import user_code
 from alignkit.core.errors import UserError, suggest
 from alignkit.core.hashing import file_fingerprint, fingerprint
-from alignkit.data.blank_prompts import without_blank_prompts
-from alignkit.data.column_use import ColumnUse
-from alignkit.data.columns import column
-from alignkit.data.conversion import convert, header_names
-from alignkit.data.hub_rows import hub_rows
-from alignkit.data.readers import SUFFIXES, Row, Rows, read_file, suffix_of, without_filler
+from alignkit.data.formats.blank_prompts import without_blank_prompts
+from alignkit.data.formats.column_use import ColumnUse
+from alignkit.data.formats.columns import column
+from alignkit.data.formats.conversion import convert, header_names
+from alignkit.data.formats.parsing import COLUMNS
+from alignkit.data.formats.threads import Converted
+from alignkit.data.reading.files import SUFFIXES, Row, Rows, read_file, suffix_of, without_filler
+from alignkit.data.reading.hub_rows import hub_rows
 from alignkit.data.reasons import LEFT_OUT
-from alignkit.data.shapes import COLUMNS
-from alignkit.data.threads import Converted
 
 
-class OpenSource:
+class DatasetReader:
     """A source's rows in TRL's shapes. It can be read any number of times."""
 
     def __init__(self, source: Source, default_split: str, group_answers: bool = False) -> None:
@@ -43,7 +43,7 @@ class OpenSource:
         self.column_use = ColumnUse()
         self._files: list[Path] = []
         self._rows: Any = source.path
-        self._joined = source.join and OpenSource(Source(path=source.join.path), default_split)
+        self._joined = source.join and DatasetReader(Source(path=source.join.path), default_split)
         if isinstance(source.path, str):
             split = source.split or default_split
             self._files = _local_files(source, split)
@@ -83,11 +83,11 @@ class OpenSource:
                 self.column_use.add_converted(item.row)
             yield item
 
-    def shapes(self, wanted: Sequence[Shape]) -> Sequence[Shape]:
+    def shapes(self, wanted: Sequence[DatasetFormat]) -> Sequence[DatasetFormat]:
         """The formats to read its rows as: the one that it names, or else those that the reader wants."""
         return [self.shape] if self.shape else wanted
 
-    def column_warnings(self, wanted: Sequence[Shape], read_elsewhere: Collection[str] = ()) -> list[str]:
+    def column_warnings(self, wanted: Sequence[DatasetFormat], read_elsewhere: Collection[str] = ()) -> list[str]:
         """What the last reading found out about columns that do not reach the model."""
         return list(self.column_use.warnings(self.label, self.shapes(wanted), read_elsewhere))
 
@@ -143,7 +143,7 @@ class OpenSource:
             yield origin, without_filler(dict(row)) if from_arrow else dict(row)
 
 
-def left_out_warnings(source: OpenSource) -> list[str]:
+def left_out_warnings(source: DatasetReader) -> list[str]:
     """For commands that have no summary: the stored rows that the last reading left out unasked."""
     return [
         f"{source.label}: {count} left out as {reason}: {LEFT_OUT[reason]}."

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from alignkit.core.errors import UserError
-from alignkit.data.column_use import listed
+from alignkit.data.formats.column_use import listed
 from alignkit.data.reasons import DROP_REASONS, LOSSES, UNUSED_KEY
 
 EXAMPLES_KEPT = 3

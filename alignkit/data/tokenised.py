@@ -17,13 +17,13 @@ import xxhash
 from filelock import FileLock
 from transformers import PreTrainedTokenizerBase
 
-from alignkit.config.source import Shape
+from alignkit.config.source import DatasetFormat
 from alignkit.core.files import atomic, cache_folder, remove
 from alignkit.core.groups import Answer, Group
 from alignkit.core.hashing import file_fingerprint, fingerprint
-from alignkit.data.readers import Row
+from alignkit.data.reading.files import Row
 from alignkit.data.selection import Dropped, Selector
-from alignkit.data.sources import OpenSource
+from alignkit.data.sources import DatasetReader
 from alignkit.data.tally import Tally
 
 logger = logging.getLogger(__name__)
@@ -45,7 +45,7 @@ SCHEMA = pa.schema(
     }
 )
 
-Item = tuple[str, Row, Shape | None]
+Item = tuple[str, Row, DatasetFormat | None]
 
 
 class Tokenised:
@@ -92,13 +92,13 @@ class Tokenised:
         return keys
 
 
-def tokenise(sources: Sequence[OpenSource], selector: Selector, processes: int | None = None) -> Tokenised:
+def tokenise(sources: Sequence[DatasetReader], selector: Selector, processes: int | None = None) -> Tokenised:
     """The sources' rows as tokens, from the cache if they are there and whole."""
     folder = cache_folder("data") / fingerprint(
         FORMAT_VERSION,
         [(source.label, source.fingerprint) for source in sources],
-        tokenizer_fingerprint(selector.encoder.tokenizer),
-        selector.encoder.settings,
+        tokenizer_fingerprint(selector.renderer.tokenizer),
+        selector.renderer.settings,
         asdict(selector.needs),
         selector.max_length,
         selector.cut_prompts,
@@ -114,16 +114,16 @@ def tokenise(sources: Sequence[OpenSource], selector: Selector, processes: int |
     return Tokenised(folder)
 
 
-def items(sources: Sequence[OpenSource]) -> Iterator[Item]:
+def items(sources: Sequence[DatasetReader]) -> Iterator[Item]:
     return ((origin, row, source.shape) for source in sources for origin, row in source)
 
 
-def left_out(sources: Sequence[OpenSource]) -> Counter[str]:
+def left_out(sources: Sequence[DatasetReader]) -> Counter[str]:
     """Once they have been read."""
     return sum((source.left_out for source in sources), Counter[str]())
 
 
-def column_warnings(sources: Sequence[OpenSource], selector: Selector) -> list[str]:
+def column_warnings(sources: Sequence[DatasetReader], selector: Selector) -> list[str]:
     """Once the sources have been read."""
     shapes = selector.needs.shapes
     return [warning for source in sources for warning in source.column_warnings(shapes, selector.read_elsewhere)]
@@ -165,7 +165,7 @@ def _checksum(folder: Path, record: dict[str, Any]) -> str:
     return fingerprint(file_fingerprint(folder / "groups.arrow"), record)
 
 
-def _build(folder: Path, sources: Sequence[OpenSource], selector: Selector, processes: int) -> None:
+def _build(folder: Path, sources: Sequence[DatasetReader], selector: Selector, processes: int) -> None:
     folder.mkdir()
     tally = Tally()
     columns = set[str]()

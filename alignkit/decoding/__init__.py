@@ -1,4 +1,4 @@
-"""Decoders, one a file, on one batched session with a KV cache."""
+"""The common decoders, the batched session with a KV cache that they run on, and the registry of all decoders."""
 
 from typing import TYPE_CHECKING
 
@@ -9,27 +9,28 @@ if TYPE_CHECKING:
 
 DECODERS: "Registry[type[Decoder]]" = Registry(
     "decoder",
-    __name__,
-    "alignkit.decoding.decoder:Decoder",
-    greedy="greedy:Greedy",
-    sample="sample:Sample",
-    beam="beam:Beam",
-    best_of_n="best_of_n:BestOfN",
-    contrastive_search="contrastive_search:ContrastiveSearch",
-    contrastive_decoding="contrastive_decoding:ContrastiveDecoding",
-    look_back="look_back:LookBack",
-    neurologic="neurologic:NeuroLogic",
-    neurologic_astar="neurologic_astar:NeuroLogicAStar",
-    cold="cold:COLD",
-    gibbs="gibbs:Gibbs",
-    rag="rag:RAG",
-    npm="npm:NPM",
-    cont="cont:ContRerank",
-    das_local="das_local:DASLocal",
-    das_global="das_global:DASGlobal",
-    cooperative_beam="cooperative_beam:CooperativeBeam",
-    coop_mcts="coop_mcts:CoopMCTS",
-    chunked="chunked:Chunked",
-    diffusion="diffusion:Diffusion",
-    guided_diffusion="guided_diffusion:GuidedDiffusion",
+    {
+        "greedy": "alignkit.decoding.greedy:Greedy",
+        "sample": "alignkit.decoding.sample:Sample",
+        "beam": "alignkit.decoding.beam:Beam",
+        "best_of_n": "alignkit.decoding.best_of_n:BestOfN",
+        "contrastive_search": "alignkit.research.contrastive.contrastive_search:ContrastiveSearch",
+        "contrastive_decoding": "alignkit.research.contrastive.contrastive_decoding:ContrastiveDecoding",
+        "look_back": "alignkit.research.contrastive.look_back:LookBack",
+        "neurologic": "alignkit.research.search.neurologic:NeuroLogic",
+        "neurologic_astar": "alignkit.research.search.neurologic_astar:NeuroLogicAStar",
+        "cold": "alignkit.research.search.cold:COLD",
+        "gibbs": "alignkit.research.search.gibbs:Gibbs",
+        "rag": "alignkit.research.retrieval.rag_decoder:RAG",
+        "npm": "alignkit.research.retrieval.npm_decoder:NPM",
+        "cont": "alignkit.research.contrastive.cont_decoder:ContRerank",
+        "das_local": "alignkit.research.gan.decoders.das_local:DASLocal",
+        "das_global": "alignkit.research.gan.decoders.das_global:DASGlobal",
+        "cooperative_beam": "alignkit.research.gan.decoders.cooperative_beam:CooperativeBeam",
+        "coop_mcts": "alignkit.research.gan.decoders.coop_mcts:CoopMCTS",
+        "chunked": "alignkit.research.gan.decoders.chunked:Chunked",
+        "diffusion": "alignkit.research.diffusion.decoder:Diffusion",
+        "guided_diffusion": "alignkit.research.diffusion.guided_decoder:GuidedDiffusion",
+    },
+    base_class="alignkit.decoding.decoder:Decoder",
 )

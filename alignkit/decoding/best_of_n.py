@@ -25,6 +25,6 @@ class BestOfN(Sample):
         assert context.reward is not None
         draws = [replace(r, seed=derive_seed(r.seed, k) if k else r.seed) for r in requests for k in range(self.n)]
         drawn = super().decode(policy, context, draws)
-        samples = [completion.as_sample(request) for request, completion in zip(draws, drawn, strict=True)]
+        samples = [completion.as_reward_input(request) for request, completion in zip(draws, drawn, strict=True)]
         best = context.reward(samples).total.view(-1, self.n).argmax(1).tolist()
         return [drawn[i * self.n + k] for i, k in enumerate(best)]

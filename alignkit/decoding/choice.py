@@ -2,21 +2,25 @@
 
 import re
 
-from alignkit.config.schema import Named, Unnamed
+from alignkit.config.schema import ComponentConfig, UnnamedConfig
 from alignkit.core.errors import UserError
 from alignkit.decoding import DECODERS
 from alignkit.decoding.decoder import Decoder
-from alignkit.models.denoiser import Design
-from alignkit.models.locate import ModelFiles
+from alignkit.models.locate import ModelSource
+from alignkit.research.diffusion.denoiser import DiffusionConfig
 
 
-def named_for(named: Named, design: Design | None) -> Named:
+def named_for(named: ComponentConfig, design: DiffusionConfig | None) -> ComponentConfig:
     """A diffusion model picks its sampler by itself."""
-    return Named(name="diffusion", **named.options) if design and isinstance(named, Unnamed) else named
+    return ComponentConfig(name="diffusion", **named.options) if design and isinstance(named, UnnamedConfig) else named
 
 
 def decoder_for(
-    named: Named, files: ModelFiles | None, design: Design | None, limit: int | None, section: str = "decoder"
+    named: ComponentConfig,
+    files: ModelSource | None,
+    design: DiffusionConfig | None,
+    limit: int | None,
+    section: str = "decoder",
 ) -> Decoder:
     """Errors name the key under `section`. Without `files`, the model is taken to have all that the decoder needs."""
     named = named_for(named, design)

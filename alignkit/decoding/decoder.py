@@ -27,18 +27,18 @@ from alignkit.core.errors import UserError
 from alignkit.core.groups import Tokens
 from alignkit.core.hashing import file_fingerprint
 from alignkit.data.conversation import Message, ToolCall
-from alignkit.data.encoder import Encoder
+from alignkit.data.formats.tool_calls import read_tools
 from alignkit.data.rendering.chat import Chat
+from alignkit.data.rendering.renderer import Renderer
 from alignkit.data.rendering.responses import ResponseParser
-from alignkit.data.tool_calls import read_tools
 from alignkit.decoding.session import Rows, Session
-from alignkit.models.denoiser import Design
-from alignkit.models.executor import Executor
-from alignkit.models.locate import ModelFiles
+from alignkit.models.locate import ModelSource
 from alignkit.models.policy import Policy
+from alignkit.models.runner import ModelRunner
+from alignkit.research.diffusion.denoiser import DiffusionConfig
 from alignkit.rewards.classifiers import ClassifierScorer
 from alignkit.rewards.combined import Rewards
-from alignkit.rewards.scorer import Sample
+from alignkit.rewards.scorer import RewardInput
 
 logger = logging.getLogger(__name__)
 
@@ -85,9 +85,9 @@ class Completion:
     def message(self) -> Message:
         return Message("assistant", self.text, self.reasoning, self.tool_calls)
 
-    def as_sample(self, request: Request, partial: bool = False) -> Sample:
+    def as_reward_input(self, request: Request, partial: bool = False) -> RewardInput:
         """What a reward is given for it. `partial` says that a search may yet add to it."""
-        return Sample(request.row, self.message, self.tokens, request.origin, partial)
+        return RewardInput(request.row, self.message, self.tokens, request.origin, partial)
 
 
 @dataclass(frozen=True)
@@ -176,7 +176,7 @@ class Decoder(Options):
         """The session of a search loop, with a row for each request."""
         return Session(policy, [request.prompt for request in requests])
 
-    def suited(self, design: Design | None, limit: int | None) -> Self:
+    def suited(self, design: DiffusionConfig | None, limit: int | None) -> Self:
         """The decoder for a model with this diffusion `design`, or with none, and a context of `limit` tokens."""
         if design is not None:
             raise UserError(
@@ -188,7 +188,7 @@ class Decoder(Options):
     def check_request(self, context: Context, request: Request) -> None:
         """Refuse a row that it cannot answer, before weights load."""
 
-    def for_model(self, files: ModelFiles) -> Self:
+    def for_model(self, files: ModelSource) -> Self:
         """The same with what it takes from the model's files. Refuse one that it cannot work with, without weights."""
         files.require_language_model()
         return self
@@ -202,7 +202,7 @@ class Decoder(Options):
                     name,
                 )
 
-    def fitted(self, policy: Executor, encoder: Encoder, context: Context) -> Self:
+    def fitted(self, policy: ModelRunner, renderer: Renderer, context: Context) -> Self:
         """The decoder, once it has learnt what it needs to about this model."""
         return self
 
@@ -223,7 +223,7 @@ class Decoder(Options):
         """The rows of the KV cache that one request takes."""
         return 1
 
-    def room(self, request: Request) -> int:
+    def token_limit(self, request: Request) -> int:
         """The most tokens that the answer may have."""
         return (
             min(self.max_new_tokens, request.max_length - len(request.prompt))
@@ -240,7 +240,7 @@ class Decoder(Options):
 
     def ended(self, context: Context, request: Request, answer: Sequence[int]) -> bool:
         """By itself, or at the limit."""
-        return bool(answer) and (len(answer) >= self.room(request) or self.finished(context, request, answer))
+        return bool(answer) and (len(answer) >= self.token_limit(request) or self.finished(context, request, answer))
 
     def cut(self, context: Context, request: Request, answer: Tokens) -> Tokens:
         """Someone else's answer, as far as this decoder would have written it."""

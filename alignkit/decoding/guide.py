@@ -10,7 +10,7 @@ from alignkit.decoding.decoder import Context, Decoder, Request
 from alignkit.models.classifier import Classifier
 from alignkit.models.prefix_cache import PrefixCache
 from alignkit.rewards.classifiers import ClassifierScorer
-from alignkit.rewards.scorer import Sample, Scorer
+from alignkit.rewards.scorer import RewardInput, Scorer
 
 #: A request's place in the batch, and an answer to it so far.
 Draft = tuple[int, Tokens]
@@ -54,20 +54,20 @@ class Guide:
         is_open = self._decoder.stop_strings and tokens and tokens[-1] not in self._context.stop_tokens
         return bool(is_open) and self._decoder.finished(self._context, self._requests[request], tokens)
 
-    def _sample(self, draft: Draft) -> Sample:
+    def _sample(self, draft: Draft) -> RewardInput:
         request, tokens = self._requests[draft[0]], draft[1]
         completion = self._decoder.completion(self._context, request, tokens)
         partial = not self._decoder.ended(self._context, request, tokens)
-        return completion.as_sample(request, partial)
+        return completion.as_reward_input(request, partial)
 
     def _reader(self, scorer: Scorer) -> "_TokenReader | None":
         """None for a scorer that must be given text."""
         if not (self._decoder.asks_prefixes and isinstance(scorer, ClassifierScorer) and scorer.prefixes):
             return None
-        if scorer.files.is_encoder or scorer.encoder.tokenizer.get_vocab() != self._context.tokenizer.get_vocab():
+        if scorer.files.is_encoder or scorer.renderer.tokenizer.get_vocab() != self._context.tokenizer.get_vocab():
             return None
         prompts = [scorer.prompt(dict(request.row)) for request in self._requests]
-        longest = max(len(p) + self._decoder.room(r) for p, r in zip(prompts, self._requests, strict=True))
+        longest = max(len(p) + self._decoder.token_limit(r) for p, r in zip(prompts, self._requests, strict=True))
         return _TokenReader(scorer, prompts) if longest <= (scorer.limit or longest) else None
 
 
@@ -75,7 +75,7 @@ class _TokenReader:
     """A causal scorer on the generator's vocabulary reads each token once."""
 
     def __init__(self, scorer: ClassifierScorer, prompts: Sequence[Tokens]) -> None:
-        self._scorer, self._prompts, self._network = scorer, prompts, scorer.executor.network.eval()
+        self._scorer, self._prompts, self._network = scorer, prompts, scorer.runner.network.eval()
         self._size = self._network.config.vocab_size
         self._cache = self._network(PrefixCache, prompts)
 

@@ -6,7 +6,7 @@ from itertools import accumulate
 from typing import Protocol
 
 from alignkit.decoding.decoder import Completion, Context, Decoder, Request
-from alignkit.models.executor import Executor
+from alignkit.models.runner import ModelRunner
 
 #: A token in the KV cache takes at most this fraction of the memory that it takes in training.
 CACHE_TOKENS_PER_BUDGET = 16
@@ -23,7 +23,7 @@ class Sampler(Protocol):
 class LocalSampler:
     """Decodes on the policy's own weights, each rank an equal share of the tokens."""
 
-    policy: Executor
+    policy: ModelRunner
     decoder: Decoder
     context: Context
 
@@ -37,7 +37,7 @@ class LocalSampler:
         ranks = self.policy.ranks
         # Prompts of like length waste little padding, and equal ones stay together, to be read once.
         order = sorted(requests, key=lambda i: (len(requests[i].prompt), requests[i].prompt))
-        tokens = [len(requests[i].prompt) + self.decoder.room(requests[i]) for i in order]
+        tokens = [len(requests[i].prompt) + self.decoder.token_limit(requests[i]) for i in order]
         total, middles = sum(tokens), (end - own / 2 for own, end in zip(tokens, accumulate(tokens), strict=True))
         share = [i for i, middle in zip(order, middles, strict=True) if middle * ranks.size // total == ranks.rank]
         done: dict[int, Completion] = {}

@@ -15,8 +15,8 @@ from torch import Tensor
 from alignkit.core.errors import DamagedFile, UserError
 from alignkit.core.files import appear, read_versioned, remove, rename, staged, write_json
 from alignkit.core.hashing import fingerprint
-from alignkit.engine.cluster import Cluster
-from alignkit.engine.player import Player
+from alignkit.distributed.context import DistributedContext
+from alignkit.engine.learner import Learner
 from alignkit.engine.tensor_files import Joined, is_whole, save_tensors
 
 logger = logging.getLogger(__name__)
@@ -49,46 +49,50 @@ class Snapshot:
 class Checkpoints:
     """A folder gets its name only once it is whole, and older ones are pruned only after that."""
 
-    def __init__(self, folder: Path, players: Mapping[str, Player], cluster: Cluster, keep: int | None) -> None:
-        self._folder, self._players, self._cluster, self._keep = folder, players, cluster, keep
+    def __init__(
+        self, folder: Path, learners: Mapping[str, Learner], ranks: DistributedContext, keep: int | None
+    ) -> None:
+        self._folder, self._players, self._ranks, self._keep = folder, learners, ranks, keep
 
     def snapshot(self, step: int, progress: Mapping[str, Any]) -> Snapshot:
-        backends, rank = {name: player.backend for name, player in self._players.items()}, self._cluster.rank
-        shards = {name: self._cluster.size if backend.sharded else 1 for name, backend in backends.items()}
+        backends, rank = {name: learner.strategy for name, learner in self._players.items()}, self._ranks.rank
+        shards = {name: self._ranks.size if strategy.sharded else 1 for name, strategy in backends.items()}
         files = {
             names[rank]: backends[name].own_state(kind)
             for (name, kind), names in self._file_names(shards).items()
             if rank < len(names)
         }
-        steps = {name: backend.steps for name, backend in backends.items()}
+        steps = {name: strategy.steps for name, strategy in backends.items()}
         state = {"format_version": FORMAT_VERSION, "optimizer_steps": steps, "shards": shards}
         return Snapshot(step, state | {"progress": deepcopy(progress)}, files)
 
     def save(self, snapshot: Snapshot) -> None:
         """All ranks call this together."""
         try:
-            self._cluster.on_each(lambda: self._write_own(snapshot))
-            self._cluster.on_main(lambda: self._complete(snapshot))
+            self._ranks.on_each(lambda: self._write_own(snapshot))
+            self._ranks.on_main(lambda: self._complete(snapshot))
         finally:
-            if self._cluster.is_main:
+            if self._ranks.is_main:
                 self._sweep()
 
     def rescue(self, snapshot: Snapshot) -> bool:
         """The same through the disk alone, for a thread that cannot use collectives. Returns whether it is saved."""
         self._write_own(snapshot)
-        if self._cluster.is_main:
+        if self._ranks.is_main:
             self._complete(snapshot)
         return appear([self._path(snapshot.step)], PATIENCE)
 
     def restore(self) -> dict[str, Any] | None:
         """Load the newest whole checkpoint into the players, and return the progress that was saved with it."""
-        if (found := self._cluster.on_main(self._newest)) is None:
+        if (found := self._ranks.on_main(self._newest)) is None:
             return None
         folder, state = found
         names = self._file_names(state["shards"])
-        for name, player in self._players.items():
-            files = {kind: Joined([folder / file for file in names[name, kind]]) for kind in player.backend.state_kinds}
-            player.backend.load_state(files, state["optimizer_steps"][name])
+        for name, learner in self._players.items():
+            files = {
+                kind: Joined([folder / file for file in names[name, kind]]) for kind in learner.strategy.state_kinds
+            }
+            learner.strategy.load_state(files, state["optimizer_steps"][name])
         progress: dict[str, Any] = state["progress"]
         return progress
 
@@ -96,8 +100,8 @@ class Checkpoints:
         """For each player and kind of state, one file for each rank that writes."""
         return {
             (name, kind): [f"{name}.{kind}{f'.{i:05d}' * (shards[name] > 1)}.safetensors" for i in range(shards[name])]
-            for name, player in self._players.items()
-            for kind in player.backend.state_kinds
+            for name, learner in self._players.items()
+            for kind in learner.strategy.state_kinds
         }
 
     def _files(self, folder: Path, state: Mapping[str, Any]) -> list[Path]:

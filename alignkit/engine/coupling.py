@@ -13,7 +13,9 @@ from alignkit.core.batch import Batch
 from alignkit.core.terms import Loss, Unit, answers
 
 
-def with_slopes(batch: Batch, features: Tensor, loss: Callable[[Tensor], Tensor], per: Unit = answers) -> Batch:
+def with_feature_gradients(
+    batch: Batch, features: Tensor, loss: Callable[[Tensor], Tensor], per: Unit = answers
+) -> Batch:
     """`loss` makes one number of all features. [one `per` unit, width]"""
     with torch.enable_grad():
         value = loss(features := features.detach().requires_grad_())

@@ -13,10 +13,10 @@ from alignkit.core.errors import UserError
 from alignkit.core.groups import Group
 from alignkit.core.hashing import derive_seed
 from alignkit.core.terms import Term, answers
-from alignkit.data.rounds import Rounds
+from alignkit.data.step_batches import StepBatches
 from alignkit.engine.means import Means, Metrics
 from alignkit.engine.method import Method
-from alignkit.engine.run import Round, Run
+from alignkit.engine.run import Run, Step
 from alignkit.evaluation import preference, reward_model
 from alignkit.evaluation.intervals import mean_estimate
 
@@ -27,7 +27,7 @@ Figures = Mapping[str, Any]
 class Outcome:
     """What the metrics are computed from."""
 
-    rounds: Rounds
+    batches: StepBatches
     #: The method's terms over all held-out rows, in the order of `groups`.
     values: Mapping[str, np.ndarray]
     margin_term: str
@@ -35,7 +35,7 @@ class Outcome:
 
     @property
     def groups(self) -> Iterator[Group]:
-        return (group for batch in self.rounds.one_epoch() for group in batch.groups)
+        return (group for batch in self.batches.one_epoch() for group in batch.groups)
 
     @property
     def margins(self) -> np.ndarray:
@@ -64,7 +64,7 @@ def _reward_sensitivity(outcome: Outcome) -> Figures:
         result = run.policy.measure(Batch(groups), lambda model, batch: {"": Term(model.reward(batch), answers)})
         return result[""].values.numpy()
 
-    probes = reward_model.sensitivity(outcome.groups, run.encoder, run.max_length, score)
+    probes = reward_model.sensitivity(outcome.groups, run.renderer, run.max_length, score)
     return {**reward_model.length_correlation(outcome.groups, outcome.margins), **probes}
 
 
@@ -90,7 +90,7 @@ OWN_METRICS: dict[str, Callable[[Outcome], Figures]] = {
 
 @dataclass(frozen=True)
 class Evaluator:
-    rounds: Rounds
+    batches: StepBatches
     metrics: Sequence[str]
     seed: int
     #: Measures the metrics that any model has.
@@ -98,14 +98,14 @@ class Evaluator:
 
     def __call__(self, method: Method, run: Run, step: int) -> dict[str, Any]:
         means, values = Means(), defaultdict(list)
-        for index, batch in enumerate(self.rounds.one_epoch()):
-            run.round = Round(derive_seed(self.seed, "eval", index), step)  # the same noise at every evaluation
+        for index, batch in enumerate(self.batches.one_epoch()):
+            run.step = Step(derive_seed(self.seed, "eval", index), step)  # the same noise at every evaluation
             about, result = method.evaluate(batch, run)
             means.add(about, result)
             for name, term in result.items() if self.metrics else ():
                 values[name].append(term.values)
         outcome = Outcome(
-            self.rounds, {name: torch.cat(v).numpy() for name, v in values.items()}, method.margin_term, run
+            self.batches, {name: torch.cat(v).numpy() for name, v in values.items()}, method.margin_term, run
         )
         figures: dict[str, Any] = {name: mean for name, mean in means.metrics().items() if not np.isnan(mean)}
         for name in self.metrics:

@@ -6,15 +6,15 @@ from dataclasses import dataclass
 from typing import ClassVar, Literal
 
 from alignkit.config.options import Options
-from alignkit.config.schema import Named
+from alignkit.config.schema import ComponentConfig
 from alignkit.core.batch import Batch
 from alignkit.core.terms import Terms
 from alignkit.data.selection import RowNeeds
 from alignkit.decoding.decoder import Decoder
+from alignkit.engine.learner import Update
 from alignkit.engine.means import Metrics
-from alignkit.engine.player import Update
 from alignkit.engine.run import Run
-from alignkit.models.locate import ModelFiles
+from alignkit.models.locate import ModelSource
 
 #: A round's updates, yielded one by one. Each `yield` returns that update's metrics.
 Updates = Generator[Update, Metrics, None]
@@ -54,7 +54,7 @@ class Method(Options):
     #: Whether it learns from rewards on the policy's own samples, and so takes `reward`.
     online: ClassVar[bool] = False
     #: If it has the policy write, and so takes `decoder`: the defaults for that, and the names allowed, if not all.
-    default_decoder: ClassVar[Named | None] = None
+    default_decoder: ClassVar[ComponentConfig | None] = None
     decoders: ClassVar[tuple[str, ...]] = ()
     #: Whether the policy has the companion `projection`, which is exported with it.
     trains_projection: ClassVar[bool] = False
@@ -99,7 +99,7 @@ class Method(Options):
         """Whether it takes `decoder`."""
         return self.default_decoder is not None
 
-    def check_backbone(self, files: ModelFiles, limit: int | None) -> None:
+    def check_backbone(self, files: ModelSource, limit: int | None) -> None:
         """Refuse a model that it cannot train, before weights load. `limit` is its context."""
         files.require_no_diffusion() if self.trains_classifier else files.require_language_model()
 

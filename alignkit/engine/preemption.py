@@ -19,10 +19,10 @@ from typing import NoReturn
 import torch
 
 from alignkit.core.errors import UserError, explain
-from alignkit.engine.alarm import POLL, Alarm
+from alignkit.distributed.context import DistributedContext
+from alignkit.distributed.launch import launcher_is_gone
+from alignkit.distributed.store_signal import POLL, StoreSignal
 from alignkit.engine.checkpoints import Checkpoints, Snapshot
-from alignkit.engine.cluster import Cluster
-from alignkit.engine.launch import launcher_is_gone
 
 logger = logging.getLogger(__name__)
 
@@ -38,8 +38,8 @@ os.register_at_fork(after_in_child=_handlers.close)
 
 
 class Preemption:
-    def __init__(self, checkpoints: Checkpoints, cluster: Cluster) -> None:
-        self._checkpoints, self._cluster = checkpoints, cluster
+    def __init__(self, checkpoints: Checkpoints, ranks: DistributedContext) -> None:
+        self._checkpoints, self._ranks = checkpoints, ranks
         self._lock, self._held = threading.Lock(), False
         #: The last complete round, unless it is on the disk.
         self._unsaved: Snapshot | None = None
@@ -61,7 +61,7 @@ class Preemption:
             _handlers.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(writer.fileno()))
             for number in SIGNALS:
                 _handlers.callback(signal.signal, number, signal.signal(number, lambda n, _: caught.append(n)))
-            watcher = threading.Thread(target=self._watch, args=(reader, Alarm("stop"), farewell), daemon=True)
+            watcher = threading.Thread(target=self._watch, args=(reader, StoreSignal("stop"), farewell), daemon=True)
             watcher.start()
             try:
                 yield
@@ -77,13 +77,13 @@ class Preemption:
         self._steps += 1
         if self._steps == 1 and self._unsaved is not None:
             self._hold()
-            if self._several and max(self._cluster.gather(self._unsaved.bytes)) <= MAX_COPY_BYTES:
+            if self._several and max(self._ranks.gather(self._unsaved.bytes)) <= MAX_COPY_BYTES:
                 self._release(self._unsaved.copy())
 
     def keep(self, snapshot: Snapshot) -> None:
         """A round is complete."""
         self._steps, self._several = 0, self._several or self._steps > 1
-        if self._cluster.device.type == "cuda":
+        if self._ranks.device.type == "cuda":
             torch.cuda.synchronize()
         self._hold()
         self._release(snapshot)
@@ -98,7 +98,7 @@ class Preemption:
         if self._held:
             return
         self._held = self._lock.acquire(blocking=False)  # the watcher sets `_asked` before it takes the lock
-        if asked := max(self._cluster.gather(self._asked)):
+        if asked := max(self._ranks.gather(self._asked)):
             self._asked = asked
             if self._held:
                 self._release(self._unsaved)
@@ -108,7 +108,7 @@ class Preemption:
         self._unsaved, self._held = unsaved, False
         self._lock.release()
 
-    def _watch(self, reader: socket.socket, alarm: Alarm, farewell: Callable[[], None]) -> None:
+    def _watch(self, reader: socket.socket, alarm: StoreSignal, farewell: Callable[[], None]) -> None:
         received = b""
         while 0 not in received:
             received = reader.recv(64) if select.select([reader], [], [], POLL)[0] else b""
@@ -119,7 +119,7 @@ class Preemption:
 
     def _stop(self, farewell: Callable[[], None]) -> NoReturn:
         self._lock.acquire()
-        name, device, snapshot = signal.Signals(self._asked).name, self._cluster.device, self._unsaved
+        name, device, snapshot = signal.Signals(self._asked).name, self._ranks.device, self._unsaved
         try:
             # The main thread's stream may be waiting in a collective that will never end.
             with torch.cuda.stream(torch.cuda.Stream(device)) if device.type == "cuda" else nullcontext():

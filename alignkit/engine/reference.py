@@ -14,10 +14,10 @@ from alignkit.core.batch import Batch
 from alignkit.core.errors import UserError
 from alignkit.core.files import cache_folder
 from alignkit.core.hashing import fingerprint
-from alignkit.engine.player import Player
+from alignkit.engine.learner import Learner
 from alignkit.models import adapters
-from alignkit.models.executor import Executor, Objective
 from alignkit.models.policy import answer_logp, token_logp
+from alignkit.models.runner import ModelRunner, Objective
 
 #: Part of the cache's name: raise it whenever the same model and tokens would give another score.
 FORMAT_VERSION = 1
@@ -55,7 +55,7 @@ class Reference:
     reference until its first step, and the loop asks for every score before that.
     """
 
-    def __init__(self, policy: Player, model_key: str, frozen: Executor | None = None) -> None:
+    def __init__(self, policy: Learner, model_key: str, frozen: ModelRunner | None = None) -> None:
         self._policy, self._frozen, self._cache = policy, frozen, ScoreCache(model_key)
         self.always_available = frozen is not None or isinstance(policy.network.model, PeftModel)
 
@@ -76,17 +76,17 @@ class Reference:
         return torch.tensor([known[key] for key in keys])
 
     @contextmanager
-    def running(self) -> Iterator[Executor]:
+    def running(self) -> Iterator[ModelRunner]:
         """Inside, the executor's network is the starting model."""
         model = self._policy.network.model
         with ExitStack() as stack:
             if isinstance(model, PeftModel):
                 start = adapters.REFERENCE if adapters.REFERENCE in model.peft_config else None
                 stack.enter_context(adapters.using(model, start))
-            elif self._frozen is None and self._policy.backend.steps:
+            elif self._frozen is None and self._policy.strategy.steps:
                 raise UserError("The cache of reference scores was removed during the run. Run it again to resume.")
             yield self._frozen or self._policy
 
     def _measure(self, batch: Batch, objective: Objective) -> Tensor:
-        with self.running() as executor:
-            return executor.measure(Batch(batch.groups), objective)["logp"].values
+        with self.running() as runner:
+            return runner.measure(Batch(batch.groups), objective)["logp"].values

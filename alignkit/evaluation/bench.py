@@ -17,7 +17,7 @@ from alignkit.evaluation.judges import ModelJudge, ScorerJudge
 from alignkit.evaluation.systems import System
 from alignkit.models.embedder import Embedder
 from alignkit.models.loading import Loader
-from alignkit.models.locate import ModelFiles, locate
+from alignkit.models.locate import ModelSource, locate
 from alignkit.rewards import combined
 from alignkit.rewards.functions import names_function
 
@@ -37,7 +37,7 @@ class Bench:
         self._trusted = trust_remote_code
         self._loader = Loader(Model(name="-"), device)
         #: Of the judges and embedders that have been asked for.
-        self.models: list[ModelFiles] = []
+        self.models: list[ModelSource] = []
         #: The columns that the functions which have been asked for read.
         self.columns: set[str] = set()
         #: By their metric's name, once they are trained.
@@ -111,7 +111,7 @@ class Bench:
             self._functions[name] = self.scorer([Reward(source=name)], "metrics")
         return self._functions[name]
 
-    def _locate(self, name: str) -> ModelFiles:
+    def _locate(self, name: str) -> ModelSource:
         self.models.append(locate(name, trust_remote_code=self._trusted))
         return self.models[-1]
 

@@ -35,12 +35,12 @@ class Figure:
 class Bootstrap:
     def __init__(self, clusters: Sequence[int]) -> None:
         """Rows of one cluster, which is one prompt, are drawn together."""
-        distinct, cluster = np.unique(clusters, return_inverse=True)
+        distinct, ranks = np.unique(clusters, return_inverse=True)
         random, size = np.random.RandomState(0), len(distinct)
         self.prompts = size
         draws = (np.bincount(random.randint(size, size=size), minlength=size) for _ in range(RESAMPLES))
         #: How often each resample holds each row. [resamples, rows]
-        self.weights = np.stack([counts[cluster].astype(np.uint8) for counts in draws])
+        self.weights = np.stack([counts[ranks].astype(np.uint8) for counts in draws])
 
     def weighted(self, statistic: Callable[[np.ndarray], float], count: int) -> Figure:
         """Any function of the rows' weights. With a `count` of 0, it is NaN."""

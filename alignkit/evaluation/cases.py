@@ -7,21 +7,29 @@ from itertools import islice
 
 from transformers import PreTrainedTokenizerBase
 
-from alignkit.config.source import Shape
+from alignkit.config.source import DatasetFormat
 from alignkit.core.errors import UserError
 from alignkit.core.groups import Tokens
 from alignkit.core.hashing import derive_seed
 from alignkit.data.conversation import as_json, text_of
-from alignkit.data.readers import Row
+from alignkit.data.formats.parsing import Example, parse_row, prompt_of
+from alignkit.data.reading.files import Row
 from alignkit.data.rendering.tokenizing import encode
-from alignkit.data.rounds import MOST_KEPT_TOGETHER
-from alignkit.data.shapes import Example, parse_row, prompt_of
-from alignkit.data.sources import OpenSource
+from alignkit.data.sources import DatasetReader
+from alignkit.data.step_batches import MOST_KEPT_TOGETHER
 from alignkit.data.tokenised import items
-from alignkit.decoding.constraints import Constraints
+from alignkit.evaluation.constraints import Constraints
 from alignkit.evaluation.repetition import PIECE
 
-SHAPES: tuple[Shape, ...] = ("ranking", "preference", "unpaired", "prompt_completion", "messages", "prompt", "text")
+SHAPES: tuple[DatasetFormat, ...] = (
+    "ranking",
+    "preference",
+    "unpaired",
+    "prompt_completion",
+    "messages",
+    "prompt",
+    "text",
+)
 
 
 @dataclass(frozen=True)
@@ -74,7 +82,7 @@ class Case:
         return prompt if isinstance(prompt, str) else "\n\n".join(turn.content for turn in prompt)
 
 
-def read_cases(sources: Sequence[OpenSource], split: Splitter, prefix_tokens: int, new_tokens: int) -> list[Case]:
+def read_cases(sources: Sequence[DatasetReader], split: Splitter, prefix_tokens: int, new_tokens: int) -> list[Case]:
     """A `text` row is cut into a prompt of `prefix_tokens`, and a reference of the next `new_tokens`."""
     cases = []
     for origin, row, shape in items(sources):

@@ -8,22 +8,22 @@ import numpy as np
 from alignkit.core.batch import Batch
 from alignkit.core.groups import Answer, Group
 from alignkit.evaluation.cases import Case
-from alignkit.models.executor import Executor
 from alignkit.models.loading import Loader
-from alignkit.models.locate import ModelFiles
+from alignkit.models.locate import ModelSource
 from alignkit.models.policy import answer_logp
+from alignkit.models.runner import ModelRunner
 from alignkit.models.tokenizer import context_length, load_tokenizer
 
 
 class Reader:
-    def __init__(self, files: ModelFiles, loader: Loader) -> None:
+    def __init__(self, files: ModelSource, loader: Loader) -> None:
         files.require_language_model()
         self._files, self._loader, self._tokenizer = files, loader, load_tokenizer(files)
 
     def __call__(self, answers: Sequence[tuple[Case, str]]) -> np.ndarray:
         """Each answer's negative log-likelihood after its prompt, and its tokens. [answers, 2]"""
         batch = Batch([self._group(*answer) for answer in answers])
-        return np.column_stack([-self._executor.measure(batch, answer_logp)["logp"].values, batch.lengths])
+        return np.column_stack([-self._runner.measure(batch, answer_logp)["logp"].values, batch.lengths])
 
     def _group(self, case: Case, text: str) -> Group:
         """A blank answer is one end token. If the context is short, the prompt's start goes first."""
@@ -37,5 +37,5 @@ class Reader:
         return Group((start, *prompt)[len(own) - limit :], (Answer(tuple(own)),))
 
     @cached_property
-    def _executor(self) -> Executor:
+    def _runner(self) -> ModelRunner:
         return self._loader.alone(self._loader.policy(self._files))

@@ -9,16 +9,16 @@ import numpy as np
 from alignkit.core.batch import Batch
 from alignkit.core.groups import Answer, Group
 from alignkit.data.conversation import Message
-from alignkit.data.encoder import Encoder
-from alignkit.data.shapes import Example
+from alignkit.data.formats.parsing import Example
+from alignkit.data.rendering.renderer import Renderer
 from alignkit.evaluation.cases import Case, Splitter
-from alignkit.models.executor import Executor
 from alignkit.models.loading import Loader
-from alignkit.models.locate import ModelFiles
+from alignkit.models.locate import ModelSource
 from alignkit.models.policy import answer_logp
+from alignkit.models.runner import ModelRunner
 from alignkit.models.tokenizer import context_length, load_tokenizer
 from alignkit.rewards.combined import Rewards
-from alignkit.rewards.scorer import Sample
+from alignkit.rewards.scorer import RewardInput
 
 QUESTION = (
     "Here are a request and two answers to it.\n\n[Request]\n{}\n\n[Answer A]\n{}\n\n[Answer B]\n{}\n\n"
@@ -42,7 +42,7 @@ class ScorerJudge:
     def scores(self, answers: Sequence[tuple[Case, Message]]) -> np.ndarray:
         """NaN where no source applies."""
         self.rewards.load(self.loader)
-        samples = [Sample(case.row, turn, self.split.ids(turn.text), case.origin) for case, turn in answers]
+        samples = [RewardInput(case.row, turn, self.split.ids(turn.text), case.origin) for case, turn in answers]
         rewarded = self.rewards(samples)
         return np.where(rewarded.applies.numpy(), rewarded.total.numpy(), np.nan)
 
@@ -55,10 +55,10 @@ class ScorerJudge:
 class ModelJudge:
     """It is asked in both orders, and its likelier letter is its verdict. If the two differ, that is a tie."""
 
-    def __init__(self, files: ModelFiles, loader: Loader) -> None:
+    def __init__(self, files: ModelSource, loader: Loader) -> None:
         files.require_language_model()
         self._files, self._loader, self._tokenizer = files, loader, load_tokenizer(files)
-        self._encoder = Encoder(self._tokenizer)
+        self._renderer = Renderer(self._tokenizer)
         self._room = (context_length(files, self._tokenizer) or 1 << 20) - RESERVE
 
     def __call__(self, matches: Sequence[Match]) -> np.ndarray:
@@ -66,12 +66,12 @@ class ModelJudge:
         for case, first, second in matches:
             groups.append(self._ask(case.prompt_text, first.text, second.text))
             groups.append(self._ask(case.prompt_text, second.text, first.text))
-        logp = self._executor.measure(Batch(groups), answer_logp)["logp"].values.numpy().reshape(-1, 2, 2)
+        logp = self._runner.measure(Batch(groups), answer_logp)["logp"].values.numpy().reshape(-1, 2, 2)
         forward, backward = np.sign(logp[..., 0] - logp[..., 1]).T
         return np.where(forward == -backward, (forward + 1) / 2, 0.5)
 
     @cached_property
-    def _executor(self) -> Executor:
+    def _runner(self) -> ModelRunner:
         return self._loader.alone(self._loader.policy(self._files))
 
     def _ask(self, *texts: str) -> Group:
@@ -82,7 +82,7 @@ class ModelJudge:
         question, is_chat = QUESTION.format(*texts), bool(self._tokenizer.chat_template)
         asked = Example("prompt", [Message("user", question)] if is_chat else f"{question}\nReply:", [])
         letters = self._tokenizer(["A", "B"] if is_chat else [" A", " B"], add_special_tokens=False)["input_ids"]
-        return Group(self._encoder.prompt(asked), tuple(Answer(tuple(letter)) for letter in letters))
+        return Group(self._renderer.prompt(asked), tuple(Answer(tuple(letter)) for letter in letters))
 
 
 def length_controlled(results: np.ndarray, extra_length: np.ndarray, weights: np.ndarray) -> float:

@@ -10,8 +10,8 @@ import numpy as np
 from alignkit.core.errors import UserError
 from alignkit.core.groups import Group
 from alignkit.data.conversation import Message, text_of
-from alignkit.data.encoder import Encoder
-from alignkit.data.shapes import parse_row
+from alignkit.data.formats.parsing import parse_row
+from alignkit.data.rendering.renderer import Renderer
 from alignkit.evaluation.intervals import Estimate, mean_estimate
 
 logger = logging.getLogger(__name__)
@@ -38,10 +38,10 @@ def calibration(margins: np.ndarray) -> dict[str, float]:
 
 
 def sensitivity(
-    groups: Iterable[Group], encoder: Encoder, max_length: int, score: Callable[[Sequence[Group]], np.ndarray]
+    groups: Iterable[Group], renderer: Renderer, max_length: int, score: Callable[[Sequence[Group]], np.ndarray]
 ) -> dict[str, Estimate]:
     """How far each probe moves the score of a row's best answer, over the first rows in which all probes fit."""
-    probed = (_with_probes(group, encoder, max_length) for group in groups)
+    probed = (_with_probes(group, renderer, max_length) for group in groups)
     fitting = list(islice((g for g in probed if g and max(map(len, g.sequences)) <= max_length), PROBED_ROWS))
     if not fitting:
         logger.warning(
@@ -61,13 +61,13 @@ def length_correlation(groups: Iterable[Group], margins: np.ndarray) -> dict[str
     return {"length_correlation": float(extra @ margins / scale) if scale else 0.0}
 
 
-def _with_probes(group: Group, encoder: Encoder, max_length: int) -> Group | None:
+def _with_probes(group: Group, renderer: Renderer, max_length: int) -> Group | None:
     example = parse_row(dict(group.row), ["preference", "ranking"])
     scores = list(example.scores or ())
     text = text_of(example.answers[scores.index(max(scores))])
     texts = [text, *(probe(text) for probe in PROBES.values())]
     answers = texts if isinstance(example.prompt, str) else [[Message("assistant", t)] for t in texts]
     try:
-        return encoder.group(replace(example, answers=answers, scores=None), max_length)[0]
+        return renderer.group(replace(example, answers=answers, scores=None), max_length)[0]
     except UserError:  # a template may refuse an empty turn
         return None

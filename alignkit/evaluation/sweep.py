@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from alignkit.decoding.diffusion import Diffusion
 from alignkit.decoding.sample import Sample
 from alignkit.evaluation import overlap, quality
 from alignkit.evaluation.bench import Bench
 from alignkit.evaluation.systems import ModelSystem
+from alignkit.research.diffusion.decoder import Diffusion
 
 
 def sweep(system: ModelSystem, temperatures: Sequence[float], bench: Bench) -> list[dict[str, Any]]:

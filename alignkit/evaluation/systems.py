@@ -16,18 +16,18 @@ from alignkit.core.groups import Answer, Group
 from alignkit.core.hashing import derive_seed
 from alignkit.core.terms import Term, Terms, answers, rows, tokens
 from alignkit.data.conversation import Message
-from alignkit.data.encoder import Encoder
-from alignkit.data.shapes import Example, last_turn_of
+from alignkit.data.formats.parsing import Example, last_turn_of
+from alignkit.data.rendering.renderer import Renderer
 from alignkit.data.tally import Tally
 from alignkit.decoding.decoder import Completion, Context, Decoder, Request
 from alignkit.decoding.sample import Sample
 from alignkit.decoding.sampler import LocalSampler
 from alignkit.evaluation.cases import Case
 from alignkit.evaluation.repetition import repeated_predictions
-from alignkit.models.denoiser import Design
-from alignkit.models.executor import Executor, Objective
-from alignkit.models.head import Reading, likeliest
+from alignkit.models.head import LogProbQuery, likeliest
 from alignkit.models.policy import Policy, answer_logp
+from alignkit.models.runner import ModelRunner, Objective
+from alignkit.research.diffusion.denoiser import DiffusionConfig
 
 #: Given a decoder, its requests and the work of decoding them, returns the answers: perhaps kept from before.
 Keeper = Callable[[Decoder, Sequence[Request], Callable[[], list[Completion]]], list[Completion]]
@@ -51,9 +51,9 @@ class ReadyAnswers:
 class ModelSystem:
     name: str
     cases: Sequence[Case]
-    encoder: Encoder
+    renderer: Renderer
     #: Gives the loaded network.
-    running: Callable[[], AbstractContextManager[Executor]]
+    running: Callable[[], AbstractContextManager[ModelRunner]]
     max_length: int
     #: A reward model has neither.
     decoder: Decoder | None = None
@@ -63,7 +63,7 @@ class ModelSystem:
     start: "ModelSystem | None" = field(default=None, repr=False)
     keep: Keeper = lambda decoder, requests, decode: decode()
     #: Of a diffusion model.
-    design: Design | None = None
+    design: DiffusionConfig | None = None
     #: Whether it gives answers a score: a diffusion model and a masked one do not.
     scores_answers: bool = True
     is_reference: bool = field(default=False, init=False)
@@ -74,9 +74,9 @@ class ModelSystem:
         """Whether the prompt leaves room for an answer. A row that cannot be rendered is an error."""
         try:
             examples = [example for example in (case.gold, case.compared) if example]
-            encoded = [self.encoder.group(example, self.max_length) for example in examples]
+            encoded = [self.renderer.group(example, self.max_length) for example in examples]
             if self.decoder:
-                encoded.append(self.encoder.prompt_group(case.asked, self.max_length))
+                encoded.append(self.renderer.prompt_group(case.asked, self.max_length))
             fits = all(len(group.prompt) < self.max_length for group, _ in encoded)
             if fits and self.decoder and self.context:
                 prompt = encoded[-1][0].prompt
@@ -156,7 +156,7 @@ class ModelSystem:
     def as_written(self, case: Case) -> str:
         """The case's reference, tokenised and cut as the model's own answer would be."""
         assert self.decoder is not None and self.context is not None
-        request = Request(self.encoder.prompt(case.asked), 0, self.max_length)
+        request = Request(self.renderer.prompt(case.asked), 0, self.max_length)
         own = self.context.continuing(case.references[0], "\n")
         return self.decoder.completion(self.context, request, self.decoder.cut(self.context, request, own)).text
 
@@ -171,17 +171,17 @@ class ModelSystem:
     @cached_property
     def _requests(self) -> list[Request]:
         return [
-            Request(self.encoder.prompt(case.asked), derive_seed(self.seed, i), self.max_length, case.row, case.origin)
+            Request(self.renderer.prompt(case.asked), derive_seed(self.seed, i), self.max_length, case.row, case.origin)
             for i, case in enumerate(self.cases)
         ]
 
     def _write(self, decoder: Decoder) -> list[Completion]:
         def decode() -> list[Completion]:
             assert self.context is not None
-            with self.running() as executor:
-                fitted = decoder.fitted(executor, self.encoder, self.context)
+            with self.running() as runner:
+                fitted = decoder.fitted(runner, self.renderer, self.context)
                 started = time.perf_counter()
-                completions = LocalSampler(executor, fitted, self.context)(self._requests)
+                completions = LocalSampler(runner, fitted, self.context)(self._requests)
                 seconds = (time.perf_counter() - started) / len(completions)
             return [replace(completion, seconds=seconds) for completion in completions]
 
@@ -190,14 +190,14 @@ class ModelSystem:
     def _batch(self, examples: Sequence[Example | None], length: int | None = None) -> tuple[list[int], Batch]:
         groups, length = {}, length or self.max_length
         for place, example in enumerate(examples):
-            group = self.encoder.group(example, length)[0] if example else Group(())
+            group = self.renderer.group(example, length)[0] if example else Group(())
             if fitting := tuple(cut for a in group.answers if (cut := a.cut(length - len(group.prompt)))):
                 groups[place] = replace(group, answers=fitting)
         return list(groups), Batch(list(groups.values()))
 
     def _measure(self, batch: Batch, objective: Objective) -> Terms:
-        with self.running() as executor:
-            return executor.measure(batch, objective)
+        with self.running() as runner:
+            return runner.measure(batch, objective)
 
 
 System = ReadyAnswers | ModelSystem
@@ -208,5 +208,5 @@ def writes(system: System) -> bool:
 
 
 def _predict(policy: Policy, batch: Batch) -> Terms:
-    logp, predicted = policy.read(batch, Reading(lambda places: batch.targets[places, None], note=likeliest))
+    logp, predicted = policy.read(batch, LogProbQuery(lambda places: batch.targets[places, None], statistic=likeliest))
     return {"logp": Term(logp, tokens), "likeliest": Term(predicted, tokens)}

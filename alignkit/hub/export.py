@@ -13,36 +13,40 @@ from transformers import PreTrainedTokenizerBase
 
 from alignkit.core.errors import UserError
 from alignkit.core.files import disk_errors, remove, staged
-from alignkit.engine.backend import Backend
-from alignkit.engine.cluster import Cluster
+from alignkit.distributed.context import DistributedContext
+from alignkit.distributed.strategies.strategy import Strategy
 from alignkit.engine.tensor_files import save_tensors
 from alignkit.models.adapters import TRAINED
-from alignkit.models.denoiser import PARTS
 from alignkit.models.locate import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
     DESIGN_WEIGHTS,
     PROJECTION,
     RETRIEVER_WEIGHTS,
-    ModelFiles,
+    ModelSource,
 )
 from alignkit.models.tokenizer import generation_config, stop_tokens
-from alignkit.retrieval.retriever import COMPANION
+from alignkit.research.diffusion.denoiser import PARTS
+from alignkit.research.retrieval.retriever import COMPANION
 
 #: The companions that belong to the model, with their files.
 FILES = {"projection": PROJECTION, PARTS: DESIGN_WEIGHTS, COMPANION: RETRIEVER_WEIGHTS}
 
 
 def export(
-    backend: Backend, tokenizer: PreTrainedTokenizerBase, folder: Path, cluster: Cluster, finish: Callable[[Path], None]
+    strategy: Strategy,
+    tokenizer: PreTrainedTokenizerBase,
+    folder: Path,
+    ranks: DistributedContext,
+    finish: Callable[[Path], None],
 ) -> None:
     """All ranks call this: sharded weights are gathered first. `finish` adds files before the folder gets its name."""
-    model = backend.network.model
+    model = strategy.network.model
     # A critic stays in the checkpoint.
-    added = {FILES[name]: module for name, module in backend.network.companions.items() if name in FILES}
-    own = {p for module in (model, *added.values()) for p in module.parameters()} if cluster.is_main else set()
+    added = {FILES[name]: module for name, module in strategy.network.auxiliary.items() if name in FILES}
+    own = {p for module in (model, *added.values()) for p in module.parameters()} if ranks.is_main else set()
     trained = {
-        backend.trainable[name]: value.cpu() for name, value in backend.weights() if backend.trainable[name] in own
+        strategy.trainable[name]: value.cpu() for name, value in strategy.weights() if strategy.trainable[name] in own
     }
 
     def write() -> None:
@@ -60,14 +64,14 @@ def export(
                 _sort_target_modules(scratch / ADAPTER_CONFIG)
                 _require_whole(scratch / ADAPTER_WEIGHTS, list(trained.values()))
             else:
-                cast = {value: value.to(backend.network.dtype) for value in trained.values()}
+                cast = {value: value.to(strategy.network.dtype) for value in trained.values()}
                 model.save_pretrained(scratch, state_dict=model.state_dict() | {k: cast[v] for k, v in state.items()})
             tokenizer.save_pretrained(scratch)
             finish(scratch)
             remove(folder)  # this run's own, from an attempt that was killed before its summary
 
     try:
-        cluster.on_main(write)
+        ranks.on_main(write)
     except OSError as error:
         raise UserError(
             f"{folder} could not be written: {error}. The trained weights are safe in the last checkpoint. Check the "
@@ -75,25 +79,25 @@ def export(
         ) from error
 
 
-def write_generation_config(folder: Path, files: ModelFiles, tokenizer: PreTrainedTokenizerBase) -> None:
+def write_generation_config(folder: Path, files: ModelSource, tokenizer: PreTrainedTokenizerBase) -> None:
     """The model's own, with every token that ends an answer: a base model's lacks the template's end of turn."""
     config = generation_config(files)
     config.eos_token_id = sorted(stop_tokens(files, tokenizer))
     config.to_json_file(folder / "generation_config.json")  # `save_pretrained` refuses some published configs
 
 
-def write_stand_in(skeleton: nn.Module, files: ModelFiles, tokenizer: PreTrainedTokenizerBase, folder: Path) -> None:
+def write_stand_in(meta_model: nn.Module, files: ModelSource, tokenizer: PreTrainedTokenizerBase, folder: Path) -> None:
     """What `export` would write, with one zero for each weight: enough to check a later stage against."""
     with disk_errors(folder):
         tokenizer.save_pretrained(folder)
-    if isinstance(skeleton, PeftModel):
-        skeleton.peft_config[TRAINED].base_model_name_or_path = files.base
-        state = {name: torch.zeros(1) for name, parameter in skeleton.named_parameters() if parameter.requires_grad}
+    if isinstance(meta_model, PeftModel):
+        meta_model.peft_config[TRAINED].base_model_name_or_path = files.base
+        state = {name: torch.zeros(1) for name, parameter in meta_model.named_parameters() if parameter.requires_grad}
         with disk_errors(folder):
-            skeleton.save_pretrained(folder, state_dict=state, save_embedding_layers=False)
+            meta_model.save_pretrained(folder, state_dict=state, save_embedding_layers=False)
     else:
-        config: Any = skeleton.config
-        config.architectures = [type(skeleton).__name__]
+        config: Any = meta_model.config
+        config.architectures = [type(meta_model).__name__]
         config.save_pretrained(folder)
         (folder / "model.safetensors").touch()
 

@@ -9,17 +9,17 @@ from alignkit.core.files import read_versioned
 from alignkit.evaluation.results import SUMMARY_KEYS
 from alignkit.hub.card import Base
 from alignkit.models.exports import require_intact
-from alignkit.models.locate import DISCRIMINATOR, RUN_FORMAT, ModelFiles, locate
+from alignkit.models.locate import DISCRIMINATOR, RUN_FORMAT, ModelSource, locate
 
 
 @dataclass(frozen=True)
 class FinishedRun:
-    files: ModelFiles
+    files: ModelSource
     recipe: dict[str, Any]
     summary: dict[str, Any]
 
     @classmethod
-    def of(cls, files: ModelFiles) -> "FinishedRun | None":
+    def of(cls, files: ModelSource) -> "FinishedRun | None":
         """None for a model that lies in no run's folder."""
         summary = Path(str(files)).parent / "summary.json"
         if files.recipe is None or not summary.is_file():

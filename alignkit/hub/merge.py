@@ -13,18 +13,18 @@ from alignkit.core.batch import Batch
 from alignkit.core.errors import UserError
 from alignkit.core.files import disk_errors
 from alignkit.core.groups import Answer, Group, Tokens
-from alignkit.engine.cluster import default_device
+from alignkit.distributed.context import default_device
 from alignkit.hub.card import model_card, write_card
 from alignkit.hub.export import write_generation_config
 from alignkit.hub.finished import FinishedRun
-from alignkit.methods.diffusion.records import read_design
 from alignkit.models.classifier import Classifier
-from alignkit.models.denoiser import Denoiser
 from alignkit.models.loading import Loader
-from alignkit.models.locate import ModelFiles, locate
+from alignkit.models.locate import ModelSource, locate
 from alignkit.models.network import Network
 from alignkit.models.policy import Policy
 from alignkit.models.tokenizer import context_length, load_tokenizer
+from alignkit.research.diffusion.config import read_design
+from alignkit.research.diffusion.denoiser import Denoiser
 
 #: The text on which the drift is measured.
 PROBE = (
@@ -33,7 +33,7 @@ PROBE = (
 )
 
 
-def merge_into(folder: Path, files: ModelFiles, dtype: str | None = None) -> dict[str, Any]:
+def merge_into(folder: Path, files: ModelSource, dtype: str | None = None) -> dict[str, Any]:
     """Write a plain transformers model: by default in the precision of the training, and never quantised."""
     if files.adapter is None:
         raise UserError(f"{files} is a whole model, with no adapter to merge. Use it as it is.")
@@ -65,7 +65,7 @@ def merge_into(folder: Path, files: ModelFiles, dtype: str | None = None) -> dic
     }
 
 
-def _outputs(options: Model, files: ModelFiles, probe: Tokens) -> Tensor:
+def _outputs(options: Model, files: ModelSource, probe: Tokens) -> Tensor:
     """The logits after each token, or a scorer's output or an encoder's state there. [tokens, outputs]"""
 
     def read(network: Network) -> Tensor:
@@ -84,7 +84,7 @@ def _outputs(options: Model, files: ModelFiles, probe: Tokens) -> Tensor:
     return loader.alone(loader.network(files, read_design(files))).call(read).cpu()
 
 
-def _drift(before: Tensor, after: Tensor, files: ModelFiles) -> dict[str, float]:
+def _drift(before: Tensor, after: Tensor, files: ModelSource) -> dict[str, float]:
     difference = (after - before).abs()
     drift = {"max_logit": float(difference.max()), "mean_logit": float(difference.mean())}
     if not files.has_head:

@@ -11,7 +11,7 @@ from typing import Any, Literal, TypeVar
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, get_token, hf_hub_url
 
 from alignkit.core.errors import UserError, first_line
-from alignkit.hub.parcel import DATA_FILES, Parcel, is_model_file
+from alignkit.hub.upload_files import DATA_FILES, UploadFiles, is_model_file
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -60,7 +60,7 @@ class Repository:
         self._retried(self._try_writing)
         return names or []
 
-    def upload(self, parcel: Parcel, message: str) -> str:
+    def upload(self, parcel: UploadFiles, message: str) -> str:
         """One commit, which also removes an earlier upload's files: they would be loaded in this one's place."""
         is_ours = is_model_file if self._kind == "model" else DATA_FILES.__contains__
         stale = [name for name in self.claim() if is_ours(name) and name not in parcel]

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from alignkit.core.batch import Batch
 from alignkit.core.groups import Tokens
-from alignkit.models.layout import padded
 from alignkit.models.network import Network, plain_kernels
+from alignkit.models.packing.layout import padded
 
 
 class Classifier(Network):
@@ -50,7 +50,7 @@ class Classifier(Network):
         places = [path[-len(answer.tokens) :] for path, answer in zip(paths, batch.answers, strict=True)]
         return hidden[self.tensor(np.concatenate(places))]
 
-    def input_slopes(self, batch: Batch, soft: Tensor) -> Tensor:
+    def input_gradients(self, batch: Batch, soft: Tensor) -> Tensor:
         """The output's gradient by the answers' embeddings, which can be differentiated again. [tokens, hidden]"""
         trained, soft = torch.is_grad_enabled(), soft.detach().requires_grad_()
         with torch.enable_grad(), plain_kernels(self):

@@ -11,10 +11,10 @@ from torch import Tensor
 from alignkit.core.batch import Batch
 from alignkit.core.groups import Answer, Group, Tokens
 from alignkit.core.terms import Term, Terms, answers, tokens
-from alignkit.models.executor import Executor
 from alignkit.models.loading import Loader
-from alignkit.models.locate import ModelFiles
+from alignkit.models.locate import ModelSource
 from alignkit.models.network import Network
+from alignkit.models.runner import ModelRunner
 from alignkit.models.tokenizer import context_length, load_tokenizer
 
 Pooling = Literal["mean", "first", "last"]
@@ -23,7 +23,7 @@ Pooling = Literal["mean", "first", "last"]
 class Embedder:
     """Its weights load when it is first used."""
 
-    def __init__(self, files: ModelFiles, loader: Loader, pooling: Pooling) -> None:
+    def __init__(self, files: ModelSource, loader: Loader, pooling: Pooling) -> None:
         self.files, self._loader, self._pooling = files, loader, pooling
         self.tokenizer = load_tokenizer(files)
         self.limit = context_length(files, self.tokenizer)
@@ -35,7 +35,7 @@ class Embedder:
             return {"": Term(pooled(network, [answer.tokens for answer in batch.answers], self._pooling), answers)}
 
         batch = Batch([Group((), (Answer(own),)) for own in self.tokens(texts)])
-        return self._executor.measure(batch, pool)[""].values.numpy()
+        return self._runner.measure(batch, pool)[""].values.numpy()
 
     def tokens(self, texts: Sequence[str]) -> list[Tokens]:
         """A text past the model's context loses its end."""
@@ -48,12 +48,12 @@ class Embedder:
         encoded = self.tokenizer(list(texts), truncation=bool(self.limit), max_length=self.limit, **options)
         own = [tuple(i for i, special in enumerate(mask) if not special) for mask in encoded["special_tokens_mask"]]
         batch = Batch([Group((), (Answer(tuple(ids), m),)) for ids, m in zip(encoded["input_ids"], own, strict=True)])
-        states = batch.split(self._executor.measure(batch, scored_states)["states"])
+        states = batch.split(self._runner.measure(batch, scored_states)["states"])
         rows = zip(states, own, encoded["offset_mapping"], strict=True)
         return [(vectors.numpy(), [list(offsets[i]) for i in places]) for vectors, places, offsets in rows]
 
     @cached_property
-    def _executor(self) -> Executor:
+    def _runner(self) -> ModelRunner:
         return self._loader.alone(self._loader.backbone(self.files))
 
 

@@ -10,8 +10,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from alignkit.core.errors import UserError, first_line, suggest
 from alignkit.core.files import atomic, cache_folder
 from alignkit.core.hashing import fingerprint
-from alignkit.data.sources import OpenSource
-from alignkit.models.locate import ModelFiles, locate
+from alignkit.data.sources import DatasetReader
+from alignkit.models.locate import ModelSource, locate
 from alignkit.models.tokenizer import load_tokenizer, stop_tokens
 
 #: Part of the folder's name: raise it whenever the same settings would give other files.
@@ -20,7 +20,9 @@ FORMAT_VERSION = 1
 SMALLEST_VOCABULARY = 300
 
 
-def fresh_model(like: ModelFiles, changes: Mapping[str, Any], seed: int, sources: Sequence[OpenSource]) -> ModelFiles:
+def fresh_model(
+    like: ModelSource, changes: Mapping[str, Any], seed: int, sources: Sequence[DatasetReader]
+) -> ModelSource:
     """`like` with a changed config. Another `vocab_size` trains its tokenizer anew on the `sources`."""
     like.require_language_model()
     settings = like.config.to_dict()

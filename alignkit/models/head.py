@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
-from alignkit.models.onednn import linear
+from alignkit.models.kernels.cpu.onednn import linear
 
 #: Logits alive at once, by device type. Fewer would leave the matrix product short of its full rate; on a CPU, more
 #: would pass the 32 MB above which glibc maps fresh pages for every allocation.
@@ -23,15 +23,15 @@ Room = list[Tensor] | None
 
 
 @dataclass(frozen=True)
-class Reading:
+class LogProbQuery:
     """What to take from the distribution at each place: a function of a few tokens' log-probabilities."""
 
     #: The tokens to read at these places. -1 is none, and reads as a probability of 0. [places, picks]
-    picks: Callable[[slice], Tensor]
+    token_ids: Callable[[slice], Tensor]
     #: [places, picks] -> [places]
     reduce: Callable[[Tensor], Tensor] = lambda logp: logp[:, 0]
     #: Anything else, without gradient, given all log-probabilities and the picked ones. [places]
-    note: Callable[[Tensor, Tensor], Tensor] = lambda logp, picked: logp.new_zeros(len(logp))
+    statistic: Callable[[Tensor, Tensor], Tensor] = lambda logp, picked: logp.new_zeros(len(logp))
 
 
 def entropy(logp: Tensor, picked: Tensor) -> Tensor:
@@ -81,7 +81,7 @@ class Head:
         rows = zip(means, offsets, hidden, strict=True)
         return [(mean @ states.float().T + offset) * (self.scale / self.temperature) for mean, offset, states in rows]
 
-    def read(self, hidden: Tensor, reading: Reading) -> tuple[Tensor, Tensor]:
+    def read(self, hidden: Tensor, reading: LogProbQuery) -> tuple[Tensor, Tensor]:
         """The reading's values and its notes. [places, hidden] -> [places], [places]"""
         size = max(CHUNK_LOGITS.get(hidden.device.type, 1 << 25) // len(self.weight), 1)
         trained = self.weight.requires_grad or (self.bias is not None and self.bias.requires_grad)
@@ -113,10 +113,10 @@ class Head:
             return torch.tanh(logits * (self.scale / self.cap)) * (self.cap / self.temperature)
         return logits if self.scale == self.temperature else logits.mul_(self.scale / self.temperature)
 
-    def _read(self, hidden: Tensor, places: slice, reading: Reading, room: Room) -> tuple[Tensor, Tensor]:
-        (_, logp), picks = self.distributions(hidden, room), reading.picks(places)
+    def _read(self, hidden: Tensor, places: slice, reading: LogProbQuery, room: Room) -> tuple[Tensor, Tensor]:
+        (_, logp), picks = self.distributions(hidden, room), reading.token_ids(places)
         picked = logp.gather(1, picks.clamp(min=0)).masked_fill(picks < 0, -torch.inf)
-        return reading.reduce(picked), reading.note(logp.detach(), picked.detach())
+        return reading.reduce(picked), reading.statistic(logp.detach(), picked.detach())
 
 
 class _FrozenHead(torch.autograd.Function):
@@ -127,16 +127,16 @@ class _FrozenHead(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, places: slice, reading: Reading, room: Room, head: Head
+        ctx: Any, hidden: Tensor, places: slice, reading: LogProbQuery, room: Room, head: Head
     ) -> tuple[Tensor, Tensor]:
-        (logits, logp), picks = head.distributions(hidden, room), reading.picks(places)
+        (logits, logp), picks = head.distributions(hidden, room), reading.token_ids(places)
         columns = picks.clamp(min=0)
         gathered = logp.gather(1, columns).requires_grad_()
         with torch.enable_grad():
             picked = gathered.masked_fill(picks < 0, -torch.inf)
             values = reading.reduce(picked)
             (weights,) = torch.autograd.grad(values.sum(), gathered)
-        notes = reading.note(logp, picked.detach())
+        notes = reading.statistic(logp, picked.detach())
         by_logit = logp.exp_().mul_(-weights.sum(1, keepdim=True)).scatter_add_(1, columns, weights)
         if head.cap is not None:
             by_logit *= 1 - logits.mul_(head.temperature / head.cap).square_()

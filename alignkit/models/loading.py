@@ -24,14 +24,14 @@ from alignkit.core.errors import UserError, first_line, require
 from alignkit.core.groups import Group
 from alignkit.models import adapters
 from alignkit.models.classifier import Classifier
-from alignkit.models.denoiser import Denoiser, Design
-from alignkit.models.executor import Executor
-from alignkit.models.fused import with_fast_kernels
-from alignkit.models.locate import DESIGN_WEIGHTS, ModelFiles
-from alignkit.models.memory import keep_freed_memory
+from alignkit.models.kernels.cpu.allocator import keep_freed_memory
+from alignkit.models.kernels.fused import with_fast_kernels
+from alignkit.models.locate import DESIGN_WEIGHTS, ModelSource
 from alignkit.models.network import Bidirectional, Network
 from alignkit.models.policy import Policy
-from alignkit.models.projection import new_projection
+from alignkit.models.runner import ModelRunner
+from alignkit.research.contrastive.projection import new_projection
+from alignkit.research.diffusion.denoiser import Denoiser, DiffusionConfig
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -51,7 +51,7 @@ class Loader:
         """For a helper with unquantised weights of its own, on the network's device and in its precision."""
         return cls(Model.parse({"name": "-", "dtype": str(network.dtype).removeprefix("torch.")}), network.device)
 
-    def network(self, files: ModelFiles, design: Design | None) -> Network:
+    def network(self, files: ModelSource, design: DiffusionConfig | None) -> Network:
         """Frozen, and of the kind that it was trained as."""
         if design:
             return self.denoiser(files, design)
@@ -63,14 +63,14 @@ class Loader:
             else self.policy(files)
         )
 
-    def policy(self, files: ModelFiles) -> Policy:
+    def policy(self, files: ModelSource) -> Policy:
         """Frozen."""
         policy = Policy(self._frozen(self._language_model(files), files), self.dtype)
         if files.projection is not None:
-            policy.companions["projection"] = self.projection(policy, files).requires_grad_(False)
+            policy.auxiliary["projection"] = self.projection(policy, files).requires_grad_(False)
         return policy
 
-    def reference(self, policy: Policy, files: ModelFiles) -> Policy:
+    def reference(self, policy: Policy, files: ModelSource) -> Policy:
         """A frozen copy of a policy with all weights trained, which gives the very logits that it starts with.
 
         In bfloat16, the policy's weights are in float32. Autocast rounds those of its linear layers, so the copy
@@ -89,30 +89,30 @@ class Loader:
                 rounded[id(parameter)] = base[name] if base else nn.Parameter(parameter.detach().to(self.dtype))
         return Policy(deepcopy(policy.model, rounded).requires_grad_(False), self.dtype)
 
-    def projection(self, policy: Network, files: ModelFiles) -> nn.Module:
+    def projection(self, policy: Network, files: ModelSource) -> nn.Module:
         """The one that `files` have, or else a new one."""
         return new_projection(policy.config.hidden_size, files.projection, self._seed)
 
-    def merged(self, files: ModelFiles) -> Policy | Classifier:
+    def merged(self, files: ModelSource) -> Policy | Classifier:
         """Frozen, with the adapter added into weights that no other network shares."""
         if files.has_head:
             return Classifier(_merged(self._with_head(files, files.labels)[0], files).requires_grad_(False), self.dtype)
         model, _ = self._load(files, language_model_kind(files), self.dtype)
         return Policy(_merged(model, files).requires_grad_(False), self.dtype)
 
-    def denoiser(self, files: ModelFiles, design: Design) -> Denoiser:
+    def denoiser(self, files: ModelSource, design: DiffusionConfig) -> Denoiser:
         """Frozen."""
         return self._denoiser(self._frozen(self._language_model(files), files), files, design, ()).requires_grad_(False)
 
     def trained_denoiser(
-        self, files: ModelFiles, new_tokens: list[int], design: Design, rows: Iterable[Group]
+        self, files: ModelSource, new_tokens: list[int], design: DiffusionConfig, rows: Iterable[Group]
     ) -> Denoiser:
         return self._denoiser(self.trained_policy(files, new_tokens).model, files, design, rows).train()
 
-    def trained_encoder(self, files: ModelFiles) -> Bidirectional:
+    def trained_encoder(self, files: ModelSource) -> Bidirectional:
         return Bidirectional(self.trained_policy(files, []).model, self.dtype).train()
 
-    def backbone(self, files: ModelFiles) -> Network:
+    def backbone(self, files: ModelSource) -> Network:
         """Frozen, and for its hidden states alone."""
         kind = Bidirectional if files.is_encoder else Network
         model = self._language_model(files) if files.adapter else self._load(files, AutoModel, self.dtype)[0]
@@ -122,18 +122,18 @@ class Loader:
         """Let the base weights go with the networks that use them."""
         self._bases.clear()
 
-    def alone(self, network: Network, budget: int | str = "auto") -> Executor:
+    def alone(self, network: Network, budget: int | str = "auto") -> ModelRunner:
         """For inference on this process."""
-        return Executor.alone(network.to(self.device), budget)
+        return ModelRunner.alone(network.to(self.device), budget)
 
-    def classifier(self, files: ModelFiles) -> Classifier:
+    def classifier(self, files: ModelSource) -> Classifier:
         """Frozen."""
         model, missing = self._with_head(files, files.labels)
         if missing and files.adapter is None:
             raise UserError(f"{files.base} has no weights for its head ({missing[0]}). Name a trained reward model.")
         return Classifier(self._frozen(model, files), self.dtype)
 
-    def trained_policy(self, files: ModelFiles, new_tokens: list[int]) -> Policy:
+    def trained_policy(self, files: ModelSource, new_tokens: list[int]) -> Policy:
         """The policy at its start. With LoRA, it also trains the embedding rows of `new_tokens`."""
         lora = self._options.lora
         if lora is None:
@@ -146,7 +146,7 @@ class Loader:
             adapters.round_saved_modules(model, self.dtype)
         return Policy(_trainable(model), self.dtype).train()
 
-    def trained_classifier(self, files: ModelFiles, head_std: float | None = None) -> Classifier:
+    def trained_classifier(self, files: ModelSource, head_std: float | None = None) -> Classifier:
         """A model with one output. A head that `files` lack is drawn, by default with std 1 / sqrt(hidden + 1)."""
         lora = self._options.lora
         model, missing = self._with_head(files, 1, trained_whole=lora is None)
@@ -159,20 +159,20 @@ class Loader:
             model = adapters.create(model, lora, self._seed, files.commit, heads=heads)
         return Classifier(_trainable(model), self.dtype).train()
 
-    def _denoiser(self, model: Any, files: ModelFiles, design: Design, rows: Iterable[Group]) -> Denoiser:
+    def _denoiser(self, model: Any, files: ModelSource, design: DiffusionConfig, rows: Iterable[Group]) -> Denoiser:
         denoiser = Denoiser(model, self.dtype)
         denoiser.design, denoiser.is_encoder = design, files.is_encoder
         denoiser.add_parts(rows, files.design and files.design.with_name(DESIGN_WEIGHTS), self._seed)
         return denoiser
 
-    def _language_model(self, files: ModelFiles) -> PreTrainedModel:
+    def _language_model(self, files: ModelSource) -> PreTrainedModel:
         key = (files.base, files.commit)
         if key not in self._bases:
             model, _ = self._load(files, language_model_kind(files), self.dtype)
             self._bases[key] = model.requires_grad_(False)
-        return _twin(self._bases[key])
+        return _weight_sharing_copy(self._bases[key])
 
-    def _with_head(self, files: ModelFiles, labels: int, trained_whole: bool = False) -> tuple[Any, list[str]]:
+    def _with_head(self, files: ModelSource, labels: int, trained_whole: bool = False) -> tuple[Any, list[str]]:
         """The base model with a classification head, and the names of the weights that it has no values for."""
         if trained_whole or (files.base, files.commit) not in self._bases:
             dtype = torch.float32 if trained_whole else self.dtype
@@ -183,11 +183,11 @@ class Loader:
         model.score = nn.Linear(width, labels, bias=False, dtype=self.dtype).requires_grad_(False)
         return model, ["score.weight"]
 
-    def _frozen(self, model: PreTrainedModel, files: ModelFiles) -> Any:
+    def _frozen(self, model: PreTrainedModel, files: ModelSource) -> Any:
         adapted = model if files.adapter is None else adapters.load(model, files.adapter)
         return with_fast_kernels(disable_dropout(adapted).requires_grad_(False))
 
-    def _load(self, files: ModelFiles, kind: Any, dtype: torch.dtype, **settings: Any) -> tuple[Any, list[str]]:
+    def _load(self, files: ModelSource, kind: Any, dtype: torch.dtype, **settings: Any) -> tuple[Any, list[str]]:
         if quantization := self._options.quantization:
             require("bitsandbytes", "quantization", "model.quantization")
             settings |= {"quantization_config": _quantization(quantization, dtype), "device_map": {"": self.device}}
@@ -213,7 +213,7 @@ class Loader:
         return disable_dropout(model), missing
 
 
-def language_model_kind(files: ModelFiles) -> Any:
+def language_model_kind(files: ModelSource) -> Any:
     return AutoModelForMaskedLM if files.is_encoder else AutoModelForCausalLM
 
 
@@ -235,13 +235,13 @@ def disable_dropout(model: M) -> M:
     return model
 
 
-def _twin(model: PreTrainedModel) -> PreTrainedModel:
+def _weight_sharing_copy(model: PreTrainedModel) -> PreTrainedModel:
     """New modules around the same weights. A quantised layer keeps state beside its weight, and is shared whole."""
     quantized = [module for module in model.modules() if type(module).__module__.startswith("bitsandbytes")]
     return deepcopy(model, {id(shared): shared for shared in [*model.parameters(), *quantized]})
 
 
-def _merged(model: PreTrainedModel, files: ModelFiles) -> PreTrainedModel:
+def _merged(model: PreTrainedModel, files: ModelSource) -> PreTrainedModel:
     merged = model if files.adapter is None else adapters.merge(adapters.load(model, files.adapter))
     return merged.requires_grad_(True)
 

@@ -39,7 +39,7 @@ HEAD_WEIGHT = re.compile(r"\.(score|classifier|classifier\.out_proj)\.weight$")
 
 
 @dataclass(frozen=True)
-class ModelFiles:
+class ModelSource:
     """A base model, with an adapter or without."""
 
     #: A Hub id or a folder.
@@ -156,7 +156,7 @@ class ModelFiles:
         return fingerprint(self.commit or _base_fingerprint(Path(self.base)), list(map(file_fingerprint, files)))
 
 
-def locate(name: str, revision: str | None = None, trust_remote_code: bool = False) -> ModelFiles:
+def locate(name: str, revision: str | None = None, trust_remote_code: bool = False) -> ModelSource:
     """`name` is a Hub id, a model or adapter folder, or a run folder."""
     folder = _folder_of(name, revision)
     adapter, added = None, {file: folder / file for file in ADDED_FILES if (folder / file).is_file()}
@@ -186,10 +186,10 @@ def locate(name: str, revision: str | None = None, trust_remote_code: bool = Fal
             "If it has code of its own that you trust, set model.trust_remote_code=true (for `index`, without "
             "`model.`; for `merge` and `push`, pass --trust-remote-code)."
         ) from None
-    return ModelFiles(base, commit, config, trust_remote_code, adapter, added)
+    return ModelSource(base, commit, config, trust_remote_code, adapter, added)
 
 
-def download_weights(files: ModelFiles) -> None:
+def download_weights(files: ModelSource) -> None:
     """Put into the Hub's cache what loading the model needs, beside what locating it and its tokenizer fetched."""
     small = ["README.md", "generation_config.json", *["*.py"] * files.trust_remote_code]
     for weights in ("model*.safetensors*", "pytorch_model*.bin*") if files.commit else ():

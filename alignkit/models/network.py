@@ -15,10 +15,10 @@ from transformers import PreTrainedModel
 from alignkit.core.batch import Batch
 from alignkit.core.errors import first_line
 from alignkit.core.groups import Tokens
-from alignkit.models import attention
 from alignkit.models.finite import require_finite_outputs
-from alignkit.models.layout import Padded, padded, prefix_tree
-from alignkit.models.memory import keep_freed_memory
+from alignkit.models.kernels.cpu.allocator import keep_freed_memory
+from alignkit.models.packing import attention
+from alignkit.models.packing.layout import Padded, padded, prefix_tree
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -36,8 +36,13 @@ class Network(nn.Module):
         self.model = model
         self.dtype = dtype
         self.packed = False
-        #: Modules that run with this one, such as a critic or a reward model. One backend wraps and shards them all.
+        # The auxiliary modules. Checkpoints name their tensors after this attribute, so it cannot be renamed.
         self.companions = nn.ModuleDict()
+
+    @property
+    def auxiliary(self) -> nn.ModuleDict:
+        """Modules that run with this network, such as a critic or a reward model. One strategy wraps them all."""
+        return self.companions
 
     def forward(self, call: Callable[..., T], *args: Any) -> T:
         """Run `call(self, *args)`. DDP and ZeRO see only what happens inside the forward pass of what they wrap."""
@@ -113,7 +118,7 @@ class Network(nn.Module):
         enable({"use_reentrant": False})
         if self.device.type == "cpu":  # on long rows, the gaps between the kept tensors would undo the saving
             keep_freed_memory(below_mb=8)
-        for companion in self.companions.values():
+        for companion in self.auxiliary.values():
             if isinstance(companion, Network):
                 companion.enable_activation_checkpointing()
 

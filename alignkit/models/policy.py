@@ -14,7 +14,7 @@ from alignkit.core.groups import Answer, Group, Tokens
 from alignkit.core.terms import Term, Terms, answers, tokens
 from alignkit.models import head
 from alignkit.models.finite import require_finite_outputs
-from alignkit.models.head import Head, Reading
+from alignkit.models.head import Head, LogProbQuery
 from alignkit.models.network import Network, States, relative_error
 from alignkit.models.prefix_cache import PrefixCache
 
@@ -68,11 +68,13 @@ class Policy(Network):
         distinct, inverse = np.unique(np.stack([places, targets]), axis=1, return_inverse=True)
         (places_, targets_), spread = self.tensor(distinct), self.tensor(inverse.ravel())
         hidden = hidden[places_]
-        reading = Reading(lambda rows: targets_[rows, None], note=head.entropy if entropy else Reading.note)
+        reading = LogProbQuery(
+            lambda rows: targets_[rows, None], statistic=head.entropy if entropy else LogProbQuery.statistic
+        )
         logp, entropies = self.head(temperature).read(hidden, reading)
         return Scores(batch, logp[spread], entropies[spread], hidden[spread])
 
-    def read(self, batch: Batch, reading: Reading) -> tuple[Tensor, Tensor]:
+    def read(self, batch: Batch, reading: LogProbQuery) -> tuple[Tensor, Tensor]:
         """The reading's values and notes for each scored token. [tokens], [tokens]"""
         hidden, places, _ = self.predictors(batch)
         return self.head().read(hidden[self.tensor(places)], reading)
@@ -86,7 +88,7 @@ class Policy(Network):
         """log p of the second of each pair after the first, by a cache of this network. [pairs]"""
         batch = Batch([Group(start, (Answer(rest),)) for start, rest in pairs], {}, self.device)
         hidden = cache.states([start + rest[:i] for start, rest in pairs for i in range(len(rest))])
-        return batch.sum(self.head().read(hidden, Reading(lambda places: batch.targets[places, None]))[0])
+        return batch.sum(self.head().read(hidden, LogProbQuery(lambda places: batch.targets[places, None]))[0])
 
     def head(self, temperature: float = 1.0) -> Head:
         return Head.of(self.transformer, temperature)

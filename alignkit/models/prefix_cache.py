@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from alignkit.core.groups import Tokens
-from alignkit.models.attention import Attend, masked_attention, tree_attention
-from alignkit.models.layout import prefix_tree
 from alignkit.models.network import Network
+from alignkit.models.packing.attention import Attend, masked_attention, tree_attention
+from alignkit.models.packing.layout import prefix_tree
 
 _ROOT = np.empty(0, dtype=np.int64)
 

@@ -12,9 +12,9 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from alignkit.core.groups import Tokens
-from alignkit.models.attention import masked_attention, tree_attention
-from alignkit.models.layout import prefix_tree
 from alignkit.models.network import Network
+from alignkit.models.packing.attention import masked_attention, tree_attention
+from alignkit.models.packing.layout import prefix_tree
 
 #: The fewest places that are kept free, and that a full cache grows by.
 SPARE = 32

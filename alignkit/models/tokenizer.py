@@ -9,17 +9,17 @@ from transformers import AutoTokenizer, GenerationConfig, PreTrainedTokenizerBas
 from trl.chat_template_utils import get_training_chat_template
 
 from alignkit.core.errors import UserError, first_line
-from alignkit.data.classifier_encoder import ClassifierEncoder
 from alignkit.data.conversation import Message
 from alignkit.data.rendering.chat import Chat
-from alignkit.models.locate import ModelFiles, locate
+from alignkit.data.rendering.classifier_renderer import ClassifierRenderer
+from alignkit.models.locate import ModelSource, locate
 
 #: A key of a scorer's tokenizer config, which travels with it through merging and the Hub.
 _PREFIXES = "alignkit_scores_prefixes"
 _EXCHANGE = [Message("user", "a"), Message("assistant", "b")]
 
 
-def load_tokenizer(files: ModelFiles, chat_template: str | None = None) -> PreTrainedTokenizerBase:
+def load_tokenizer(files: ModelSource, chat_template: str | None = None) -> PreTrainedTokenizerBase:
     """An adapter's own tokenizer comes before its base model's: it carries the template of its training."""
     own = files.adapter is not None and (files.adapter / "tokenizer_config.json").is_file()
     name, revision = (str(files.adapter), None) if own else (files.base, files.revision)
@@ -39,7 +39,7 @@ def load_tokenizer(files: ModelFiles, chat_template: str | None = None) -> PreTr
     return tokenizer
 
 
-def context_length(files: ModelFiles, tokenizer: PreTrainedTokenizerBase) -> int | None:
+def context_length(files: ModelSource, tokenizer: PreTrainedTokenizerBase) -> int | None:
     """The most tokens that the model reads. Some encoders reserve positions, which only their tokenizer tells."""
     positions: int | None = getattr(files.config.get_text_config(), "max_position_embeddings", None)
     return min(positions, tokenizer.model_max_length) if positions and files.is_encoder else positions
@@ -52,12 +52,12 @@ def give_end_token(tokenizer: PreTrainedTokenizerBase) -> None:
     tokenizer.eos_token = tokenizer.eos_token or tokenizer.sep_token
 
 
-def classifier_encoder(
-    files: ModelFiles, tokenizer: PreTrainedTokenizerBase, template_defaults: Mapping[str, Any], flatten: bool = False
-) -> ClassifierEncoder:
+def classifier_renderer(
+    files: ModelSource, tokenizer: PreTrainedTokenizerBase, template_defaults: Mapping[str, Any], flatten: bool = False
+) -> ClassifierRenderer:
     """Text is rendered as in the model's training. Encoders have no chat templates, so theirs is always flattened."""
     trained_with = files.recipe["data"]["chat_template_kwargs"] if files.has_head and files.recipe else {}
-    return ClassifierEncoder(
+    return ClassifierRenderer(
         tokenizer, {**trained_with, **template_defaults}, (), files.is_encoder, flatten or files.is_encoder
     )
 
@@ -72,12 +72,12 @@ def mark_scorer(tokenizer: PreTrainedTokenizerBase, prefixes: bool) -> None:
     tokenizer.init_kwargs |= {_PREFIXES: True} if prefixes else {}
 
 
-def stop_tokens(files: ModelFiles, tokenizer: PreTrainedTokenizerBase) -> set[int]:
+def stop_tokens(files: ModelSource, tokenizer: PreTrainedTokenizerBase) -> set[int]:
     """The tokens that end an answer."""
     return {*Chat(tokenizer).control_tokens.end_tokens, *_own_stop_tokens(files)}
 
 
-def untrained_tokens(files: ModelFiles, tokenizer: PreTrainedTokenizerBase) -> list[int]:
+def untrained_tokens(files: ModelSource, tokenizer: PreTrainedTokenizerBase) -> list[int]:
     """The template's added tokens that the model cannot be assumed to have learnt.
 
     A model that does not stop at its template's end of turn was never trained on that template.
@@ -96,14 +96,14 @@ def _template_tokens(tokenizer: PreTrainedTokenizerBase) -> set[int]:
     return set(written) & set(tokenizer.added_tokens_decoder)
 
 
-def generation_config(files: ModelFiles) -> GenerationConfig:
+def generation_config(files: ModelSource) -> GenerationConfig:
     try:
         return GenerationConfig.from_pretrained(files.base, revision=files.revision)
     except OSError:  # the file is optional
         return GenerationConfig()
 
 
-def _own_stop_tokens(files: ModelFiles) -> set[int]:
+def _own_stop_tokens(files: ModelSource) -> set[int]:
     configs = generation_config(files), files.config.get_text_config()
     values = [getattr(config, "eos_token_id", None) for config in configs]
     return {token for value in values if value is not None for token in (value if isinstance(value, list) else [value])}

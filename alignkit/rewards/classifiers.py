@@ -13,14 +13,14 @@ from alignkit.core.batch import Batch
 from alignkit.core.errors import UserError
 from alignkit.core.groups import Answer, Group, Tokens
 from alignkit.core.terms import Term, Terms, answers
-from alignkit.data.readers import Row
+from alignkit.data.formats.parsing import parse_row
+from alignkit.data.reading.files import Row
 from alignkit.data.rendering.template import DATE_KEY
-from alignkit.data.shapes import parse_row
 from alignkit.models.classifier import Classifier
-from alignkit.models.executor import Executor
-from alignkit.models.locate import ModelFiles, locate
-from alignkit.models.tokenizer import classifier_encoder, context_length, load_tokenizer, scores_prefixes
-from alignkit.rewards.scorer import Sample
+from alignkit.models.locate import ModelSource, locate
+from alignkit.models.runner import ModelRunner
+from alignkit.models.tokenizer import classifier_renderer, context_length, load_tokenizer, scores_prefixes
+from alignkit.rewards.scorer import RewardInput
 
 logger = logging.getLogger(__name__)
 
@@ -28,11 +28,11 @@ logger = logging.getLogger(__name__)
 class ClassifierScorer:
     """It is checked without weights. Whoever loads them sets `executor`."""
 
-    executor: Executor
+    runner: ModelRunner
 
-    def __init__(self, options: Reward, files: ModelFiles, tokenizer: PreTrainedTokenizerBase, label: int = 0) -> None:
+    def __init__(self, options: Reward, files: ModelSource, tokenizer: PreTrainedTokenizerBase, label: int = 0) -> None:
         self.files, self.name = files, Path(options.source).name
-        self.encoder = classifier_encoder(files, tokenizer, options.chat_template_kwargs, flatten=True)
+        self.renderer = classifier_renderer(files, tokenizer, options.chat_template_kwargs, flatten=True)
         self.limit, self.prefixes = context_length(files, tokenizer), scores_prefixes(tokenizer)
         self._label, self._probability, self._warned = label, options.probability, False
 
@@ -53,8 +53,8 @@ class ClassifierScorer:
     def fingerprint(self) -> str:
         return self.files.fingerprint
 
-    def __call__(self, samples: Sequence[Sample], step: int) -> list[float | None]:
-        values = self.executor.measure(Batch([self.group(sample) for sample in samples]), self._score)["score"].values
+    def __call__(self, samples: Sequence[RewardInput], step: int) -> list[float | None]:
+        values = self.runner.measure(Batch([self.group(sample) for sample in samples]), self._score)["score"].values
         for value, sample in zip(values, samples, strict=True):
             if not value.isfinite():
                 raise UserError(f"The reward model {self.name} gave {value} for {sample}. Check its weights.")
@@ -71,17 +71,17 @@ class ClassifierScorer:
 
     def prompt(self, row: Row) -> Tokens:
         """What it reads before an answer to the row."""
-        return self.encoder.prompt(parse_row(row, ["prompt"]))
+        return self.renderer.prompt(parse_row(row, ["prompt"]))
 
-    def group(self, sample: Sample) -> Group:
+    def group(self, sample: RewardInput) -> Group:
         """What it reads to score the sample."""
         try:
             asked = parse_row(dict(sample.row), ["prompt"])
-            group, _ = self.encoder.group(replace(asked, shape="prompt_completion", answers=[sample.completion]))
+            group, _ = self.renderer.group(replace(asked, shape="prompt_completion", answers=[sample.completion]))
         except UserError as error:
             raise UserError(f"{sample.origin}, for the reward model {self.name}: {error}") from None
         if sample.partial and self.prefixes:
-            group = self.encoder.left_open(group)
+            group = self.renderer.left_open(group)
         (tokens,) = group.sequences
         if self.limit is None or len(tokens) <= self.limit:
             return group

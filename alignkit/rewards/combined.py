@@ -12,12 +12,12 @@ from alignkit.config.schema import Reward
 from alignkit.core.errors import UserError
 from alignkit.core.hashing import fingerprint
 from alignkit.core.ranks import Ranks
-from alignkit.models.executor import Executor
 from alignkit.models.loading import Loader
-from alignkit.models.locate import ModelFiles
+from alignkit.models.locate import ModelSource
+from alignkit.models.runner import ModelRunner
 from alignkit.rewards.classifiers import ClassifierScorer
 from alignkit.rewards.functions import FunctionScorer, names_function
-from alignkit.rewards.scorer import Sample, Scorer
+from alignkit.rewards.scorer import RewardInput, Scorer
 
 logger = logging.getLogger(__name__)
 
@@ -84,7 +84,7 @@ class Rewards:
         return fingerprint([function.code for function in self._functions])
 
     @property
-    def models(self) -> dict[str, ModelFiles]:
+    def models(self) -> dict[str, ModelSource]:
         return {name: scorer.files for name, scorer in self.scorers.items() if isinstance(scorer, ClassifierScorer)}
 
     @property
@@ -119,16 +119,16 @@ class Rewards:
             vars(scorer).pop("executor", None)
         self._connected = False
 
-    def connect(self, executor_of: Callable[[str], Executor], ranks: Ranks) -> None:
+    def connect(self, executor_of: Callable[[str], ModelRunner], ranks: Ranks) -> None:
         """`executor_of` gives the loaded network for each name in `models`."""
         for name, scorer in self.scorers.items():
             if isinstance(scorer, ClassifierScorer):
-                scorer.executor = executor_of(name)
+                scorer.runner = executor_of(name)
             elif isinstance(scorer, FunctionScorer):
                 scorer.ranks = ranks
         self._connected = True
 
-    def __call__(self, samples: Sequence[Sample], step: int = 0, scales: Scales | None = None) -> Rewarded:
+    def __call__(self, samples: Sequence[RewardInput], step: int = 0, scales: Scales | None = None) -> Rewarded:
         parts, total = {}, torch.zeros(len(samples))
         for name, scorer in self.scorers.items():
             parts[name] = torch.tensor([torch.nan if value is None else value for value in scorer(samples, step)])
@@ -143,7 +143,7 @@ class Rewards:
             )
         return rewarded
 
-    def fit_scales(self, samples: Sequence[Sample]) -> dict[str, list[float]]:
+    def fit_scales(self, samples: Sequence[RewardInput]) -> dict[str, list[float]]:
         """What makes these samples score mean 0 and standard deviation 1 under each normalised source."""
         scales = {}
         for name in self.normalised:

@@ -18,7 +18,7 @@ from alignkit.core.errors import UserError
 from alignkit.core.hashing import file_fingerprint, fingerprint
 from alignkit.core.ranks import Ranks
 from alignkit.data.conversation import as_json
-from alignkit.rewards.scorer import Sample
+from alignkit.rewards.scorer import RewardInput
 
 #: What every call passes, beside the rows' columns.
 _ALWAYS_PASSED = ("prompts", "completions", "completion_ids", "trainer_state")
@@ -38,7 +38,7 @@ class FunctionScorer:
         # One event loop for all calls, as clients that keep connections need; in a thread, as notebooks need.
         self._thread, self._loop = ThreadPoolExecutor(1), asyncio.Runner()
 
-    def __call__(self, samples: Sequence[Sample], step: int) -> list[float | None]:
+    def __call__(self, samples: Sequence[RewardInput], step: int) -> list[float | None]:
         return self.ranks.on_main(lambda: self._checked(samples, step))
 
     @property
@@ -65,7 +65,7 @@ class FunctionScorer:
                     f"them again with keep_columns={parameter.name}."
                 )
 
-    def _checked(self, samples: Sequence[Sample], step: int) -> list[float | None]:
+    def _checked(self, samples: Sequence[RewardInput], step: int) -> list[float | None]:
         try:
             result = self._call(samples, step)
         except (Exception, SystemExit) as error:
@@ -83,7 +83,7 @@ class FunctionScorer:
                 raise self._fault(f"returned {value!r:.40} for {sample}")
         return [None if value is None else float(value) for value in values]
 
-    def _call(self, samples: Sequence[Sample], step: int) -> Any:
+    def _call(self, samples: Sequence[RewardInput], step: int) -> Any:
         columns = {column for sample in samples for column in sample.row} - {"prompt", "completion"}
         arguments: dict[str, Any] = {column: [sample.row.get(column) for sample in samples] for column in columns}
         arguments |= {
@@ -98,7 +98,7 @@ class FunctionScorer:
         result = self._function(**deepcopy(arguments))
         return self._thread.submit(self._loop.run, result).result() if inspect.iscoroutine(result) else result
 
-    def _culprit(self, samples: Sequence[Sample], step: int) -> str:
+    def _culprit(self, samples: Sequence[RewardInput], step: int) -> str:
         """The first sample on which the function raises when given it alone."""
         for sample in samples:
             try:

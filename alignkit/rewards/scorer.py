@@ -9,7 +9,7 @@ from alignkit.data.conversation import Content, Message
 
 
 @dataclass(frozen=True)
-class Sample:
+class RewardInput:
     """A completion as text, so that each scorer can use its own tokenizer and template."""
 
     #: The source's row. Its `prompt` is a string or a conversation.
@@ -41,5 +41,5 @@ class Scorer(Protocol):
     @property
     def fingerprint(self) -> str: ...
 
-    def __call__(self, samples: Sequence[Sample], step: int) -> list[float | None]:
+    def __call__(self, samples: Sequence[RewardInput], step: int) -> list[float | None]:
         """A finite number for each sample, or None where this reward does not apply. The same on every rank."""

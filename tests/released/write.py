@@ -14,15 +14,15 @@ import typer
 
 import alignkit
 from alignkit import extend
+from alignkit.api.infer.commands import Generation, Scoring
 from alignkit.cli.app import app
 from alignkit.config.comparison import Comparison
-from alignkit.config.indexing import Indexing
 from alignkit.config.options import Options
 from alignkit.config.preparation import Audit, Prepare
 from alignkit.config.schema import Label, Recipe
 from alignkit.decoding import DECODERS
 from alignkit.methods import METHODS
-from alignkit.workflow.inference import Generation, Scoring
+from alignkit.research.retrieval.options import Indexing
 from tests import runs, tiny
 
 HERE = Path(__file__).parent

@@ -11,7 +11,7 @@ from trl.chat_template_utils import add_response_schema
 
 from alignkit.core.errors import UserError
 from alignkit.data.conversation import THINK_CLOSING, Message, ToolCall
-from alignkit.data.messages import read_conversation
+from alignkit.data.formats.messages import read_conversation
 from alignkit.data.rendering.chat import Chat
 from alignkit.data.rendering.template import ANSWER, QUESTION, REASONING
 from alignkit.data.rendering.tokenizing import encode

@@ -8,13 +8,13 @@ import torch
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
 from alignkit.config.fields import OneOrMore, Share
-from alignkit.config.schema import Named
+from alignkit.config.schema import ComponentConfig
 from alignkit.core.batch import Batch
 from alignkit.core.groups import Answer, Group, Tokens
 from alignkit.core.terms import Loss, Term, Terms, tokens
 from alignkit.data.selection import RowNeeds
+from alignkit.engine.learner import Update
 from alignkit.engine.method import Updates
-from alignkit.engine.player import Update
 from alignkit.engine.run import Run
 from alignkit.evaluation.repetition import in_repeated_ngrams
 from alignkit.losses.likelihood import unlikelihood
@@ -27,7 +27,7 @@ class SequenceUnlikelihood(Unlikelihood):
     """Sequence-level unlikelihood (Welleck et al., 2020): continue a prefix, and push down the faults in it."""
 
     learning_rates = (1e-3, 6e-5)
-    default_decoder = Named.parse({"name": "greedy", "max_new_tokens": 100})
+    default_decoder = ComponentConfig.parse({"name": "greedy", "max_new_tokens": 100})
 
     alpha: NonNegativeFloat = 0.0
     """The weight of token-level unlikelihood in the other rounds; at 0 they are SFT."""
@@ -77,7 +77,7 @@ class SequenceUnlikelihood(Unlikelihood):
     def continuations(self, batch: Batch, run: Run) -> Batch | None:
         """Scored only where there is a loss; None if there is none."""
         prefixes, rests = zip(*map(self.split, batch.groups), strict=True)
-        completions = run.write(Batch(prefixes))
+        completions = run.generate(Batch(prefixes))
         groups, faulty, rates = [], [], []
         for i, (prefix, rest, completion) in enumerate(zip(prefixes, rests, completions, strict=True)):
             flags = self.faults(prefix.prompt, completion.tokens, Random(run.seed("faults", i)), run)

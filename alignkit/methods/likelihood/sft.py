@@ -1,13 +1,13 @@
-from alignkit.config.source import Shape
+from alignkit.config.source import DatasetFormat
 from alignkit.core.batch import Batch
 from alignkit.core.terms import Loss, Terms, tokens
 from alignkit.data.selection import ANSWERED, RowNeeds
+from alignkit.engine.learner import Update
 from alignkit.engine.method import Method, Updates
-from alignkit.engine.player import Update
 from alignkit.engine.run import Run
 from alignkit.models.policy import Policy
 
-SHAPES: tuple[Shape, ...] = (*ANSWERED, "text")
+SHAPES: tuple[DatasetFormat, ...] = (*ANSWERED, "text")
 
 
 class SFT(Method):
@@ -22,7 +22,7 @@ class SFT(Method):
 
     @property
     def rows(self) -> RowNeeds:
-        answer_only: dict[Shape, bool] = {
+        answer_only: dict[DatasetFormat, bool] = {
             "messages": self.assistant_only_loss,
             "prompt_completion": self.completion_only_loss,
         }

@@ -9,13 +9,13 @@ from alignkit.core.batch import Batch
 from alignkit.core.groups import Answer, Group
 from alignkit.core.terms import Loss, Term, Terms, tokens
 from alignkit.data.selection import RowNeeds
+from alignkit.engine.learner import Update
 from alignkit.engine.method import Method, Updates
-from alignkit.engine.player import Update
 from alignkit.engine.run import Run
 from alignkit.losses.candidates import EarlierTokens
 from alignkit.losses.likelihood import likelihood_and_unlikelihood
 from alignkit.methods.likelihood.sft import SHAPES
-from alignkit.models.head import Reading
+from alignkit.models.head import LogProbQuery
 from alignkit.models.policy import Policy
 
 
@@ -55,7 +55,7 @@ class Unlikelihood(Method):
             )
 
         reduce = partial(likelihood_and_unlikelihood, alpha=self.alpha)
-        loss, nll = model.read(batch, Reading(picks, reduce, note=lambda _, picked: reduce(picked[:, :1])))
+        loss, nll = model.read(batch, LogProbQuery(picks, reduce, statistic=lambda _, picked: reduce(picked[:, :1])))
         return {
             "loss": Loss(loss, tokens),
             "nll_loss": Term(nll, tokens, over=_good_tokens),

@@ -5,8 +5,8 @@ from pydantic import Field, PositiveFloat, model_validator
 from alignkit.config.fields import OneOrMore
 from alignkit.core.batch import Batch
 from alignkit.core.terms import Loss, Terms, answers, pairs
+from alignkit.engine.learner import Update
 from alignkit.engine.method import Updates
-from alignkit.engine.player import Update
 from alignkit.engine.run import Run
 from alignkit.losses.preference import bradley_terry, hinge, ipo, robust_bradley_terry
 from alignkit.methods.preference.pairwise import PairwiseMethod, chosen_tokens, pair_metrics

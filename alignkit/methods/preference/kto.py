@@ -7,8 +7,8 @@ from alignkit.core.batch import Batch
 from alignkit.core.groups import Group
 from alignkit.core.terms import Loss, Term, Terms, answers, pairs
 from alignkit.data.selection import RowNeeds
+from alignkit.engine.learner import Update
 from alignkit.engine.method import Method, Updates
-from alignkit.engine.player import Update
 from alignkit.engine.run import Run
 from alignkit.losses.preference import kahneman_tversky
 from alignkit.models.policy import Policy, answer_logp

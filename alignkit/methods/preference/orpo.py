@@ -5,8 +5,8 @@ from pydantic import PositiveFloat
 from alignkit.core.batch import Batch
 from alignkit.core.groups import Answer, Group
 from alignkit.core.terms import Loss, Term, Terms, pairs
+from alignkit.engine.learner import Update
 from alignkit.engine.method import Updates
-from alignkit.engine.player import Update
 from alignkit.engine.run import Run
 from alignkit.losses.preference import bradley_terry, log_odds
 from alignkit.methods.preference.pairwise import PairwiseMethod, chosen_tokens, pair_metrics

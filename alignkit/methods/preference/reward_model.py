@@ -6,8 +6,8 @@ from pydantic import NonNegativeFloat
 from alignkit.core.batch import Batch
 from alignkit.core.terms import Loss, Term, Terms, answers, pairs, rows
 from alignkit.data.selection import RowNeeds
+from alignkit.engine.learner import Update
 from alignkit.engine.method import Method, Updates
-from alignkit.engine.player import Update
 from alignkit.engine.run import Run
 from alignkit.losses.preference import bradley_terry, plackett_luce
 from alignkit.models.classifier import Classifier

@@ -2,8 +2,8 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat
 
 from alignkit.core.batch import Batch
 from alignkit.core.terms import Loss, Terms, pairs
+from alignkit.engine.learner import Update
 from alignkit.engine.method import Updates
-from alignkit.engine.player import Update
 from alignkit.engine.run import Run
 from alignkit.losses.preference import bradley_terry
 from alignkit.methods.preference.pairwise import PairwiseMethod, pair_metrics

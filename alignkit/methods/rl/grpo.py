@@ -5,8 +5,8 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from alignkit.core.batch import Batch
 from alignkit.core.terms import Loss, Term, Terms, answers, tokens
+from alignkit.engine.learner import Update
 from alignkit.engine.method import Updates
-from alignkit.engine.player import Update
 from alignkit.engine.run import Run
 from alignkit.losses.policy import clipped_surrogate, kl_estimate
 from alignkit.methods.rl.online import OnlineMethod
@@ -44,7 +44,7 @@ class GRPO(OnlineMethod):
             episodes = self.with_reference(episodes, run, self.current_logp(episodes, run))
         elif self.num_iterations > 1:
             episodes = episodes.attach(tokens, old_logp=self.current_logp(episodes, run))
-        if run.round.stop_reason:
+        if run.step.stop_reason:
             return
         rewards = self.scores(episodes).view(-1, self.num_generations)
         advantages = rewards - rewards.mean(1, keepdim=True)

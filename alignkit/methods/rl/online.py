@@ -5,11 +5,11 @@ from functools import partial
 from pydantic import NonNegativeFloat, PositiveFloat
 from torch import Tensor
 
-from alignkit.config.schema import Named
+from alignkit.config.schema import ComponentConfig
 from alignkit.core.batch import Batch
 from alignkit.core.terms import Term, Terms, answers, tokens
+from alignkit.data.formats.parsing import PROMPT_FORMATS
 from alignkit.data.selection import RowNeeds
-from alignkit.data.shapes import PROMPT_SHAPES
 from alignkit.decoding.decoder import Decoder
 from alignkit.decoding.sample import require_on_policy
 from alignkit.engine.method import Method
@@ -19,7 +19,7 @@ from alignkit.models.policy import token_logp
 
 class OnlineMethod(Method):
     online = True
-    default_decoder = Named(name="sample")
+    default_decoder = ComponentConfig(name="sample")
     metrics = ("reward", "kl")
 
     missing_eos_penalty: NonNegativeFloat = 0.0
@@ -29,7 +29,7 @@ class OnlineMethod(Method):
 
     @property
     def rows(self) -> RowNeeds:
-        return RowNeeds(shapes=PROMPT_SHAPES, answers="none", keep_row=True)
+        return RowNeeds(shapes=PROMPT_FORMATS, answers="none", keep_row=True)
 
     @property
     def needs_reference(self) -> bool:

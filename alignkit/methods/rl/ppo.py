@@ -8,12 +8,12 @@ from alignkit.config.fields import Location, Share
 from alignkit.core.batch import Batch
 from alignkit.core.terms import Loss, Term, Terms, tokens
 from alignkit.data.selection import ANSWERED, RowNeeds
+from alignkit.engine.learner import Update
 from alignkit.engine.method import Critic, Updates
-from alignkit.engine.player import Update
 from alignkit.engine.run import Run
 from alignkit.losses import policy as losses
+from alignkit.methods.rl.critic import state_values
 from alignkit.methods.rl.online import OnlineMethod
-from alignkit.models.critics import state_values
 from alignkit.models.policy import Policy
 
 
@@ -73,7 +73,7 @@ class PPO(OnlineMethod):
         episodes = run.sample(batch, self.num_generations)
         old = run.policy.measure(episodes, partial(self.estimates, run.temperature))
         episodes = self.with_reference(episodes, run, old["logp"].values)
-        if run.round.stop_reason:
+        if run.step.stop_reason:
             return
         episodes = self.with_advantages(episodes, run, old["value"].values)
         run.log({"policy/entropy_avg": old["entropy"].values.mean()})

@@ -4,8 +4,8 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from alignkit.core.batch import Batch
 from alignkit.core.terms import Loss, Term, Terms, answers, tokens
+from alignkit.engine.learner import Update
 from alignkit.engine.method import Updates
-from alignkit.engine.player import Update
 from alignkit.engine.run import Run
 from alignkit.losses.policy import clipped_surrogate, leave_one_out
 from alignkit.methods.rl.online import OnlineMethod
@@ -32,7 +32,7 @@ class RLOO(OnlineMethod):
     def updates(self, batch: Batch, run: Run) -> Updates:
         episodes = run.sample(batch, self.num_generations)
         episodes = self.with_reference(episodes, run, self.current_logp(episodes, run))
-        if run.round.stop_reason:
+        if run.step.stop_reason:
             return
         rewards = self.scores(episodes) - self.beta * episodes.sum(episodes["old_logp"] - episodes["reference_logp"])
         advantages = leave_one_out(rewards.view(-1, self.num_generations)).flatten()

@@ -1,0 +1,1 @@
+"""`data prepare` and `data audit`: clean, split and inspect a dataset."""

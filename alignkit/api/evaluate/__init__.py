@@ -1,0 +1,1 @@
+"""`eval` and `report`: compare models on the same rows, and show the results."""

@@ -1,0 +1,1 @@
+"""`generate` and `score`: one model over the rows of a dataset."""

@@ -1,0 +1,1 @@
+"""`merge` and `push`: turn a finished run into a model that others can load."""

@@ -1,0 +1,1 @@
+"""`init`, `import`, `schema` and `list`: help with writing a recipe."""

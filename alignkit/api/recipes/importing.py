@@ -1,0 +1,195 @@
+"""`alignkit import`: another toolkit's config as a recipe, with a list of all that did not carry over."""
+
+import json
+import logging
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from alignkit.api.recipes.starting import written
+from alignkit.config.importers import translate
+from alignkit.config.importers.harmless import is_harmless
+from alignkit.config.importers.translation import Translation
+from alignkit.config.recipes import PathLike, apply_overrides, read_yaml
+from alignkit.config.schema import Recipe
+from alignkit.config.source import Source
+from alignkit.core.errors import UserError, first_line
+from alignkit.data.sources import DatasetReader
+from alignkit.methods import METHODS
+
+logger = logging.getLogger(__name__)
+
+SECTIONS = ("method", "model", "data", "decoder", "reward", "train", "output_dir", "hub", "stages")
+CHANGES_HEADING = "Not carried over, and may change the result:"
+HARMLESS_HEADING = "Not carried over, and harmless:"
+#: The rows that `prepare` writes for each method. Other methods get its default.
+PREPARED_ROWS = {
+    "sft": "sft",
+    "kto": "unpaired",
+    **dict.fromkeys(["dpo", "orpo", "simpo", "reward_model"], "pairs"),
+    **dict.fromkeys(["ppo", "grpo", "rloo"], "prompts"),
+}
+
+
+def import_recipe(
+    config: PathLike, *, out: PathLike | None = None, method: str | None = None, num_processes: int = 1
+) -> str:
+    """The recipe for a config of TRL, alignment-handbook, LLaMA-Factory or axolotl, which is also written to `out`.
+
+    The config ran on `num_processes` devices, which decides its effective batch size. `method` names its trainer.
+    """
+    if num_processes < 1:
+        raise UserError("num_processes: should be at least 1.")
+    path = Path(config).expanduser()
+    toolkit, translation = translate(read_yaml(path), path, method)
+    method = str(translation.method)
+    translation.move({key: key for key in METHODS[method].model_fields}, "method.")
+    translation.apply_defaults()
+    _set_batch_size(translation, num_processes)
+
+    recipe = _required_keys(translation, method)
+    test_fraction = _test_fraction(translation, recipe["data"]["train"])
+    if test_fraction is None and "data.eval" not in translation.settings:
+        _drop_evaluation(translation)
+    recipe = _with_settings(recipe, translation, method)
+    if test_fraction is not None:
+        _add_split_stage(recipe, translation, test_fraction)
+
+    report = _report(translation)
+    for level, line in report:
+        logger.log(level, "%s", _one_line(line))
+    comments = [f"Imported from {path.name}, a config of {toolkit}.", *(line for _, line in report)]
+    header = "".join(f"# {_one_line(line)}\n" for line in comments)
+    ordered = {key: recipe[key] for key in SECTIONS if key in recipe}
+    return written(header + yaml.safe_dump(ordered, sort_keys=False, allow_unicode=True), out)
+
+
+def _set_batch_size(translation: Translation, num_processes: int) -> None:
+    rows = translation.batch_size
+    if not isinstance(rows, int) or rows < 1:
+        raise UserError("The batch size and gradient_accumulation_steps must be positive whole numbers. Mend them.")
+    if not translation.batch_is_global:
+        rows *= num_processes
+    if translation.method in ("grpo", "rloo"):  # TRL counts completions, and a recipe counts prompts
+        default = METHODS[translation.method].model_fields["num_generations"].default
+        num_generations = translation.get("method.num_generations", default)
+        if not isinstance(num_generations, int) or num_generations < 1 or rows % num_generations:
+            raise UserError(f"A batch of {rows} completions is no multiple of num_generations. Set --num-processes.")
+        rows //= num_generations
+    translation.set("train.global_batch_size", rows, "the batch size")
+    processes = "1 process" if num_processes == 1 else f"{num_processes} processes"
+    translation.notes.append(f"The batch size is that of {processes}: see --num-processes.")
+
+
+def _required_keys(translation: Translation, method: str) -> dict[str, Any]:
+    """The smallest recipe: the method, the model and the training data."""
+    required = {key: translation.get(key) for key in ("model.name", "data.train")}
+    for key in required:
+        translation.settings.pop(key, None)
+    recipe = apply_overrides({"method": {"name": method}}, required)
+    try:
+        Recipe.parse(recipe | {"output_dir": "-"})
+    except UserError as error:
+        problem = f"names no model, or no training data, that can be read ({first_line(error)})"
+        raise UserError(f"{translation.path} {problem}") from None
+    return recipe
+
+
+def _with_settings(recipe: dict[str, Any], translation: Translation, method: str) -> dict[str, Any]:
+    """Each setting is tried by itself, so that one that does not fit costs no other."""
+    method_class = METHODS[method]
+    for key, (value, origin) in translation.settings.items():
+        is_unused_decoder = key.startswith("decoder") and not method_class.default_decoder
+        if is_unused_decoder or (key == "reward" and not method_class.online):
+            translation.differences[origin] = f"`{method}` has no use for it"
+            continue
+        try:
+            changed = apply_overrides(recipe, {key: value})
+            method_class.parse(Recipe.parse({"output_dir": "-"} | changed).method.options, "method")
+        except UserError:
+            if is_harmless(origin, value) and key.startswith(("train.", "hub.")):
+                translation.unread[origin] = value
+            else:
+                translation.differences[origin] = f"`{key}` does not take its value here"
+        else:
+            recipe = changed
+    if method_class.online and "reward" not in recipe:
+        translation.notes.append(f"`{method}` needs a `reward`. Add it.")
+    return recipe
+
+
+def _drop_evaluation(translation: Translation) -> None:
+    """Without held-out rows, the keys that schedule an evaluation would be refused."""
+    for key in ("train.eval_steps", "train.eval_on_start"):
+        if setting := translation.settings.pop(key, None):
+            translation.unread[setting.origin] = setting.value
+
+
+def _test_fraction(translation: Translation, sources: list[dict[str, Any]]) -> float | None:
+    """The share of the training rows that the config holds out, if it does and the share can be known."""
+    if translation.held_out is None:
+        return None
+    size, origin = translation.held_out
+    if "data.eval" in translation.settings:
+        translation.differences[origin] = "the config names evaluation data too, so no training rows are held out"
+        return None
+    if size < 1:
+        return float(size)
+
+    if all(Path(source["path"]).is_file() for source in sources):
+        rows = sum(1 for source in sources for _ in DatasetReader(Source.parse(source), "train").raw())
+        if size < rows:
+            return float(size / rows)
+    translation.differences[origin] = "no rows are held out. Give it as a share of the rows, below 1, and import again"
+    return None
+
+
+def _add_split_stage(recipe: dict[str, Any], translation: Translation, test_fraction: float) -> None:
+    """Turn the recipe into a pipeline, whose first stage splits the training data."""
+    method = recipe["method"]["name"]
+    prepare = {
+        "sources": recipe["data"].pop("train"),
+        "test_sources": None,
+        "test_fraction": test_fraction,
+        "near_duplicates": None,
+    }
+    if method in PREPARED_ROWS:
+        prepare["output"] = PREPARED_ROWS[method]
+    if not recipe["data"]:
+        del recipe["data"]
+    recipe["stages"] = {
+        "split": {"prepare": prepare},
+        "train": {"data": {"train": "stage:split", "eval": "stage:split"}},
+    }
+    translation.notes.append(
+        f"The stage `split` holds out about {100 * test_fraction:.3g}% of the prompts, and drops repeats and bad rows."
+    )
+    if METHODS[method].online:
+        translation.notes.append("List the columns that reward functions read in `stages.split.prepare.keep_columns`.")
+
+
+def _report(translation: Translation) -> list[tuple[int, str]]:
+    """The lines that tell the user about the import, with their log levels. No value is shown: it may be a token."""
+    differences = dict(translation.differences)
+    harmless = []
+    for key, value in translation.unread.items():
+        if value is None:
+            continue
+        if is_harmless(key, value):
+            harmless.append(key)
+        else:
+            differences[key] = "it has no counterpart here"
+
+    lines = [(logging.INFO, note) for note in translation.notes]
+    if harmless:
+        lines.append((logging.INFO, HARMLESS_HEADING))
+        lines += [(logging.INFO, f"  {key}") for key in harmless]
+    if differences:
+        lines.append((logging.WARNING, CHANGES_HEADING))
+        lines += [(logging.WARNING, f"  {key}: {reason}") for key, reason in differences.items()]
+    return lines
+
+
+def _one_line(text: str) -> str:
+    return json.dumps(text)[1:-1]

@@ -1,0 +1,1 @@
+"""`train`, `check` and `prefetch`: from a recipe to a finished run."""

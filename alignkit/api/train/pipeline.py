@@ -1,0 +1,176 @@
+"""A recipe with `stages`: check them all, then run those that are not finished."""
+
+import json
+import logging
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import yaml
+
+from alignkit.api.label.labelling import Labelling
+from alignkit.api.train.checking import CheckReport, check_training
+from alignkit.api.train.resolved_recipe import ResolvedRecipe
+from alignkit.api.train.run_folder import RunFolder
+from alignkit.api.train.training import run_training
+from alignkit.config.fields import IN_MEMORY
+from alignkit.config.hardware import Hardware
+from alignkit.config.pipelines import Stage, unfold
+from alignkit.config.preparation import Prepare
+from alignkit.config.schema import Hub, Label, Recipe
+from alignkit.core.errors import DifferentRun, UserError
+from alignkit.core.files import append_lines, locked, read_versioned, require_unused, write_json, write_text
+from alignkit.curation.preparation import Preparation
+from alignkit.distributed.context import DistributedContext
+from alignkit.evaluation.report import REPORT, write_report
+from alignkit.hub.export import write_stand_in
+from alignkit.methods import METHODS
+from alignkit.models.locate import DESIGN_WEIGHTS, DISCRIMINATOR, PIPELINE_FORMAT, PIPELINE_RECORD, PROJECTION
+from alignkit.research.diffusion.config import write_design
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class PipelineReport:
+    #: What would happen to each stage: "finished", "to run" or "to redo".
+    states: dict[str, str]
+    #: Of the training stages that would run. Rows that an earlier stage has yet to make are stand-ins.
+    stages: dict[str, CheckReport]
+
+    def __str__(self) -> str:
+        return "\n\n".join(
+            f"=== {name}: {state}\n{self.stages.get(name, '')}".strip() for name, state in self.states.items()
+        )
+
+
+class Pipeline:
+    def __init__(self, values: Mapping[str, Any]) -> None:
+        self._values, self._stages = values, unfold(values)
+        self.path = Path(str(values["output_dir"])).expanduser()
+        self._last = next((stage.name for stage in reversed(self._stages) if stage.kind == "train"), None)
+
+    def check(
+        self, hardware: Hardware, visit: Callable[[ResolvedRecipe | Labelling], None] = lambda work: None
+    ) -> PipelineReport:
+        """Each unfinished stage leaves a stand-in for its output, on which the later ones are checked.
+
+        `visit` is given each of those stages.
+        """
+        self._inspect()
+        report, outputs = PipelineReport({}, {}), dict[str, str]()
+        with TemporaryDirectory() as scratch:
+            for stage in self._stages:
+                with _blamed_on(stage):
+                    work = self._prepare(stage, outputs)
+                    report.states[stage.name] = state = _state(work)
+                    output = (self.path if state == "finished" else Path(scratch)) / stage.name
+                    outputs[stage.name] = str(output)
+                    if state != "finished" and isinstance(work, Labelling):
+                        votes = [row | {"completions": ["a", "b"], "scores": [1, 0]} for row in work.rows]
+                        append_lines(
+                            output / "train.jsonl",
+                            [{key: row[key] for key in ("prompt", "completions", "scores")} for row in votes],
+                        )
+                    elif state != "finished" and isinstance(work, ResolvedRecipe):
+                        report.stages[stage.name] = check_training(work, hardware)
+                        write_stand_in(work.meta_model([]), work.files, work.tokenizer, output)
+                        if rival := work.adversary:
+                            write_stand_in(rival.meta_model(), rival.files, rival.tokenizer, output / DISCRIMINATOR)
+                        if work.design:
+                            write_design(work.design, output)
+                            (output / DESIGN_WEIGHTS).touch()
+                        if work.method.trains_projection:
+                            (output / PROJECTION).touch()
+                    elif state != "finished" and isinstance(work, Preparation):  # real rows, for the later stages
+                        Preparation(work.options, output).run()
+                    if state != "finished" and not isinstance(work, Preparation):
+                        visit(work)
+        return report
+
+    def run(self) -> dict[str, Any]:
+        ranks = DistributedContext()
+        ranks.on_main(lambda: self.check(Hardware()).states)
+        outputs, summaries = dict[str, str](), {}
+        with ExitStack() as stack:
+            ranks.on_main(lambda: stack.enter_context(locked(self.path)))
+            ranks.on_main(self._begin)
+            for stage in self._stages:
+                logger.info("=== Stage %s", stage.name)
+                with _blamed_on(stage):
+                    summaries[stage.name] = self._run_stage(stage, outputs, ranks)
+                outputs[stage.name] = str((self.path / stage.name).resolve())
+            summary = {"format_version": PIPELINE_FORMAT, "stages": summaries}
+            ranks.on_main(lambda: write_json(self.path / "summary.json", summary))
+            ranks.on_main(lambda: write_report([self.path], self.path / REPORT))
+        return {"output_dir": str(self.path), **summary}
+
+    def _run_stage(self, stage: Stage, outputs: Mapping[str, str], ranks: DistributedContext) -> dict[str, Any]:
+        work = self._prepare(stage, outputs)
+        ranks.on_main(lambda: _set_aside(self.path / stage.name) if _state(work) == "to redo" else None)
+        summary = run_training(work) if isinstance(work, ResolvedRecipe) else ranks.on_main(work.run)
+        if summary.get("pending"):
+            raise UserError(f"{summary['pending']} comparisons still lack a vote. Run the recipe again to go on.")
+        return {key: value for key, value in summary.items() if key != "output_dir"}
+
+    def _prepare(self, stage: Stage, outputs: Mapping[str, str]) -> ResolvedRecipe | Labelling | Preparation:
+        values, folder = stage.with_outputs(outputs), self.path / stage.name
+        if stage.kind == "prepare":
+            return Preparation(Prepare.parse(values, "prepare"), folder)
+        if stage.kind == "label":
+            names = {output: name for name, output in outputs.items()}
+            options = Label.parse(values, "label")
+            models = {names.get(name, name): model for name, model in options.models.items()}
+            return Labelling(options.model_copy(update={"models": models}), folder)
+        recipe = Recipe.parse(values | {"output_dir": folder})
+        if "hub" in stage.inherited and stage.name != self._last:  # the top level's is for the pipeline's result
+            recipe = recipe.model_copy(update={"hub": Hub()})
+        method = METHODS.resolve(recipe.method.name).parse(recipe.method.options, "method")
+        takes = {"reward": method.online, "decoder": method.writes}  # the top level holds them for others
+        return ResolvedRecipe(
+            recipe.model_copy(update={key: None for key in takes if key in stage.inherited and not takes[key]})
+        )
+
+    def _inspect(self) -> None:
+        if (self.path / PIPELINE_RECORD).is_file():
+            read_versioned(self.path / PIPELINE_RECORD, PIPELINE_FORMAT)
+        else:
+            require_unused(self.path)
+
+    def _begin(self) -> None:
+        write_json(self.path / PIPELINE_RECORD, {"format_version": PIPELINE_FORMAT, "output": self._last})
+        plain = json.loads(
+            json.dumps(self._values, default=lambda value: str(value) if isinstance(value, Path) else IN_MEMORY)
+        )
+        write_text(self.path / "recipe.yaml", yaml.safe_dump(plain, sort_keys=False, allow_unicode=True))
+        (self.path / "summary.json").unlink(missing_ok=True)  # it is written again from the stages' own
+
+
+def _state(work: ResolvedRecipe | Labelling | Preparation) -> str:
+    try:
+        summary = RunFolder(work).inspect() if isinstance(work, ResolvedRecipe) else work.inspect()
+    except DifferentRun:
+        return "to redo"
+    if summary is None or (isinstance(work, ResolvedRecipe) and RunFolder(work).damaged_exports()):
+        return "to run"
+    return "finished"
+
+
+def _set_aside(folder: Path) -> None:
+    aside = next(path for n in count(1) if not (path := folder.with_name(f"{folder.name}.replaced-{n}")).exists())
+    folder.rename(aside)
+    logger.warning(
+        "The stage %s or one of its inputs has changed. Its earlier output is now in %s.", folder.name, aside
+    )
+
+
+@contextmanager
+def _blamed_on(stage: Stage) -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"stage {stage.name}: {error}") from None

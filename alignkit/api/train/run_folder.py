@@ -1,0 +1,223 @@
+"""A run's folder: who may write to it, and whether a recipe may continue it."""
+
+import logging
+from collections.abc import Mapping
+from functools import cached_property
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from alignkit.api.train.resolved_recipe import ResolvedRecipe
+from alignkit.config.schema import Recipe
+from alignkit.core import user_code
+from alignkit.core.errors import DifferentRun, UserError
+from alignkit.core.files import appear, read_versioned, require_unused, write_json, write_text
+from alignkit.core.hashing import file_fingerprint, fingerprint
+from alignkit.data.first_release import first_changed_row
+from alignkit.data.tokenised import tokenizer_fingerprint
+from alignkit.decoding import DECODERS
+from alignkit.methods import METHODS
+from alignkit.models.exports import find_damage, record_exports
+from alignkit.models.locate import DISCRIMINATOR, RUN_FORMAT, RUN_RECORD, run_record
+
+logger = logging.getLogger(__name__)
+
+#: NFS may show a new file on another node this much later.
+SHARING_SECONDS = 70
+#: Keys that do not decide the result, and may change when a run resumes.
+FREE_KEYS = (
+    "output_dir",
+    "hub.",
+    "eval.",
+    "data.allow_changed_tokens",
+    "data.eval",
+    "data.max_dropped",
+    "data.num_proc",
+    "model.trust_remote_code",
+    "train.micro_batch_tokens",
+    "train.activation_checkpointing",
+    "train.eval_",
+    "train.save_",
+    "train.report_to",
+)
+#: Keys that name files, by the fingerprint that stands for them: what counts is the content, not the place.
+CONTENT_KEYS = {
+    "model.name": "model",
+    "model.revision": "model",
+    "model.chat_template": "tokenizer",
+    "data.train": "data",
+    "reward": "reward",
+    "method.value_model": "critic",
+    "method.discriminator": "discriminator",
+    "method.generator": "generator",
+    "method.index": "index",
+}
+
+
+class RunFolder:
+    def __init__(self, resolved: ResolvedRecipe) -> None:
+        self._resolved = resolved
+        self.path = Path(resolved.recipe.output_dir).expanduser()
+        self._metrics, self.checkpoints = self.path / "metrics.jsonl", self.path / "checkpoints"
+        self.output = self.path / ("adapter" if resolved.recipe.model.lora else "model")
+        self._record, self._summary = self.path / RUN_RECORD, self.path / "summary.json"
+
+    @cached_property
+    def fingerprints(self) -> dict[str, str]:
+        resolved, online = self._resolved, self._resolved.online
+        return {
+            "reward": fingerprint(online and online.rewards.fingerprint),
+            "critic": fingerprint(online and online.critic_start and online.critic_start.fingerprint),
+            "discriminator": fingerprint(resolved.adversary and resolved.adversary.files.fingerprint),
+            "generator": fingerprint(resolved.method.other_writer and resolved.writer.fingerprint),
+            "index": fingerprint(resolved.retrieval and resolved.retrieval.index.fingerprint),
+            "model": self._resolved.files.fingerprint,
+            "tokenizer": tokenizer_fingerprint(self._resolved.tokenizer),
+            "data": fingerprint([source.fingerprint for source in self._resolved.sources["train"]]),
+        }
+
+    def inspect(self) -> dict[str, Any] | None:
+        """Refuse a folder that holds anything but this run. Returns the summary if the run has finished."""
+        if not self._record.is_file():
+            require_unused(self.path)
+        elif any(path.exists() for path in (self._metrics, self.checkpoints, self._summary)):
+            # A run that failed before its first round has left nothing to protect.
+            self._require_same_run(run_record(self.path))
+        return read_versioned(self._summary, RUN_FORMAT) if self._summary.is_file() else None
+
+    @property
+    def exports(self) -> list[Path]:
+        """The folders of trained weights that the run ends with."""
+        if self._resolved.adversary:
+            return [self.output, self.path / DISCRIMINATOR]
+        return [self.output]
+
+    def damaged_exports(self) -> dict[Path, str]:
+        """The exports of a finished run that are missing or damaged, each with what is wrong."""
+        return {folder: damage for folder in self.exports if (damage := find_damage(folder))}
+
+    def set_aside(self, export: Path) -> None:
+        """Move a damaged export out of the way. It is kept, since it may hold the user's edits."""
+        if not export.exists():
+            return
+        candidates = (self.path / "damaged" / f"{export.name}-{number}" for number in count(1))
+        aside = next(path for path in candidates if not path.exists())
+        aside.parent.mkdir(exist_ok=True)
+        export.rename(aside)
+        logger.warning("What was left of %s is now in %s.", export, aside)
+
+    def require_shared(self) -> None:
+        """Each rank calls this once the main one holds the folder's lock."""
+        if not appear([self.path / ".lock"], SHARING_SECONDS):
+            raise UserError(f"output_dir: {self.path} is not the same folder on all nodes. Use a shared file system.")
+
+    def require_same_tokens(self, tokens: str | None) -> bool:
+        """Refuse to resume a run whose rows now give other tokens, unless the recipe allows that.
+
+        `tokens` is the fingerprint of the training rows' tokens, if it is known. Returns whether the run has been,
+        or will be, trained on two renderings of its rows.
+        """
+        record = run_record(self.path)
+        if not any(self.checkpoints.glob("step-*")):
+            return False  # it starts afresh
+        if "tokens" in record:
+            changed = "its rows" if tokens not in (None, record["tokens"]) else None
+        else:
+            changed = first_changed_row(self._resolved.sources["train"], self._resolved.selector)
+            if self._resolved.online and self._resolved.context.responses.response_template is not None:
+                logger.warning("From here on, rewards get reasoning and tool calls apart from the content.")
+        if changed is None:
+            return bool(record.get("tokens_changed"))
+        if not self._resolved.recipe.data.allow_changed_tokens:
+            raise DifferentRun(
+                f"output_dir: {self.path} began on other tokens than this version of alignkit and its libraries makes "
+                f"of {changed}. `alignkit check` with another output_dir shows today's tokens.\nTo train the "
+                "remaining steps on those, set data.allow_changed_tokens=true. To train on those alone, choose "
+                "another output_dir."
+            )
+        logger.warning("The tokens of %s have changed. The remaining steps are trained on the new ones.", changed)
+        return True
+
+    def begin(self, tokens: str, tokens_changed: bool) -> None:
+        """Write the run's record. The arguments are those of `require_same_tokens`, and its result."""
+        recipe = self._resolved.recipe.model_dump(mode="json")
+        base = self._resolved.files.base_record(self.path) if self._resolved.recipe.model.lora else None
+        record: dict[str, Any] = {
+            "fingerprints": self.fingerprints,
+            "tokens": tokens,
+            "tokens_changed": tokens_changed,
+            "date": self._resolved.today,
+            **self._code,
+            "base": base,
+            "recipe": recipe,
+        }
+        if (adversary := self._resolved.adversary) and adversary.model.lora:
+            record[DISCRIMINATOR] = {"base": adversary.files.base_record(self.path)}
+        commit = None if self._resolved.files.adapter else self._resolved.files.commit
+        write_json(self._record, {"format_version": RUN_FORMAT, "commit": commit, **record})
+        write_text(self.path / "recipe.yaml", yaml.safe_dump(recipe, sort_keys=False, allow_unicode=True))
+
+    def finish(self, summary: Mapping[str, Any]) -> dict[str, Any]:
+        """The summary is written last, and so marks the run as finished."""
+        content = {"format_version": RUN_FORMAT, **summary, "data_fingerprint": self.fingerprints["data"]}
+        content["card_fingerprint"] = file_fingerprint(self.output / "README.md")  # a push keeps an edited card
+        record_exports(self.path, self.exports)
+        write_json(self._summary, content)
+        return content
+
+    @property
+    def _code(self) -> dict[str, str | None]:
+        """The user's own, which may be mended while the run is unfinished."""
+        resolved = self._resolved
+        return {
+            "reward_code": resolved.online.rewards.code if resolved.online else None,
+            "method_code": user_code.version_of(resolved.recipe.method.name),
+            "decoder_code": resolved.decoder.code if resolved.decoder else None,
+        }
+
+    def _require_same_run(self, record: Mapping[str, Any]) -> None:
+        old, new = (
+            _flatten(_with_current_defaults(record["recipe"])),
+            _flatten(self._resolved.recipe.model_dump(mode="json")),
+        )
+        differences = [
+            f"{key}: {old.get(key)} -> {new.get(key)}"
+            for key in old | new
+            if old.get(key) != new.get(key) and key not in CONTENT_KEYS and not key.startswith(FREE_KEYS)
+        ]
+        for name, value in record["fingerprints"].items():
+            if value != self.fingerprints[name]:
+                keys = [key for key, content in CONTENT_KEYS.items() if content == name]
+                moved = [f"{key}: {old.get(key)} -> {new.get(key)}" for key in keys if old.get(key) != new.get(key)]
+                differences += moved or [f"{keys[0]}: the {name} has other content than when the run began"]
+        if not differences and self._summary.is_file():
+            changed = (key.removesuffix("_code") for key, code in self._code.items() if record.get(key) != code)
+            differences = [f"{key}: its code has changed since the run finished" for key in changed]
+        if differences:
+            listed = "".join(f"\n  {line:.400}" for line in differences)
+            raise DifferentRun(
+                f"output_dir: {self.path} holds another run.{listed}\nUndo that, or choose another folder."
+            )
+
+
+def _with_current_defaults(saved: Mapping[str, Any]) -> dict[str, Any]:
+    """A run from an earlier release lacks the keys that were added since."""
+    recipe = Recipe.parse({**saved, "reward": None, "eval": {}, "data": saved["data"] | {"train": "-", "eval": None}})
+    values = recipe.model_dump(mode="json")
+    if recipe.method.name in METHODS:  # a user's own is not imported for a stored recipe
+        values["method"] |= METHODS[recipe.method.name].parse(recipe.method.options).model_dump(mode="json")
+    if recipe.decoder and recipe.decoder.name in DECODERS:
+        values["decoder"] |= DECODERS[recipe.decoder.name].parse(recipe.decoder.options).model_dump(mode="json")
+    values["data"]["train"], values["reward"] = saved["data"]["train"], saved.get("reward")
+    return values
+
+
+def _flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in values.items():
+        if isinstance(value, list):  # sources: show only what was set
+            value = [{k: v for k, v in item.items() if v} if isinstance(item, dict) else item for item in value]
+        flat |= _flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
+    return flat

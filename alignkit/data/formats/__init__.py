@@ -1,0 +1,1 @@
+"""Recognise a dataset's format by its columns, and read each row into an `Example`."""

@@ -1,0 +1,23 @@
+"""A generated turn in the columns of a row: `completion`, with `reasoning_content` and `tool_calls` if it has any."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from alignkit.data.conversation import Message
+from alignkit.data.formats.tool_calls import read_tool_calls
+from alignkit.data.formats.values import as_text
+
+#: The fields of a turn that stand beside its content.
+FURTHER_COLUMNS = ("reasoning_content", "tool_calls")
+
+
+def as_columns(turn: Message) -> dict[str, Any]:
+    fields = turn.as_dict()
+    return {"completion": turn.content} | {name: fields[name] for name in FURTHER_COLUMNS if name in fields}
+
+
+def from_columns(content: str, row: Mapping[str, Any]) -> Message:
+    """The assistant's turn with this content, and with the row's reasoning and tool calls."""
+    reasoning = as_text(row.get("reasoning_content"), "reasoning_content")
+    calls = read_tool_calls(row.get("tool_calls"), "tool_calls")
+    return Message("assistant", content, reasoning, tuple(calls))

@@ -1,0 +1,1 @@
+"""Read rows from files and from the Hub, without interpreting their columns."""

@@ -1,0 +1,141 @@
+"""The processes of a launch, and the little that they tell each other outside the backward pass."""
+
+import resource
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from accelerate import Accelerator, DistributedDataParallelKwargs, DistributedType, PartialState
+from accelerate.state import AcceleratorState
+from accelerate.utils import broadcast_object_list, gather_object
+from transformers.integrations.deepspeed import unset_hf_deepspeed_config
+
+from alignkit.config.schema import Recipe
+from alignkit.core.errors import UserError, require
+from alignkit.core.ranks import Ranks
+from alignkit.distributed import launch
+from alignkit.distributed.strategies.zero_config import fit_to_recipe
+from alignkit.engine.tracking import finish_trackers
+
+T = TypeVar("T")
+
+#: How long ranks wait for one that tokenises or writes.
+PATIENCE = timedelta(hours=6)
+
+
+def default_device() -> torch.device:
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+class DistributedContext(Ranks):
+    def __init__(self) -> None:
+        launch.refuse_other_backends()
+        if launch.is_set("ACCELERATE_USE_DEEPSPEED"):
+            require("deepspeed", "deepspeed", "The launch config")
+        # Without `cpu=True`, each process of a launch on CPUs believes that it is alone.
+        self._cpu = default_device().type == "cpu" or launch.is_set("ACCELERATE_USE_CPU")
+        if self._cpu and launch.is_set("ACCELERATE_USE_DEEPSPEED"):
+            from deepspeed import ops
+
+            # DeepSpeed would compile it for minutes, and uses it for inference alone.
+            ops.__compatible_ops__["deepspeed_shm_comm"] = False
+        state = PartialState(cpu=self._cpu, timeout=PATIENCE)
+        self.device: torch.device = state.device
+        self.rank = state.process_index
+        self.size = state.num_processes
+        launch.require_one_group(self.size)
+
+    @contextmanager
+    def accelerator(self, recipe: Recipe, dtype: torch.dtype, folder: Path) -> Iterator[Accelerator]:
+        """One run's. Afterwards the process can train another."""
+        deepspeed = launch.is_set("ACCELERATE_USE_DEEPSPEED")
+        launch.warn_of_other_precision(dtype)
+        if deepspeed:  # an earlier stage's precision would stay in the config
+            AcceleratorState._reset_state()
+        # Networks cast for themselves; DeepSpeed alone needs to be told.
+        precision = "bf16" if deepspeed and dtype == torch.bfloat16 else "no"
+        # Routed experts, and adapters that take turns, leave parameters without a gradient.
+        ddp = DistributedDataParallelKwargs(find_unused_parameters=True, broadcast_buffers=False)
+        tracking = {"log_with": recipe.train.report_to or None, "project_dir": str(folder)}
+        try:
+            accelerator = Accelerator(
+                cpu=self._cpu and not deepspeed, mixed_precision=precision, kwargs_handlers=[ddp], **tracking
+            )
+        except ValueError as error:
+            if not deepspeed:
+                raise
+            raise UserError(f"The DeepSpeed config cannot be used: {error}") from None
+        if deepspeed != (accelerator.distributed_type == DistributedType.DEEPSPEED):
+            raise UserError("DeepSpeed was asked for but did not start. Set `use_cpu: false` in the launch config.")
+        if deepspeed:
+            fit_to_recipe(accelerator.state.deepspeed_plugin.deepspeed_config, recipe, dtype)
+        try:
+            yield accelerator
+        finally:
+            finish_trackers(accelerator)
+        accelerator.free_memory()
+
+    def gather(self, value: T) -> list[T]:
+        values: list[T] = gather_object([value]) if self.size > 1 else [value]
+        return values
+
+    def on_main(self, work: Callable[[], T]) -> T:
+        if self.size == 1:
+            return work()
+        outcome: list[Any] = [None, None]
+        if self.is_main:
+            try:
+                outcome[0] = work()
+            except (UserError, OSError) as error:
+                outcome[1] = error
+        result, failure = broadcast_object_list(outcome)
+        if failure is not None:
+            raise failure
+        return result
+
+    def on_each(self, work: Callable[[], object]) -> None:
+        """Run `work` on every rank, and wait for all. Any rank's error is everyone's."""
+        failure = None
+        try:
+            work()
+        except (UserError, OSError) as error:
+            failure = error
+        for failed in filter(None, self.gather(failure)):
+            raise failed
+
+    def main_first(self, work: Callable[[], T]) -> T:
+        """For work that fills a cache: the other ranks find it filled, or fill their own node's."""
+        results: list[T] = []
+        self.on_main(lambda: results.append(work()))
+        return results[0] if results else work()
+
+
+def strategy_name(accelerator: Accelerator) -> str:
+    if accelerator.distributed_type == DistributedType.DEEPSPEED:
+        return f"zero{accelerator.state.deepspeed_plugin.zero_stage}"
+    return "ddp" if accelerator.num_processes > 1 else "single"
+
+
+@contextmanager
+def sharded_loading(accelerator: Accelerator, possible: bool) -> Iterator[None]:
+    """Only inside does ZeRO-3 shard models as transformers loads them. Any other model stays whole, and can run."""
+    unset_hf_deepspeed_config()
+    if possible and accelerator.distributed_type == DistributedType.DEEPSPEED:
+        plugin = accelerator.state.deepspeed_plugin
+        if plugin.zero_stage == 3:  # whatever `zero3_init_flag` says
+            plugin.set_deepspeed_weakref()
+    try:
+        yield
+    finally:
+        unset_hf_deepspeed_config()
+
+
+def peak_memory_mb(device: torch.device) -> int:
+    """Of this process, since its start."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device) >> 20
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> (20 if sys.platform == "darwin" else 10)

@@ -1,0 +1,45 @@
+"""A message to all ranks that arrives while they are stuck in a collective: it goes through the launch's store."""
+
+import os
+import time
+from contextlib import suppress
+
+import torch.distributed as dist
+
+#: Seconds between two looks at an alarm.
+POLL = 0.25
+
+
+class StoreSignal:
+    """It has a connection of its own, for use from another thread. In a process that is alone, it stays silent."""
+
+    def __init__(self, name: str) -> None:
+        world = dist.group.WORLD if dist.is_initialized() and dist.get_world_size() > 1 else None
+        self._store = world.get_group_store().clone() if world else None  # type: ignore[attr-defined]
+        self._key = f"alignkit/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{name}"
+        #: Whether the store has gone, and so the process that hosted it.
+        self.cut_off = False
+
+    def sound(self, message: str) -> str:
+        """Returns the first message of any rank, which is the one that all hear."""
+        with suppress(dist.DistError):
+            if self._store and not self.cut_off:
+                return str(self._store.compare_set(self._key, "", message).decode())
+        return message
+
+    def heard(self) -> str | None:
+        try:
+            if self._store and not self.cut_off and self._store.check([self._key]):
+                return str(self._store.get(self._key).decode())
+        except dist.DistError:
+            self.cut_off = True
+        return None
+
+    def acknowledge(self, seconds: float) -> None:
+        """Wait until all ranks have, for this long at most."""
+        deadline, key = time.monotonic() + seconds, f"{self._key}/acknowledged"
+        with suppress(dist.DistError):
+            count = self._store.add(key, 1) if self._store else 0
+            while self._store and count < dist.get_world_size() and time.monotonic() < deadline:
+                time.sleep(0.05)
+                count = self._store.add(key, 0)

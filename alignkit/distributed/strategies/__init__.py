@@ -1,0 +1,1 @@
+"""Strategies: how gradients are exchanged and where weights and optimizer state are kept."""

@@ -1,1 +1,0 @@
-"""Language GANs, and the discriminator on its own."""

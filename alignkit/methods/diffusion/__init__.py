@@ -1,1 +1,0 @@
-"""Text diffusion: one denoiser under categorical, Gaussian or simplex noise."""

@@ -1,1 +1,0 @@
-"""Methods that learn to use an index."""

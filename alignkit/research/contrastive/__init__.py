@@ -1,0 +1,1 @@
+"""Contrastive training and decoding against degeneration."""

@@ -1,0 +1,1 @@
+"""Text diffusion: models that generate a whole completion by denoising it."""

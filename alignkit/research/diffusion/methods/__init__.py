@@ -1,0 +1,1 @@
+"""The diffusion methods. Each holds its noise, its loss and its sampler."""

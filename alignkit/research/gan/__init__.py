@@ -1,0 +1,1 @@
+"""Language GANs, discriminators, and the decoders that a discriminator guides."""

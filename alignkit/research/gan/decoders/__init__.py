@@ -1,0 +1,1 @@
+"""Decoders whose search is guided by a discriminator."""

@@ -1,0 +1,1 @@
+"""Retrieval: the index, retrieval-augmented generation and the nonparametric masked model."""

@@ -1,0 +1,1 @@
+"""Decoders that search for a completion under lexical or learnt constraints."""

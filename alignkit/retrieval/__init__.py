@@ -1,1 +1,0 @@
-"""An index of passages or tokens, and what RAG and NPM share around it."""

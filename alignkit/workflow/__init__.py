@@ -1,1 +1,0 @@
-"""From a recipe to a run. The Python verbs live here."""
