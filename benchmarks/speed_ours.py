@@ -40,16 +40,16 @@ def recipe(method: str, model: str, rows: Any, max_length: int, batch: int, outp
     }
 
 
-def load_job(values: dict[str, Any]) -> ResolvedRecipe:
+def resolve(values: dict[str, Any]) -> ResolvedRecipe:
     return ResolvedRecipe(Recipe.parse(read_recipe(values, ())))
 
 
 def prepare(folder: Path, method: str, model: str, data: str, shared: str, **case: Any) -> Result:
     """Write the first rows that fit whole, also in the order in which alignkit trains. Count their arithmetic."""
     writes, room = bool(case["new_tokens"]), case["max_length"] - case["new_tokens"]
-    job, by_prompt = load_job(recipe("dpo", model, data, 1024 if writes else room, 1, folder)), defaultdict(list)
-    for item in items(job.sources["train"]):
-        group, (_, _, notes) = select(job.selector, item)
+    resolved, by_prompt = resolve(recipe("dpo", model, data, 1024 if writes else room, 1, folder)), defaultdict(list)
+    for item in items(resolved.datasets["train"]):
+        group, (_, _, notes) = select(resolved.selector, item)
         if group and case["least_prompt"] <= len(group.prompt) < room and (writes or not notes):
             row = item[1]
             asked = {"completion": row["chosen"]} if method == "sft" else {k: row[k] for k in ("chosen", "rejected")}
@@ -60,13 +60,15 @@ def prepare(folder: Path, method: str, model: str, data: str, shared: str, **cas
     rows = ordered = [row for own in chosen for row in own][: case["rows"]]
     flops = 0
     if not writes:
-        job = load_job(recipe(method, model, rows, room, case["batch"], folder))
+        resolved = resolve(recipe(method, model, rows, room, case["batch"], folder))
         rounds = [
             batch.groups
-            for batch in StepBatches(tokenise(job.sources["train"], job.selector), case["batch"], 0).one_epoch()
+            for batch in StepBatches(
+                tokenise(resolved.datasets["train"], resolved.selector), case["batch"], 0
+            ).one_epoch()
         ]
         ordered = [rows[int(group.origin.split()[-1]) - 1] for groups in rounds for group in groups]
-        flops = PASSES[method] * sum(_forward_flops(job, groups) for groups in rounds)
+        flops = PASSES[method] * sum(_forward_flops(resolved, groups) for groups in rounds)
     if method == "ppo":  # what the reward model has learnt does not change the work
         pair = {"prompt": "It was", "chosen": " good.", "rejected": " bad."}
         alignkit.train(recipe("reward_model", model, [pair], 16, 1, Path(shared, "reward")))
@@ -75,9 +77,9 @@ def prepare(folder: Path, method: str, model: str, data: str, shared: str, **cas
     return {"flops": flops}
 
 
-def _forward_flops(job: ResolvedRecipe, groups: list[Group]) -> int:
+def _forward_flops(resolved: ResolvedRecipe, groups: list[Group]) -> int:
     """Of the frozen matrices, on each distinct token once. Attention and the adapter are not counted."""
-    config, model = job.files.config.get_text_config(), job.skeleton([])
+    config, model = resolved.source.config.get_text_config(), resolved.meta_model([])
     body = sum(
         p.numel()
         for p in model.parameters()
@@ -86,7 +88,7 @@ def _forward_flops(job: ResolvedRecipe, groups: list[Group]) -> int:
     distinct = {(group.prompt, answer.tokens): Group((), (answer,)) for group in groups for answer in group.answers}
     head = (
         0
-        if job.method.trains_classifier
+        if resolved.kind.gives_scores
         else sum(map(tokens, distinct.values())) * config.vocab_size * config.hidden_size
     )
     return 2 * (body * tree_size(s for group in groups for s in group.sequences) + head)

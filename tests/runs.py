@@ -15,9 +15,11 @@ from alignkit.engine.learner import Learner
 from alignkit.engine.tracking import Tracker
 from alignkit.engine.trainer import Trainer
 from alignkit.methods import METHODS
+from alignkit.research.diffusion.methods.base import DiffusionMethod
+from alignkit.research.gan.methods.gan import GAN
 
-GANS = [name for name in METHODS if METHODS[name]().needed_rival]
-DIFFUSIONS = [name for name in METHODS if METHODS[name].denoises]
+GANS = [name for name in METHODS if issubclass(METHODS[name], GAN)]
+DIFFUSIONS = [name for name in METHODS if issubclass(METHODS[name], DiffusionMethod)]
 
 
 def weights(run):

@@ -18,12 +18,14 @@ from alignkit.core.groups import Answer, Group
 from alignkit.core.terms import rows, tokens
 from alignkit.decoding.decoder import Context, Request
 from alignkit.methods import METHODS
+from alignkit.models.kinds import TrainingStart
 from alignkit.models.loading import Loader
 from alignkit.models.locate import locate
 from alignkit.models.tokenizer import load_tokenizer
 from alignkit.research.diffusion import losses as formulas
 from alignkit.research.diffusion.decoder import Diffusion, Sampling
 from alignkit.research.diffusion.denoiser import MASK, Denoiser, DiffusionConfig
+from alignkit.research.diffusion.kind import DiffusionModel
 from alignkit.research.diffusion.methods import importance, transitions
 from tests import letters, runs, tiny
 
@@ -42,7 +44,8 @@ def build(folder):
     def built(name, length=4, shift=False, corpus=(), **options):
         method = METHODS[name](**ComponentConfig.parse(runs.small_diffusion(name)["method"] | options).options)
         loader = Loader(Model(name=folder, lora=None), torch.device("cpu"))
-        return method, loader.trained_denoiser(locate(folder), [], DiffusionConfig(name, method, length, shift), corpus)
+        kind = DiffusionModel(DiffusionConfig(name, method, length, shift))
+        return method, kind.load_for_training(TrainingStart(loader, locate(folder), [], corpus, seed=0))
 
     return built
 
@@ -62,7 +65,7 @@ def mean_loss(method, model, batch):
 
 def sampled(model, folder, count, **options):
     decoder, context = (
-        Diffusion(**options).suited(model.design, None),
+        Diffusion(**options).for_kind(DiffusionModel(model.design), None),
         Context(load_tokenizer(locate(folder)), frozenset()),
     )
     with torch.no_grad():
@@ -361,7 +364,7 @@ def test_projection_leaves_a_clean_vector_unchanged(options, hot):
 @pytest.mark.parametrize("options", [{"projection": "multi_hot"}, {"projection": "greedy", "top_p": 0.9}], ids=str)
 def test_a_projection_that_would_ignore_or_keep_everything_is_refused(options):
     with pytest.raises(UserError, match=r"decoder\.projection"):
-        Diffusion(**options).suited(SimpleNamespace(process=METHODS["tess"]()), None)
+        Diffusion(**options).for_kind(DiffusionModel(SimpleNamespace(process=METHODS["tess"]())), None)
 
 
 def test_ssd_lm_writes_block_after_block_on_clean_text(build, folder):

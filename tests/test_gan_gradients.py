@@ -15,6 +15,7 @@ from alignkit.core.terms import rows
 from alignkit.decoding.sample import Sample
 from alignkit.methods import METHODS
 from alignkit.research.gan import losses as adversarial
+from alignkit.research.gan.components import gan_context
 from alignkit.research.gan.context import generated
 from alignkit.research.gan.methods.relaxed import Relaxation
 from tests import letters, runs, tiny
@@ -70,7 +71,7 @@ def duels(fakes):
 
 
 def update_for(method, run, fakes):
-    return method.generator_update(duels(fakes), run, run.gan)
+    return method.generator_update(duels(fakes), run, gan_context(run))
 
 
 def gradient(loss, module):
@@ -132,9 +133,9 @@ def test_seqgans_baseline_leaves_an_answers_own_reward_out(start, judge):
 
 def test_seqgans_rollout_copy_trails_the_generator(start):
     method, run = start("seqgan", num_rollouts=1, rollout_lag=0.75)
-    leader, copy = (next(learner.network.parameters()) for learner in (run.policy, run.rivals["rollout"]))
+    leader, copy = (next(learner.network.parameters()) for learner in (run.policy, run.learners["rollout"]))
     leader.data += 1
-    list(method.other_updates(duels(FAKE), run, run.gan))
+    list(method.other_updates(duels(FAKE), run, gan_context(run)))
     torch.testing.assert_close(copy, leader - 0.75)
 
 
@@ -146,7 +147,7 @@ def test_scratchgan_discounts_a_reward_for_each_prefix(gamma, start, judge):
     torch.testing.assert_close(update_for(method, run, FAKE).batch["weight"], returns)
     torch.testing.assert_close(update_for(method, run, FAKE).batch["weight"], returns - 0.92 * returns.mean())
     run.state.clear()
-    run.gan.discriminator.network.transformer.score.weight.zero_()
+    gan_context(run).discriminator.network.transformer.score.weight.zero_()
     assert not mean_gradient(update_for(method, run, FAKE)).any()
 
 
@@ -172,7 +173,7 @@ def test_rankgan_rewards_and_trains_by_rank(start, judge):
     high, low = ranks(real[2:], real[:2], fake, 4), ranks(fake, real[:2], real[2:], 4)
     torch.testing.assert_close(update_for(method, run, FAKE).batch["weight"][1::2], low.detach())
     expected = gradient(-high.log().mean() - (1 - low).log().mean(), judge)
-    assert_near(mean_gradient(method.discriminator_update(duels(FAKE), run, run.gan)), expected)
+    assert_near(mean_gradient(method.discriminator_update(duels(FAKE), run, gan_context(run))), expected)
 
 
 @pytest.mark.parametrize("rate", [0, 0.6])
@@ -196,8 +197,8 @@ def nucleus_chance(model, start, token, temperature=0.5, top_p=0.6):
 
 def test_coldgans_discriminator_meets_earlier_answers_again(start):
     method, run = start("coldgan", replay_rate=1)
-    method.discriminator_update(duels(FAKE), run, run.gan)
-    later = method.discriminator_update(duels(EVERY[-4:]), run, run.gan).batch
+    method.discriminator_update(duels(FAKE), run, gan_context(run))
+    later = method.discriminator_update(duels(EVERY[-4:]), run, gan_context(run)).batch
     assert {answer.tokens for answer in generated(later).answers} == {letters.closed(FAKE[0])}
 
 
@@ -209,7 +210,7 @@ def test_selfgan_is_supervised_on_what_the_search_found(start, model):
 def test_gcn_moves_towards_p_times_d(start, model, judge):
     method, run = start("gcn", {"top_p": 0.6}, epsilon=0.3)
     batch = duels([FAKE[0]] * 2500)
-    update = method.generator_update(method.duels(batch, 0, run.gan), run, run.gan)
+    update = method.generator_update(method.duels(batch, 0, gan_context(run)), run, gan_context(run))
     logp = letters.logp(model, EVERY)
     target = (logp.detach() + F.logsigmoid(letters.logits(judge, WHOLE))).softmax(0)
     weights = dict.fromkeys(EVERY, 0.0)
@@ -261,7 +262,7 @@ def test_relgan_is_relativistic_on_each_slice(start, model, judge):
     fake, real = slices(through_soft_tokens(model, judge, 1)[:, -1]), slices(letters.features(judge, HUMAN))
     assert_near(mean_gradient(update_for(method, run, FAKE)), gradient(-F.logsigmoid(fake - real).mean(), model))
     real, fake = (slices(letters.features(judge.requires_grad_(), side)) for side in (HUMAN, FAKE))
-    actual = mean_gradient(method.discriminator_update(duels(FAKE), run, run.gan))
+    actual = mean_gradient(method.discriminator_update(duels(FAKE), run, gan_context(run)))
     assert_near(actual, gradient(-F.logsigmoid(real - fake).mean(), judge))
 
 
@@ -277,7 +278,7 @@ def test_fm_gan_contests_the_cheapest_matching(start, model, judge):
     loss = cheapest_matching(through_soft_tokens(model, judge, 1)[:, -1], letters.features(judge, HUMAN))
     assert_near(mean_gradient(update_for(method, run, FAKE)), gradient(loss, model))
     loss = -cheapest_matching(*(letters.features(judge.requires_grad_(), side) for side in (FAKE, HUMAN)))
-    assert_near(mean_gradient(method.discriminator_update(duels(FAKE), run, run.gan)), gradient(loss, judge))
+    assert_near(mean_gradient(method.discriminator_update(duels(FAKE), run, gan_context(run))), gradient(loss, judge))
 
 
 @pytest.mark.parametrize(
@@ -313,7 +314,7 @@ def test_chunked_gan_judges_each_chunk_after_the_text_before_it(start, model, ju
 
 def test_a_chunks_tokens_do_not_see_each_other_and_training_reads_what_the_decoder_did(start):
     method, run = start("chunked_gan", {"num_latents": 2})
-    gan, network = run.gan, run.policy.network
+    gan, network = gan_context(run), run.policy.network
     batch = generated(duels([(1, 2), (3, 2)])).attach(rows, seed=torch.tensor([5, 5]))
     torch.testing.assert_close(*method.logits(gan, network, batch, 1.0).chunk(2))
     assert update_for(method, run, FAKE).batch["ends_chunk"].tolist() == [False, True] * 4
@@ -327,13 +328,13 @@ def test_a_chunks_tokens_do_not_see_each_other_and_training_reads_what_the_decod
 def test_reward_gan_learns_through_its_reward_net_unless_lam_is_1(lam, start):
     method, run = start("reward_gan", lam=lam)
     before = mean_gradient(update_for(method, run, FAKE))
-    run.rivals["reward_net"].network.transformer.score.weight.neg_()
+    run.learners["reward_net"].network.transformer.score.weight.neg_()
     assert torch.equal(mean_gradient(update_for(method, run, FAKE)), before) == (lam == 1)
 
 
 def test_reward_gans_critic_is_wassersteins_with_a_gradient_penalty(start, judge):
     method, run = start("reward_gan")
-    update = method.discriminator_update(duels(FAKE), run, run.gan)
+    update = method.discriminator_update(duels(FAKE), run, gan_context(run))
     real, fake = (judge.model.embed_tokens(torch.tensor(side)) for side in (HUMAN, FAKE))
     between = torch.lerp(fake, real, update.batch["share"][:, None, None]).requires_grad_()
     judge.requires_grad_().set_attn_implementation("eager")

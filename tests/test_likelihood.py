@@ -22,12 +22,15 @@ from alignkit.core.groups import Answer, Group
 from alignkit.decoding.decoder import Context
 from alignkit.evaluation.repetition import in_repeated_ngrams, seq_rep
 from alignkit.losses.candidates import EarlierTokens
-from alignkit.losses.likelihood import likelihood_and_unlikelihood, ranked_hinge, state_contrast, unlikelihood
+from alignkit.losses.likelihood import likelihood_and_unlikelihood, unlikelihood
 from alignkit.methods import METHODS
 from alignkit.methods.likelihood.sequence_unlikelihood import whole_words
 from alignkit.models import head
+from alignkit.models.kinds import TrainingStart
 from alignkit.models.loading import Loader
 from alignkit.models.locate import locate
+from alignkit.research.contrastive.losses import ranked_hinge, state_contrast
+from alignkit.research.contrastive.projection import ProjectedLM
 from alignkit.research.raml.edits import edited
 from tests import runs, tiny
 
@@ -42,8 +45,7 @@ def policy(request, llama, monkeypatch):
     monkeypatch.setitem(head.CHUNK_LOGITS, "cpu", 1000)  # three tokens a chunk
     options = Model.parse({"name": llama, "lora": None if request.param == "all weights" else {"r": 4}})
     loader = Loader(options, torch.device("cpu"))
-    policy = loader.trained_policy(locate(llama), [])
-    policy.auxiliary["projection"] = loader.projection(policy, locate(llama))
+    policy = ProjectedLM().load_for_training(TrainingStart(loader, locate(llama), [], (), seed=0))
     torch.manual_seed(0)
     with torch.no_grad():
         for name, parameter in policy.named_parameters():

@@ -19,7 +19,7 @@ from alignkit import UserError
 from alignkit.models.locate import locate
 from alignkit.research.retrieval.index import Index
 from alignkit.research.retrieval.npm_decoder import NPM
-from alignkit.research.retrieval.npm_method import NPM as Trainer
+from alignkit.research.retrieval.npm_method import NPMMethod
 from tests import runs, tiny
 from tests.test_decoders import logp, plainly
 
@@ -269,7 +269,7 @@ def test_npm_with_everything_retrieved_equals_brute_force(build, bert):
 
 
 def test_npms_loss_as_worked_on_paper():
-    method, texts = Trainer(mask_rate=0.5), [(5, 6, 7), (8, 5, 6)]
+    method, texts = NPMMethod(mask_rate=0.5), [(5, 6, 7), (8, 5, 6)]
     occurrences = method.shared_phrases(texts)
     assert occurrences == {(5,): [(0, 0), (1, 1)], (6,): [(0, 1), (1, 2)], (5, 6): [(0, 0), (1, 1)]}
     gap = next(g for seed in range(99) for g in method.gaps(texts, occurrences, Random(seed))[0] if g.phrase == (5, 6))

@@ -7,13 +7,18 @@ from glob import escape, iglob
 from pathlib import Path
 from typing import Any
 
+#: The options of all methods, and of all decoders, whose text may be a local path. They are listed here because
+#: a recipe is read before any method is imported.
+METHOD_PATH_OPTIONS = ("value_model", "discriminator", "generator", "index")
+DECODER_PATH_OPTIONS = ("index", "amateur")
 #: Keys whose text may be a local path. An item of a list counts as the list's key.
 PATH_KEYS = re.compile(
-    r"model\.(name|chat_template)|method\.(value_model|discriminator|generator)|"
+    r"model\.(name|chat_template)|"
     r"(data\.train|data\.eval|label\.prompts)(\.path|\.join\.path)?"
     r"|prepare\.(sources|test_sources|exclude)(\.path|\.join\.path)?|prepare\.join\.path"
     r"|(reward|label\.(judge|reward)|eval\.reward|eval\.judge)(\.source)?|label\.models(\..+)?|eval\.(coherence|fluency|mauve)_model"
-    r"|method\.index|(eval\.|label\.)?decoder\.(index|amateur)"
+    rf"|method\.({'|'.join(METHOD_PATH_OPTIONS)})"
+    rf"|(eval\.|label\.)?decoder\.({'|'.join(DECODER_PATH_OPTIONS)})"
 )
 #: Keys whose text is a local path only in the form `file.py:name`.
 CODE_KEYS = re.compile(r"(method|(eval\.|label\.)?decoder)(\.name)?|eval\.metrics|(data|label|prepare)\.(.+\.)?format")

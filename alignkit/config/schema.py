@@ -20,6 +20,7 @@ from pydantic import (
 from alignkit.config.fields import HUB_ID, IN_MEMORY, Decay, Location, OneOrMore, Share, TokenBudget, as_list, either
 from alignkit.config.options import Options
 from alignkit.config.source import Source, Sources
+from alignkit.core.errors import UserError
 
 
 class ComponentConfig(Options):
@@ -104,6 +105,16 @@ class Data(Options):
     """Resume a run although its rows now give other tokens than when it began, as they may after an upgrade."""
     num_proc: PositiveInt | None = None
     """Processes that tokenise: by default one a core, up to 16."""
+
+    def max_length_within(self, context_length: int | None) -> int:
+        """`max_length` for a model with this context: the default shrinks to fit, and a larger value is refused."""
+        if not context_length or self.max_length <= context_length:
+            return self.max_length
+        if "max_length" in self.model_fields_set:
+            raise UserError(
+                f"data.max_length: {self.max_length} is past the model's context. Set it to {context_length} or less."
+            )
+        return context_length
 
 
 class Train(Options):

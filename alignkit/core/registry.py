@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from importlib.util import find_spec
-from inspect import isabstract, isclass
+from inspect import getdoc, isabstract, isclass
 from pkgutil import resolve_name
 from typing import Generic, TypeVar, cast
 
@@ -55,6 +55,10 @@ class Registry(Generic[T]):
             raise UserError(f"{key}: {name} must define {', '.join(missing)}.")
         return cast(T, users_class)
 
+    def name_of(self, entry: T) -> str:
+        """The name under which one of alignkit's own entries is registered."""
+        return next(name for name in self if self[name] is entry)
+
     def check(self, name: str) -> None:
         """Refuse a misspelt name, without importing the entry."""
         if not user_code.is_named(name):
@@ -65,6 +69,12 @@ class Registry(Generic[T]):
             raise UserError(f"Unknown {self._kind} `{name}`. {suggest(name, list(self))}")
         if name not in self:
             raise UserError(f"The {self._kind} `{name}` has been removed from this installation. Reinstall alignkit.")
+
+
+def describe_entry(entry: object) -> str:
+    """The first paragraph of an entry's docstring, on one line. Lists, cards and new recipes show it."""
+    first_paragraph = (getdoc(entry) or "").partition("\n\n")[0]
+    return " ".join(first_paragraph.split())
 
 
 def _is_installed(module: str) -> bool:

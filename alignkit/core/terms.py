@@ -9,6 +9,8 @@ from alignkit.core.groups import Group
 
 #: How many of something a group holds. Counts come from the data, so they are known before any forward pass.
 Unit = Callable[[Group], int]
+#: Numbers that are logged, by name.
+Metrics = dict[str, float]
 
 
 def tokens(group: Group) -> int:

@@ -1,4 +1,4 @@
-"""From the name and options that a user gave to the decoder for a model."""
+"""Turn the decoder that a user named into the one that runs on a given model."""
 
 import re
 
@@ -6,26 +6,28 @@ from alignkit.config.schema import ComponentConfig, UnnamedConfig
 from alignkit.core.errors import UserError
 from alignkit.decoding import DECODERS
 from alignkit.decoding.decoder import Decoder
+from alignkit.models.kinds import ModelKind
 from alignkit.models.locate import ModelSource
-from alignkit.research.diffusion.denoiser import DiffusionConfig
 
 
-def named_for(named: ComponentConfig, design: DiffusionConfig | None) -> ComponentConfig:
-    """A diffusion model picks its sampler by itself."""
-    return ComponentConfig(name="diffusion", **named.options) if design and isinstance(named, UnnamedConfig) else named
+def with_default_name(config: ComponentConfig, kind: ModelKind) -> ComponentConfig:
+    """If the user named no decoder and the model's kind has a default, name that one."""
+    if kind.default_decoder and isinstance(config, UnnamedConfig):
+        return ComponentConfig(name=kind.default_decoder, **config.options)
+    return config
 
 
 def decoder_for(
-    named: ComponentConfig,
-    files: ModelSource | None,
-    design: DiffusionConfig | None,
-    limit: int | None,
-    section: str = "decoder",
+    config: ComponentConfig, source: ModelSource, kind: ModelKind, context_length: int | None, section: str = "decoder"
 ) -> Decoder:
-    """Errors name the key under `section`. Without `files`, the model is taken to have all that the decoder needs."""
-    named = named_for(named, design)
+    """Create the decoder and check it against the model, without weights. Errors name their key under `section`."""
+    config = with_default_name(config, kind)
     try:
-        decoder = DECODERS.resolve(named.name).parse(named.options, "decoder").suited(design, limit)
-        return decoder.for_model(files) if files else decoder
+        decoder = DECODERS.resolve(config.name).parse(config.options, "decoder")
+        kind.check_decoder(config.name)
+        decoder = decoder.for_kind(kind, context_length)
+        if kind.gives_scores:  # it never runs, and only its length limit is used
+            return decoder
+        return decoder.for_model(source)
     except UserError as error:
         raise UserError(re.sub(r"(?m)^decoder\b", lambda _: section, str(error))) from None

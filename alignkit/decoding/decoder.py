@@ -4,7 +4,7 @@ import logging
 import re
 import sys
 from abc import abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import pairwise
@@ -32,10 +32,10 @@ from alignkit.data.rendering.chat import Chat
 from alignkit.data.rendering.renderer import Renderer
 from alignkit.data.rendering.responses import ResponseParser
 from alignkit.decoding.session import Rows, Session
+from alignkit.models.kinds import ModelKind
 from alignkit.models.locate import ModelSource
 from alignkit.models.policy import Policy
 from alignkit.models.runner import ModelRunner
-from alignkit.research.diffusion.denoiser import DiffusionConfig
 from alignkit.rewards.classifiers import ClassifierScorer
 from alignkit.rewards.combined import Rewards
 from alignkit.rewards.scorer import RewardInput
@@ -72,8 +72,6 @@ class Completion:
     finished: bool
     #: All answers that a search came to, this one included.
     candidates: tuple[Tokens, ...] = ()
-    #: Of a diffusion model: the whole answer at some of its steps, with `MASK` where nothing stands yet.
-    drafts: tuple[Tokens, ...] = ()
     #: More columns for its row in the output, as JSON values.
     columns: Mapping[str, Any] = field(default_factory=dict)
     #: Its share of the time that an evaluation took to write its answers.
@@ -176,13 +174,8 @@ class Decoder(Options):
         """The session of a search loop, with a row for each request."""
         return Session(policy, [request.prompt for request in requests])
 
-    def suited(self, design: DiffusionConfig | None, limit: int | None) -> Self:
-        """The decoder for a model with this diffusion `design`, or with none, and a context of `limit` tokens."""
-        if design is not None:
-            raise UserError(
-                f"decoder.name: this decoder writes from left to right, and a model of `{design.name}` denoises. "
-                "Use `diffusion`, or remove the name."
-            )
+    def for_kind(self, kind: ModelKind, context_length: int | None) -> Self:
+        """The decoder, adapted to this kind of model. It refuses a kind that it cannot run."""
         return self
 
     def check_request(self, context: Context, request: Request) -> None:
@@ -193,12 +186,23 @@ class Decoder(Options):
         files.require_language_model()
         return self
 
+    def check_evaluation_rows(self, rows: Sequence[Mapping[str, Any]]) -> None:
+        """Refuse held-out rows on which `alignkit eval` could not measure it."""
+
+    def evaluation_notes(self, name: str, metrics: Collection[str]) -> list[str]:
+        """What a reader of `alignkit eval`'s result must know about the `metrics` of `name`, which used it."""
+        return []
+
+    def for_temperature_sweep(self) -> "Decoder | None":
+        """The decoder whose temperature a sweep varies. With None, the sweep uses plain sampling."""
+        return None
+
     def check_reward(self, reward: Rewards, context: Context) -> None:
         for name, scorer in reward.scorers.items():
             if self.asks_prefixes and isinstance(scorer, ClassifierScorer) and not scorer.prefixes:
                 logger.warning(
                     "The decoder scores unfinished answers, and %s was trained on whole texts only, so it may mislead. "
-                    "Train a `discriminator` with prefixes=true, or use `das_global`.",
+                    "Train it with prefixes=true, or use a decoder that scores whole completions.",
                     name,
                 )
 

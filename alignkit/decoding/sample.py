@@ -31,6 +31,9 @@ class Sample(StepwiseDecoder):
     def step(self, session: Rows, logits: Tensor, generators: Sequence[torch.Generator]) -> Tensor:
         return self.choose(logits, generators)
 
+    def for_temperature_sweep(self) -> Decoder | None:
+        return self if self.random and not self.guided else None
+
     def choose(self, logits: Tensor, generators: Sequence[torch.Generator]) -> Tensor:
         return draw(self.warped(logits), generators)
 

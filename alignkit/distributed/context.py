@@ -19,7 +19,6 @@ from alignkit.core.errors import UserError, require
 from alignkit.core.ranks import Ranks
 from alignkit.distributed import launch
 from alignkit.distributed.strategies.zero_config import fit_to_recipe
-from alignkit.engine.tracking import finish_trackers
 
 T = TypeVar("T")
 
@@ -73,10 +72,7 @@ class DistributedContext(Ranks):
             raise UserError("DeepSpeed was asked for but did not start. Set `use_cpu: false` in the launch config.")
         if deepspeed:
             fit_to_recipe(accelerator.state.deepspeed_plugin.deepspeed_config, recipe, dtype)
-        try:
-            yield accelerator
-        finally:
-            finish_trackers(accelerator)
+        yield accelerator
         accelerator.free_memory()
 
     def gather(self, value: T) -> list[T]:

@@ -12,13 +12,14 @@ from alignkit.core.batch import Batch
 from alignkit.core.errors import UserError
 from alignkit.core.groups import Group
 from alignkit.core.hashing import derive_seed
-from alignkit.core.terms import Term, answers
+from alignkit.core.terms import Metrics, answers
 from alignkit.data.step_batches import StepBatches
-from alignkit.engine.means import Means, Metrics
+from alignkit.engine.means import Means
 from alignkit.engine.method import Method
 from alignkit.engine.run import Run, Step
 from alignkit.evaluation import preference, reward_model
 from alignkit.evaluation.intervals import mean_estimate
+from alignkit.models.classifier import Classifier
 
 Figures = Mapping[str, Any]
 
@@ -61,8 +62,7 @@ def _reward_sensitivity(outcome: Outcome) -> Figures:
     run = outcome.run
 
     def score(groups: Sequence[Group]) -> np.ndarray:
-        result = run.policy.measure(Batch(groups), lambda model, batch: {"": Term(model.reward(batch), answers)})
-        return result[""].values.numpy()
+        return run.policy.compute(Batch(groups), Classifier.reward, per=answers).numpy()
 
     probes = reward_model.sensitivity(outcome.groups, run.renderer, run.max_length, score)
     return {**reward_model.length_correlation(outcome.groups, outcome.margins), **probes}

@@ -11,9 +11,9 @@ from torch import Tensor
 from alignkit.core.batch import Batch
 from alignkit.core.errors import UserError
 from alignkit.core.ranks import Ranks
-from alignkit.core.terms import Terms
+from alignkit.core.terms import Metrics, Terms
 from alignkit.distributed.strategies.strategy import WEIGHTS, Strategy
-from alignkit.engine.means import Means, Metrics
+from alignkit.engine.means import Means
 from alignkit.models.network import Network
 from alignkit.models.packing.microbatches import automatic_budget
 from alignkit.models.runner import ModelRunner, Objective, Part, detach

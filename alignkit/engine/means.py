@@ -5,9 +5,7 @@ from functools import cache
 import torch
 
 from alignkit.core.batch import Batch
-from alignkit.core.terms import Terms
-
-Metrics = dict[str, float]
+from alignkit.core.terms import Metrics, Terms
 
 
 class Means:

@@ -1,102 +1,124 @@
-"""What the engine offers a method."""
+"""The `Run`: everything that the trainer offers a method."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
-from typing import Any
+from typing import Any, TypeVar
 
 from alignkit.core.batch import Batch
 from alignkit.core.hashing import derive_seed
+from alignkit.core.terms import Metrics
 from alignkit.data.rendering.renderer import Renderer
 from alignkit.decoding.decoder import Completion, Context
+from alignkit.engine.component import Component
 from alignkit.engine.learner import Learner
-from alignkit.engine.means import Metrics
 from alignkit.engine.reference import Reference
 from alignkit.evaluation.repetition import seq_rep
-from alignkit.research.gan.context import GANContext
-from alignkit.research.retrieval.index import Index
 from alignkit.rollouts.collector import CompletionGenerator, Rollouts, warn_of_runaway
+
+C = TypeVar("C", bound=Component)
+
+#: The name of the policy's learner, in `Run.learners` and in checkpoints.
+POLICY = "policy"
 
 
 @dataclass
 class Step:
-    """The round under way, or a batch of an evaluation."""
+    """The training step that is under way, or one batch of an evaluation."""
 
-    #: All its randomness derives from this.
+    #: All randomness of the step derives from this seed.
     seed: int
-    #: Rounds trained before it.
+    #: The number of steps that were trained before it.
     index: int = 0
     training: bool = False
-    #: From 0 in the first round to 1 in the last.
+    #: Rises from 0 in the first step to 1 in the last.
     progress: float = 1.0
-    #: Logged beside the metrics of its updates.
+    #: Logged beside the metrics of the step's updates.
     metrics: Metrics = field(default_factory=dict)
+    #: Completions for the user to read, which are appended to `samples.jsonl`.
     samples: list[dict[str, Any]] = field(default_factory=list)
-    #: Why the run ends with this round, if it does.
+    #: Why the run ends after this step, if it does.
     stop_reason: str | None = None
 
 
 @dataclass
 class Run:
-    """Every rank runs the method on the whole round, and gets the same answers from here."""
+    """The models, seeds and logs of a training run, as a method sees them.
+
+    Every rank runs the method on the step's whole batch, and each call here returns the same on every rank.
+    """
 
     policy: Learner
     reference: Reference
     renderer: Renderer
-    #: Tokens of prompt plus answer.
+    #: The most tokens of a prompt plus its completion.
     max_length: int
     context: Context
-    #: Only a method with a decoder has the first, and only an online one the second.
+    components: Sequence[Component] = ()
+    #: Generates with the recipe's decoder. Only a method that takes a `decoder` has it.
     generator: CompletionGenerator | None = None
+    #: Generates completions and rewards them. Only an online method has it.
     rollouts: Rollouts | None = None
-    #: Only a method that sets generated text against human text has it.
-    gan: GANContext | None = None
-    #: Only a method that retrieves has it.
-    index: Index | None = None
-    #: A GAN's other players.
-    rivals: dict[str, Learner] = field(default_factory=dict)
-    #: What is carried from round to round, as JSON values. It goes into the checkpoint.
+    #: JSON values that the method carries from step to step. They are saved in the checkpoint.
     state: dict[str, Any] = field(default_factory=dict)
-    step: Step = field(default_factory=lambda: Step(0))
+    step: Step = field(default_factory=lambda: Step(seed=0))
+    #: Every learner by name: the policy, and those that components add.
+    learners: dict[str, Learner] = field(init=False)
 
-    @property
-    def learners(self) -> dict[str, Learner]:
-        return {"policy": self.policy} | self.rivals
+    def __post_init__(self) -> None:
+        self.learners = {POLICY: self.policy}
+
+    def component(self, component_type: type[C]) -> C:
+        """The method's component of this type."""
+        for component in self.components:
+            if isinstance(component, component_type):
+                return component
+        raise LookupError(f"The method's create_components lists no {component_type.__name__}.")
 
     @property
     def temperature(self) -> float:
+        """The temperature at which `sample` draws. Take the log-probabilities of its completions at this too."""
         return self.rollouts.temperature if self.rollouts else 1.0
 
     @property
     def stop_tokens(self) -> frozenset[int]:
+        """The tokens that end a completion."""
         return self.context.stop_tokens
 
     @property
     def max_new_tokens(self) -> int:
+        """The most tokens of a generated completion."""
         assert self.generator is not None
         return self.generator.max_new_tokens
 
     def seed(self, *purpose: object) -> int:
+        """A seed that depends only on the recipe's seed, the step and `purpose`."""
         return derive_seed(self.step.seed, *purpose)
 
     def generate(self, prompts: Batch) -> list[Completion]:
-        """One answer to each prompt, without a reward."""
+        """Generate one completion for each prompt, without a reward. The most repetitive one is logged."""
         assert self.generator is not None
         completions = self.generator(prompts, 1, self.seed("write"))
-        repetition = [seq_rep(completion.tokens) for completion in completions]
+        repetitions = [seq_rep(completion.tokens) for completion in completions]
         self.step.metrics |= {
             "completions/mean_length": fmean(len(completion.tokens) for completion in completions),
             "completions/stop_rate": fmean(completion.finished for completion in completions),
-            "completions/repetition": fmean(repetition),
+            "completions/repetition": fmean(repetitions),
         }
-        worst = repetition.index(max(repetition))
+        worst = repetitions.index(max(repetitions))
         prompt = self.context.tokenizer.decode(list(prompts.groups[worst].prompt))
         self.step.samples.append({"prompt": prompt, "completion": completions[worst].text})
         return completions
 
     def sample(self, prompts: Batch, count: int = 1) -> Batch:
-        """`count` rewarded answers to each prompt, each in a group of its own: see `Rollout.batch`."""
+        """Sample `count` completions for each prompt, and reward them.
+
+        Each completion is a row of the returned batch, and those of one prompt are adjacent. The batch has the
+        fields `reward`, `finished`, `repetition`, and `rewards/NAME` for each reward, all of shape [completions].
+        """
         assert self.rollouts is not None
-        rollout = self.rollouts(prompts, count, self.seed("sample"), self.step.index, self.state.get("reward_scales"))
+        scales = self.state.get("reward_scales")
+        rollout = self.rollouts(prompts, count, self.seed("sample"), self.step.index, scales)
         self.step.metrics |= rollout.metrics()
         self.step.samples += rollout.extremes()
         if self.step.training:
@@ -104,8 +126,9 @@ class Run:
         return rollout.batch
 
     def log(self, metrics: dict[str, Any]) -> None:
+        """Add numbers, or tensors of one element, to the step's line in `metrics.jsonl`."""
         self.step.metrics |= {name: float(value) for name, value in metrics.items()}
 
     def stop(self, reason: str) -> None:
-        """End the run after this round, as a finished one."""
+        """End the run after this step. It counts as finished, and its model is exported."""
         self.step.stop_reason = reason

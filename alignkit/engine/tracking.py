@@ -25,7 +25,6 @@ FORMAT_VERSION = 1
 #: Without a terminal, progress is a log line at most this often.
 LOG_SECONDS = 30
 #: The metrics that the bar shows, where a method has them.
-HEADLINE = ("loss", "reward", "objective/kl", "discriminator/accuracy")
 
 
 class Tracker:
@@ -135,7 +134,8 @@ def _for_mlflow(metrics: Mapping[str, float]) -> dict[str, float]:
 
 
 class ProgressBar:
-    def __init__(self, done: int, total: int, visible: bool) -> None:
+    def __init__(self, done: int, total: int, metric_names: Sequence[str], visible: bool) -> None:
+        self._metric_names = metric_names
         console = Console(stderr=True)
         self._live = visible and console.is_terminal
         self._logged = visible and not self._live
@@ -162,7 +162,7 @@ class ProgressBar:
         self._tokens += tokens
         elapsed = now - self._started
         left = timedelta(seconds=round(elapsed / (done - self._first) * (self._total - done)))
-        shown = "".join(f"{name} {metrics[name]:.4g}, " for name in HEADLINE if name in metrics)
+        shown = "".join(f"{name} {metrics[name]:.4g}, " for name in self._metric_names if name in metrics)
         status = f"{shown}{self._tokens / elapsed:,.0f} tokens/s, {left} left"
         self._bar.update(self._task, completed=done, description=status)
         if self._logged and (now - self._last_line >= LOG_SECONDS or done == self._total):

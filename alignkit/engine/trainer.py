@@ -14,15 +14,15 @@ import torch
 from alignkit.config.schema import Train
 from alignkit.core.batch import Batch
 from alignkit.core.hashing import derive_seed
+from alignkit.core.terms import Metrics
 from alignkit.core.user_code import no_silent_exit
 from alignkit.data.step_batches import StepBatches
 from alignkit.distributed.context import DistributedContext
 from alignkit.engine.checkpoints import Checkpoints, Snapshot
 from alignkit.engine.evaluator import Evaluator, flatten
-from alignkit.engine.means import Metrics
 from alignkit.engine.method import Method
 from alignkit.engine.preemption import Preemption
-from alignkit.engine.run import Run, Step
+from alignkit.engine.run import POLICY, Run, Step
 from alignkit.engine.schedule import rate_factors, total_steps
 from alignkit.engine.tracking import ProgressBar, Tracker
 from alignkit.rollouts.collector import CALIBRATION_SAMPLES
@@ -59,7 +59,7 @@ class Trainer:
         self.total = total_steps(self.options, self.batches.per_epoch)
         self.progress = Progress()
         #: The newest evaluation.
-        self.figures: dict[str, Any] = {}
+        self.latest_evaluation: dict[str, Any] = {}
         self._preemption = Preemption(self.checkpoints, self.ranks)
 
     @no_silent_exit()
@@ -71,7 +71,7 @@ class Trainer:
             self._start()
         self.tracker.cut_back(self.progress.step - bool(self.progress.unreported))
         factor, self._saved_at = rate_factors(self.options, self.total), time.monotonic()
-        bar = ProgressBar(self.progress.step, self.total, self.ranks.is_main)
+        bar = ProgressBar(self.progress.step, self.total, self.method.progress_metrics, self.ranks.is_main)
 
         def farewell() -> None:
             bar.close()
@@ -81,7 +81,7 @@ class Trainer:
             if self.progress.unreported:
                 self._report(self._snapshot())
             elif self._finished and self.evaluator:  # killed between the last checkpoint and the summary
-                self.figures = self._evaluate()
+                self.latest_evaluation = self._evaluate()
             while not self._finished:
                 self._report(self._round(factor(self.progress.step), bar))
         if self.progress.stop_reason:
@@ -122,8 +122,8 @@ class Trainer:
         if evaluates:
             if saves:  # a judge may fail
                 self._save(snapshot)
-            self.figures = self._evaluate()
-            metrics |= flatten(self.figures)
+            self.latest_evaluation = self._evaluate()
+            metrics |= flatten(self.latest_evaluation)
         self.tracker.write(progress.step, metrics, samples)
         progress.unreported = snapshot.state["progress"]["unreported"] = None
         if saves and not evaluates:
@@ -140,7 +140,7 @@ class Trainer:
     def _learn(self, batch: Batch, factor: float) -> tuple[Metrics, int]:
         """Make the method's updates. Returns their mean metrics, and the tokens that they read."""
         history: list[Metrics] = []
-        tokens, prefixes = 0, {learner: f"{name}/" for name, learner in self.run.rivals.items()}
+        tokens, prefixes = 0, {learner: f"{name}/" for name, learner in self.run.learners.items() if name != POLICY}
         updates = self.method.updates(batch, self.run)
         update = next(updates, None)
         if update is not None:

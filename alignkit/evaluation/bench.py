@@ -41,7 +41,7 @@ class Bench:
         #: The columns that the functions which have been asked for read.
         self.columns: set[str] = set()
         #: By their metric's name, once they are trained.
-        self.base_judges: dict[str, ScorerJudge] = {}
+        self.trained_judges: dict[str, ScorerJudge] = {}
         self._functions: dict[str, ScorerJudge] = {}
 
     @cached_property
@@ -66,12 +66,6 @@ class Bench:
         if len(sources) == 1 and not names_function(sources[0]) and not (files := self._locate(sources[0])).has_head:
             return ModelJudge(files, self._loader)
         return self.scorer(self.options.judge, "judge")
-
-    @property
-    def base_judge(self) -> object:
-        if (options := getattr(self.options, "base_judge", None)) is None:
-            raise UserError("its judge is trained by `alignkit eval`, on the rows of base_judge=FILE. Set that there.")
-        return options
 
     @cached_property
     def reader(self) -> Reader:

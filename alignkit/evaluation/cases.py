@@ -82,6 +82,13 @@ class Case:
         return prompt if isinstance(prompt, str) else "\n\n".join(turn.content for turn in prompt)
 
 
+def prefix_length(prefix_tokens: int, sequence_length: int | None) -> int:
+    """The tokens of a text that serve as its prompt: at most half of a model's fixed sequence length."""
+    if sequence_length is None:
+        return prefix_tokens
+    return min(prefix_tokens, sequence_length // 2)
+
+
 def read_cases(sources: Sequence[DatasetReader], split: Splitter, prefix_tokens: int, new_tokens: int) -> list[Case]:
     """A `text` row is cut into a prompt of `prefix_tokens`, and a reference of the next `new_tokens`."""
     cases = []

@@ -7,7 +7,8 @@ from typing import Any
 
 from alignkit.config.schema import Reward
 from alignkit.core.errors import UserError
-from alignkit.models.locate import DISCRIMINATOR, ModelSource, locate
+from alignkit.models.exports import further_exports
+from alignkit.models.locate import ModelSource, locate
 from alignkit.rewards.functions import names_function
 
 
@@ -34,8 +35,10 @@ def training_rewards(files: ModelSource) -> list[Any]:
         while (recipe := files.recipe) and str(files) not in seen:
             seen.add(str(files))
             sources += [reward["source"] for reward in recipe.get("reward") or ()]
-            rivals = [Path(str(files)).with_name(DISCRIMINATOR), recipe["method"].get(DISCRIMINATOR)]
-            sources += [str(rival) for rival in rivals if rival and Path(rival).exists()]
+            run = Path(str(files)).parent
+            for name in further_exports(run):  # a model that was trained against it, and where that one started
+                opponents = [run / name, recipe["method"].get(name)]
+                sources += [str(opponent) for opponent in opponents if opponent and Path(opponent).exists()]
             start = starting_model(files)
             if start and Path(start["name"]).is_dir():
                 files = locate(start["name"], trust_remote_code=files.trust_remote_code)

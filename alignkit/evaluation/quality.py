@@ -7,7 +7,7 @@ from unittest.mock import patch
 import numpy as np
 
 from alignkit.evaluation import degeneration, overlap
-from alignkit.evaluation.bench import Bench, Figures, answered, answered_turns
+from alignkit.evaluation.bench import Bench, Figures, answered
 from alignkit.evaluation.bootstrap import RESAMPLES, Figure
 from alignkit.evaluation.systems import ModelSystem, System
 
@@ -18,19 +18,14 @@ MAUVE_RESAMPLES = 40
 def perplexity(system: ModelSystem, bench: Bench) -> Figures:
     """Of the references, a token. It compares only models with one tokenizer."""
     table = np.column_stack([system.predictions["nll"], system.predictions["tokens"]])
-    return {"perplexity": bench.bootstrap.of_totals(table, _perplexity)}
-
-
-def perplexity_bound(system: ModelSystem, bench: Bench) -> Figures:
-    """An upper bound on a diffusion model's `perplexity`, from 8 noisings of each reference."""
-    return {"perplexity_bound": bench.bootstrap.of_totals(system.bounds(8), _perplexity)}
+    return {"perplexity": bench.bootstrap.of_totals(table, perplexity_of_totals)}
 
 
 def sample_perplexity(system: System, bench: Bench) -> Figures:
     """Of the answers under `fluency_model`. Loops score well on it, so `diversity` and `distinct_2` come with it."""
     texts = answered(system)
     table = bench.spread(list(texts), bench.reader([(bench.cases[place], text) for place, text in texts.items()]))
-    figures = {"sample_perplexity": bench.bootstrap.of_totals(table, _perplexity)}
+    figures = {"sample_perplexity": bench.bootstrap.of_totals(table, perplexity_of_totals)}
     return figures | degeneration.diversity(system, bench) | degeneration.distinct(2, system, bench)
 
 
@@ -108,25 +103,9 @@ def coverage(system: System, bench: Bench) -> Figures:
     return {"coverage": bench.bootstrap.mean(shares), "all_met": bench.bootstrap.share(np.floor(shares))}
 
 
-def base(system: System, bench: Bench) -> Figures:
-    """The mean probability of "human" from a judge that was trained against the first system (Scialom et al., 2021)."""
-    return _humanness("base", system, bench)
-
-
-def base_plus(system: System, bench: Bench) -> Figures:
-    """The same from a judge that was trained against all the models compared."""
-    return _humanness("base_plus", system, bench)
-
-
-def _perplexity(totals: np.ndarray) -> float:
+def perplexity_of_totals(totals: np.ndarray) -> float:
+    """`totals` are a summed negative log-likelihood and the number of its tokens."""
     return float(np.exp(totals[0] / totals[1]))
-
-
-def _humanness(name: str, system: System, bench: Bench) -> Figures:
-    turns = answered_turns(system)
-    scores = bench.base_judges[name].scores([(bench.cases[place], turn) for place, turn in turns.items()])
-    scores = scores * [bool(turn.text.strip()) for turn in turns.values()]  # no reference is blank
-    return {name: bench.bootstrap.mean(bench.spread(list(turns), scores))}
 
 
 def _mauve(human: np.ndarray, written: np.ndarray) -> float:

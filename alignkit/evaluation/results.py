@@ -11,8 +11,9 @@ from alignkit.core.errors import UserError
 from alignkit.core.files import read_versioned
 
 RESULT, ANSWERS, AUDIT = "eval.json", "answers.jsonl", "audit.json"
-#: A diffusion run's sample: its `prompt`, and `drafts` from some of its steps.
-DENOISING = "denoising.jsonl"
+#: Files in a run's folder that show a completion as it develops, each with its caption in the report. Their rows have
+#: a `prompt` and its `drafts`.
+DRAFT_FILES = {"denoising.jsonl": "A sample as it is denoised. ▒ is a hidden token, and · an end token."}
 #: Of `eval.json` and `audit.json`, and the newest of a run's `summary.json`.
 FORMAT_VERSION = 1
 ANSWERS_SHOWN = 30
@@ -37,7 +38,8 @@ class Results:
     summary: Row = field(default_factory=dict)
     metrics: list[Row] = field(default_factory=list)
     samples: list[Row] = field(default_factory=list)
-    denoising: list[Row] = field(default_factory=list)
+    #: The rows of the `DRAFT_FILES`, each with its `caption`.
+    drafts: list[Row] = field(default_factory=list)
 
 
 def read_results(folder: Path, name: str) -> Iterator[Results]:
@@ -71,7 +73,7 @@ def _run(folder: Path, name: str) -> Results:
         summary=read_versioned(summary, FORMAT_VERSION, **SUMMARY_KEYS) if summary.is_file() else {},
         metrics=list(_rows(folder / "metrics.jsonl")),
         samples=samples[::-1][:: max(len(samples) // 10, 1)][::-1],
-        denoising=list(_rows(folder / DENOISING)),
+        drafts=[row | {"caption": text} for file, text in DRAFT_FILES.items() for row in _rows(folder / file)],
     )
 
 

@@ -8,17 +8,13 @@ from alignkit.decoding.sample import Sample
 from alignkit.evaluation import overlap, quality
 from alignkit.evaluation.bench import Bench
 from alignkit.evaluation.systems import ModelSystem
-from alignkit.research.diffusion.decoder import Diffusion
 
 
 def sweep(system: ModelSystem, temperatures: Sequence[float], bench: Bench) -> list[dict[str, Any]]:
     """A sampler keeps its other options. Any other decoder gives way to plain sampling."""
-    decoder = system.decoder
-    assert decoder is not None
-    if isinstance(decoder, Diffusion):
-        decoder = decoder.unguided()
-    elif decoder.guided or not (isinstance(decoder, Sample) and decoder.random):
-        decoder = Sample(**decoder.model_dump(include={"max_new_tokens", "stop_strings"}))
+    assert system.decoder is not None
+    limits = system.decoder.model_dump(include={"max_new_tokens", "stop_strings"})
+    decoder = system.decoder.for_temperature_sweep() or Sample(**limits)
     bleu, points = overlap.pooled_bleu([text for case in bench.cases for text in case.references]), []
     for temperature in sorted(set(temperatures)):
         cooled = replace(system, decoder=decoder.model_copy(update={"temperature": temperature}))

@@ -5,18 +5,16 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from random import Random
 
 import numpy as np
-import torch
 
 from alignkit.core.batch import Batch
 from alignkit.core.errors import UserError
 from alignkit.core.groups import Answer, Group
 from alignkit.core.hashing import derive_seed
-from alignkit.core.terms import Term, Terms, answers, rows, tokens
+from alignkit.core.terms import Term, Terms, answers, tokens
 from alignkit.data.conversation import Message
-from alignkit.data.formats.parsing import Example, last_turn_of
+from alignkit.data.formats.parsing import Example
 from alignkit.data.rendering.renderer import Renderer
 from alignkit.data.tally import Tally
 from alignkit.decoding.decoder import Completion, Context, Decoder, Request
@@ -25,9 +23,9 @@ from alignkit.decoding.sampler import LocalSampler
 from alignkit.evaluation.cases import Case
 from alignkit.evaluation.repetition import repeated_predictions
 from alignkit.models.head import LogProbQuery, likeliest
+from alignkit.models.kinds import ModelKind
 from alignkit.models.policy import Policy, answer_logp
 from alignkit.models.runner import ModelRunner, Objective
-from alignkit.research.diffusion.denoiser import DiffusionConfig
 
 #: Given a decoder, its requests and the work of decoding them, returns the answers: perhaps kept from before.
 Keeper = Callable[[Decoder, Sequence[Request], Callable[[], list[Completion]]], list[Completion]]
@@ -51,6 +49,7 @@ class ReadyAnswers:
 class ModelSystem:
     name: str
     cases: Sequence[Case]
+    kind: ModelKind
     renderer: Renderer
     #: Gives the loaded network.
     running: Callable[[], AbstractContextManager[ModelRunner]]
@@ -62,13 +61,14 @@ class ModelSystem:
     #: The model that its training started from, on the same vocabulary.
     start: "ModelSystem | None" = field(default=None, repr=False)
     keep: Keeper = lambda decoder, requests, decode: decode()
-    #: Of a diffusion model.
-    design: DiffusionConfig | None = None
-    #: Whether it gives answers a score: a diffusion model and a masked one do not.
-    scores_answers: bool = True
     is_reference: bool = field(default=False, init=False)
     #: What `fits` has noted about the rows.
     tally: Tally = field(default_factory=Tally, repr=False)
+
+    @property
+    def scores_answers(self) -> bool:
+        """Whether it gives a completion a number: its log-probability, or a reward."""
+        return self.kind.gives_log_probabilities or self.kind.gives_scores
 
     def fits(self, case: Case) -> bool:
         """Whether the prompt leaves room for an answer. A row that cannot be rendered is an error."""
@@ -111,7 +111,7 @@ class ModelSystem:
     @cached_property
     def predictions(self) -> dict[str, np.ndarray]:
         """Each case's sums over its own answer's `tokens`: `nll`, and predictions `right`, `rep` and `wrep`."""
-        places, batch = self._batch([case.gold for case in self.cases])
+        places, batch = self.batch_of([case.gold for case in self.cases])
         table = np.full((len(self.cases), 5), np.nan)
         if batch:
             result = self._measure(batch, _predict)
@@ -125,28 +125,10 @@ class ModelSystem:
                 table[place] = len(logp), -float(logp.double().sum()), right, *repeats
         return dict(zip(("tokens", "nll", "right", "rep", "wrep"), table.T, strict=True))
 
-    def bounds(self, draws: int) -> np.ndarray:
-        """A diffusion model's bound on each answer's negative log-likelihood, and the answer's tokens. [cases, 2]"""
-        assert self.design is not None and self.context is not None
-        process, length, stops = self.design.process, self.design.length, self.context.stop_tokens
-        # An answer that was cut sooner than in training would be filled with a token that does not end it.
-        places, batch = self._batch([case.gold and last_turn_of(case.gold) for case in self.cases], length)
-        filled = Batch([process.filled(group, length, stops) for group in batch.groups])
-        totals, table = torch.zeros(len(batch)), np.full((len(self.cases), 2), np.nan)
-        for draw in range(draws):
-            seeds = [derive_seed(self.seed, place, draw) for place in places]
-            times = torch.tensor([(draw + Random(seed).random()) / draws for seed in seeds], dtype=torch.float64)
-            noisy = filled.attach(rows, seed=torch.tensor(seeds), time=times)
-            result = self._measure(noisy, lambda model, part: {"": Term(process.bound(model, part), tokens)})
-            totals += filled.sum(result[""].values) / draws
-        sizes = [len(process.filled(group, 0, stops).answers[0].tokens) for group in batch.groups]
-        table[places] = np.column_stack([totals, sizes])
-        return table
-
     @cached_property
     def compared(self) -> tuple[list[int], Batch]:
         """The cases that have pairs, and their groups."""
-        return self._batch([case.compared for case in self.cases])
+        return self.batch_of([case.compared for case in self.cases])
 
     def scores(self, batch: Batch) -> np.ndarray:
         """A language model's log-probabilities, or a reward model's outputs. [answers]"""
@@ -187,7 +169,7 @@ class ModelSystem:
 
         return self.keep(decoder, self._requests, decode)
 
-    def _batch(self, examples: Sequence[Example | None], length: int | None = None) -> tuple[list[int], Batch]:
+    def batch_of(self, examples: Sequence[Example | None], length: int | None = None) -> tuple[list[int], Batch]:
         groups, length = {}, length or self.max_length
         for place, example in enumerate(examples):
             group = self.renderer.group(example, length)[0] if example else Group(())

@@ -4,7 +4,6 @@ import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from inspect import getdoc
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +11,7 @@ from huggingface_hub import ModelCardData, hf_hub_download, metadata_load
 
 from alignkit.config.fields import HUB_ID
 from alignkit.core.escaping import visible
+from alignkit.core.registry import describe_entry
 from alignkit.methods import METHODS
 
 #: Stands for the model in the snippet of a card that has not been pushed.
@@ -58,11 +58,7 @@ def model_card(
         base_model=base.name if base else None,
         datasets=on_hub or None,
         library_name="peft" if is_adapter else "transformers",
-        pipeline_tag="text-classification"
-        if method.trains_classifier
-        else "fill-mask"
-        if method.trains_encoder
-        else "text-generation",
+        pipeline_tag=method.trained_kind.pipeline_tag,
         tags=["alignkit", name, *(["lora"] if is_adapter else [])],
         **licence,
     )
@@ -73,18 +69,17 @@ def model_card(
         "Base model": f"`{base.name}`, commit `{base.commit}`" if base else "a local model, which is not on the Hub",
         "Licence": f"{licence.get('license_name', licence['license'])}"
         + (", as the base model's" if not chosen and licence["license"] != "unknown" else ""),
-        "Method": "One of the author's own." if is_own else f"{getdoc(method)}{paper}",
+        "Method": "One of the author's own." if is_own else f"{describe_entry(method)}{paper}",
         "Data": f"{summary['examples']:,} rows of {' and '.join(data)}",
         "Training": f"{summary['steps']:,} rounds of {recipe['train']['global_batch_size']} rows with alignkit"
         + (f", on base weights quantised to {quantization}" if quantization else ""),
     }
-    code = _snippet(is_adapter, method.trains_classifier, base is not None, place)
-    if method.denoises:
-        code = _diffusion_snippet(place, recipe["model"]["trust_remote_code"])
-    elif name in ("rag", "npm"):
-        code = _retrieval_snippet(place, name)
-    elif recipe["model"]["trust_remote_code"]:
-        code = re.sub(r"(Auto\w+\.from_pretrained\(.*)\)", r"\1, trust_remote_code=True)", code)
+    trust_remote_code = recipe["model"]["trust_remote_code"]
+    code = method.usage_example(place, trust_remote_code)
+    if code is None:
+        code = _snippet(is_adapter, method.trained_kind.gives_scores, base is not None, place)
+        if trust_remote_code:
+            code = re.sub(r"(Auto\w+\.from_pretrained\(.*)\)", r"\1, trust_remote_code=True)", code)
     lines = [
         f"---\n{metadata.to_yaml()}\n---\n",
         f"# {'LoRA adapter' if is_adapter else 'Model'} trained with `{name}`\n",
@@ -129,23 +124,6 @@ def _snippet(is_adapter: bool, scores_text: bool, base_on_hub: bool, place: str)
         steps.append("model.generation_config = GenerationConfig.from_pretrained(name)  # where answers end")
     header = [f"from {library} import {', '.join(sorted(imports[library]))}" for library in sorted(imports)]
     return "\n".join([*header, "", *steps])
-
-
-def _diffusion_snippet(place: str, trust_remote_code: bool) -> str:
-    options = ', ["model.trust_remote_code=true"]' * trust_remote_code
-    return (
-        "# A diffusion model: transformers' `generate` would run it from left to right, and write nonsense.\n"
-        f'import alignkit\n\nname = "{place}"\nprint(alignkit.generate(name, ["A prompt"]{options})[0]["completion"])'
-    )
-
-
-def _retrieval_snippet(place: str, name: str) -> str:
-    encoder = '{"encoder": name, "unit": "token"}' if name == "npm" else '{"encoder": "the/encoder/of/its/training"}'
-    row = '{"prompt": "Before the gap", "suffix": " after it."}' if name == "npm" else '"A question"'
-    return (
-        f'import alignkit\n\nname = "{place}"\nalignkit.index("path/to/documents", {encoder}, out="index")\n'
-        f'print(alignkit.generate(name, [{row}], {{"decoder": {{"name": "{name}", "index": "index"}}}}))'
-    )
 
 
 def _inert(text: str) -> str:

@@ -1,49 +1,46 @@
 """Write the trained weights as a folder that PEFT or transformers loads without alignkit."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 from peft import PeftModel
 from safetensors import safe_open
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
+from alignkit.config.schema import Lora
 from alignkit.core.errors import UserError
 from alignkit.core.files import disk_errors, remove, staged
 from alignkit.distributed.context import DistributedContext
 from alignkit.distributed.strategies.strategy import Strategy
 from alignkit.engine.tensor_files import save_tensors
 from alignkit.models.adapters import TRAINED
+from alignkit.models.kinds import ModelKind
 from alignkit.models.locate import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
-    DESIGN_WEIGHTS,
-    PROJECTION,
-    RETRIEVER_WEIGHTS,
     ModelSource,
 )
-from alignkit.models.tokenizer import generation_config, stop_tokens
-from alignkit.research.diffusion.denoiser import PARTS
-from alignkit.research.retrieval.retriever import COMPANION
-
-#: The companions that belong to the model, with their files.
-FILES = {"projection": PROJECTION, PARTS: DESIGN_WEIGHTS, COMPANION: RETRIEVER_WEIGHTS}
 
 
 def export(
     strategy: Strategy,
     tokenizer: PreTrainedTokenizerBase,
+    module_files: Mapping[str, str],
     folder: Path,
     ranks: DistributedContext,
     finish: Callable[[Path], None],
 ) -> None:
-    """All ranks call this: sharded weights are gathered first. `finish` adds files before the folder gets its name."""
+    """Write a trained network into `folder`. All ranks call this, since sharded weights are gathered first.
+
+    `module_files` names a file for each auxiliary module that belongs to the model. Others, such as a critic, stay
+    in the checkpoint. `finish` adds files before the folder gets its name.
+    """
     model = strategy.network.model
-    # A critic stays in the checkpoint.
-    added = {FILES[name]: module for name, module in strategy.network.auxiliary.items() if name in FILES}
+    added = {module_files[name]: module for name, module in strategy.network.auxiliary.items() if name in module_files}
     own = {p for module in (model, *added.values()) for p in module.parameters()} if ranks.is_main else set()
     trained = {
         strategy.trainable[name]: value.cpu() for name, value in strategy.weights() if strategy.trainable[name] in own
@@ -79,17 +76,16 @@ def export(
         ) from error
 
 
-def write_generation_config(folder: Path, files: ModelSource, tokenizer: PreTrainedTokenizerBase) -> None:
-    """The model's own, with every token that ends an answer: a base model's lacks the template's end of turn."""
-    config = generation_config(files)
-    config.eos_token_id = sorted(stop_tokens(files, tokenizer))
-    config.to_json_file(folder / "generation_config.json")  # `save_pretrained` refuses some published configs
-
-
-def write_stand_in(meta_model: nn.Module, files: ModelSource, tokenizer: PreTrainedTokenizerBase, folder: Path) -> None:
-    """What `export` would write, with one zero for each weight: enough to check a later stage against."""
+def write_stand_in(
+    kind: ModelKind, files: ModelSource, lora: Lora | None, tokenizer: PreTrainedTokenizerBase, folder: Path
+) -> None:
+    """Write what `export` would, with one zero for each weight. That is enough to check a later stage against."""
+    meta_model = kind.meta_model(files, lora)
     with disk_errors(folder):
         tokenizer.save_pretrained(folder)
+        kind.write_files(folder, files, tokenizer)
+        for name in kind.exported_modules.values():
+            (folder / name).touch()
     if isinstance(meta_model, PeftModel):
         meta_model.peft_config[TRAINED].base_model_name_or_path = files.base
         state = {name: torch.zeros(1) for name, parameter in meta_model.named_parameters() if parameter.requires_grad}

@@ -8,13 +8,13 @@ from alignkit.core.errors import UserError
 from alignkit.core.files import read_versioned
 from alignkit.evaluation.results import SUMMARY_KEYS
 from alignkit.hub.card import Base
-from alignkit.models.exports import require_intact
-from alignkit.models.locate import DISCRIMINATOR, RUN_FORMAT, ModelSource, locate
+from alignkit.models.exports import further_exports, require_intact
+from alignkit.models.locate import RUN_FORMAT, ModelSource, locate
 
 
 @dataclass(frozen=True)
 class FinishedRun:
-    files: ModelSource
+    source: ModelSource
     recipe: dict[str, Any]
     summary: dict[str, Any]
 
@@ -26,23 +26,24 @@ class FinishedRun:
             return None
         require_intact(Path(str(files)))
         record = read_versioned(summary, RUN_FORMAT, **SUMMARY_KEYS)
-        if Path(str(files)).name == DISCRIMINATOR and DISCRIMINATOR in record:
-            return cls(files, as_discriminator(files.recipe), record | record[DISCRIMINATOR])
+        name = Path(str(files)).name
+        if own_entries := further_exports(summary.parent).get(name):
+            return cls(files, recipe_of_further_model(files.recipe, name), record | own_entries)
         return cls(files, files.recipe, record)
 
     @property
     def output(self) -> Path:
         """Its `adapter` or `model` folder."""
-        return Path(str(self.files))
+        return Path(str(self.source))
 
     @property
     def base(self) -> Base | None:
         return Base.of(self.summary["base_model"], self.summary["model_revision"])
 
 
-def as_discriminator(recipe: dict[str, Any]) -> dict[str, Any]:
-    """A GAN's recipe, as its discriminator's card should read it."""
-    return recipe | {"method": {"name": DISCRIMINATOR}}
+def recipe_of_further_model(recipe: dict[str, Any], name: str) -> dict[str, Any]:
+    """A run's recipe as the card of its further model `name` reads it: with the method of that name."""
+    return recipe | {"method": {"name": name}}
 
 
 def open_run(name: str, trust_remote_code: bool) -> FinishedRun:

@@ -9,22 +9,16 @@ import torch
 from torch import Tensor
 
 from alignkit.config.schema import Model
-from alignkit.core.batch import Batch
 from alignkit.core.errors import UserError
 from alignkit.core.files import disk_errors
-from alignkit.core.groups import Answer, Group, Tokens
+from alignkit.core.groups import Tokens
 from alignkit.distributed.context import default_device
 from alignkit.hub.card import model_card, write_card
-from alignkit.hub.export import write_generation_config
 from alignkit.hub.finished import FinishedRun
-from alignkit.models.classifier import Classifier
+from alignkit.models.kinds import kind_of
 from alignkit.models.loading import Loader
 from alignkit.models.locate import ModelSource, locate
-from alignkit.models.network import Network
-from alignkit.models.policy import Policy
 from alignkit.models.tokenizer import context_length, load_tokenizer
-from alignkit.research.diffusion.config import read_design
-from alignkit.research.diffusion.denoiser import Denoiser
 
 #: The text on which the drift is measured.
 PROBE = (
@@ -51,8 +45,7 @@ def merge_into(folder: Path, files: ModelSource, dtype: str | None = None) -> di
     with disk_errors(folder):
         Loader(plain, torch.device("cpu")).merged(files).model.save_pretrained(folder)
         tokenizer.save_pretrained(folder)
-    if not files.has_head:
-        write_generation_config(folder, files, tokenizer)
+    kind_of(files).write_files(folder, files, tokenizer)
     for name, path in files.added.items():
         shutil.copyfile(path, folder / name)
     if run:
@@ -67,21 +60,11 @@ def merge_into(folder: Path, files: ModelSource, dtype: str | None = None) -> di
 
 def _outputs(options: Model, files: ModelSource, probe: Tokens) -> Tensor:
     """The logits after each token, or a scorer's output or an encoder's state there. [tokens, outputs]"""
-
-    def read(network: Network) -> Tensor:
-        if isinstance(network, Classifier):
-            starts = tuple(Answer(probe[:size]) for size in range(1, len(probe) + 1))
-            return network.outputs(Batch([Group((), starts)]))
-        if isinstance(network, Denoiser):
-            ids = torch.tensor([probe], device=network.device)
-            return network.head().logits(network.states(network.embed(ids), torch.ones_like(ids).bool()[None])[0])
-        hidden, _ = network.hidden_states([probe])
-        return network.head().logits(hidden) if isinstance(network, Policy) else hidden
-
+    kind = kind_of(files)
     gc.collect()  # one model in memory at a time
     # Whole weights may not fit one GPU.
     loader = Loader(options, default_device() if options.quantization else torch.device("cpu"))
-    return loader.alone(loader.network(files, read_design(files))).call(read).cpu()
+    return loader.alone(kind.load(loader, files)).call(kind.probe, probe).cpu()
 
 
 def _drift(before: Tensor, after: Tensor, files: ModelSource) -> dict[str, float]:

@@ -20,7 +20,8 @@ from alignkit.curation.card import inert
 from alignkit.curation.preparation import FORMAT_VERSION, MANIFEST
 from alignkit.hub.card import THIS_FOLDER, Base, model_card
 from alignkit.hub.finished import FinishedRun
-from alignkit.models.locate import ADAPTER_CONFIG, ADDED_FILES, ModelSource, locate
+from alignkit.models.locate import ADAPTER_CONFIG, ModelSource, locate
+from alignkit.models.saved_kinds import ADDED_FILES
 
 #: The names that make up a model. Whatever else lies beside them stays here.
 MODEL_FILES = (
@@ -56,10 +57,10 @@ def named_base(name: str, trained: ModelSource) -> Base:
 
 def pack(run: FinishedRun, folder: Path, hub: Hub) -> UploadFiles:
     """`folder` is the run's output, or the model that was merged from it."""
-    base = named_base(hub.base_model, run.files) if hub.base_model else run.base
+    base = named_base(hub.base_model, run.source) if hub.base_model else run.base
     names = (path.relative_to(folder).as_posix() for path in sorted(folder.rglob("*")))
     parcel: UploadFiles = {name: folder / name for name in names if is_model_file(name)}
-    if run.files.trust_remote_code:  # saving copied the code that the configs name
+    if run.source.trust_remote_code:  # saving copied the code that the configs name
         named = "".join((folder / name).read_text(encoding="utf-8") for name in SETTINGS if name in parcel)
         parcel |= {path.name: path for path in sorted(folder.glob("*.py")) if '"auto_map"' in named}
     texts = {}

@@ -31,11 +31,11 @@ class Embedder:
     def __call__(self, texts: Sequence[str]) -> np.ndarray:
         """Unit vectors. [texts, hidden]"""
 
-        def pool(network: Network, batch: Batch) -> Terms:
-            return {"": Term(pooled(network, [answer.tokens for answer in batch.answers], self._pooling), answers)}
+        def pool(network: Network, batch: Batch) -> Tensor:
+            return pooled(network, [answer.tokens for answer in batch.answers], self._pooling)
 
         batch = Batch([Group((), (Answer(own),)) for own in self.tokens(texts)])
-        return self._runner.measure(batch, pool)[""].values.numpy()
+        return self._runner.compute(batch, pool, per=answers).numpy()
 
     def tokens(self, texts: Sequence[str]) -> list[Tokens]:
         """A text past the model's context loses its end."""

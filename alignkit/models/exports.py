@@ -1,4 +1,4 @@
-"""Whether the folders that a finished run exported (`adapter`, `model`, `discriminator`) are still intact.
+"""Whether the folders that a finished run exported, such as `adapter` or `model`, are still intact.
 
 Users edit a card, a config or a chat template on purpose, so those need only be there and be readable. Weights must
 have the checksum that was recorded when they were written.
@@ -8,6 +8,7 @@ import json
 import shlex
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
@@ -17,7 +18,7 @@ from alignkit.core.hashing import file_fingerprint
 
 EXPORTS_RECORD = "exports.json"
 FORMAT_VERSION = 1
-EXPORT_NAMES = ("adapter", "model", "discriminator")
+SUMMARY = "summary.json"
 
 
 def record_exports(run: Path, folders: Iterable[Path]) -> None:
@@ -68,11 +69,23 @@ def require_loadable(folder: Path) -> None:
 def is_export(folder: Path) -> bool:
     """Whether a finished run wrote a folder of this name, which may be gone."""
     run = folder.parent
-    if folder.name not in EXPORT_NAMES or not (run / "summary.json").is_file() or not (run / "run.json").is_file():
+    if not _is_finished(run):
         return False
-    if folder.name == "discriminator":
-        return folder.name in read_versioned(run / "summary.json", FORMAT_VERSION)
-    return (folder.name == "adapter") == _trained_lora(run)
+    if folder.name in ("adapter", "model"):
+        return (folder.name == "adapter") == _trained_lora(run)
+    return folder.name in further_exports(run)
+
+
+def further_exports(run: Path) -> dict[str, dict[str, Any]]:
+    """The models that a finished run exported beside its policy: by its folder's name, each one's summary entries."""
+    if not _is_finished(run):
+        return {}
+    summary = read_versioned(run / SUMMARY, FORMAT_VERSION)
+    return {name: entry for name, entry in summary.items() if isinstance(entry, dict) and "card_fingerprint" in entry}
+
+
+def _is_finished(run: Path) -> bool:
+    return (run / SUMMARY).is_file() and (run / "run.json").is_file()
 
 
 def _refuse(folder: Path, damage: str | None) -> None:

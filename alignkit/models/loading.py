@@ -1,6 +1,6 @@
 """Load networks as a recipe's `model` section asks. Those on one base model share one copy of its weights."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import deepcopy
 from typing import Any, TypeVar
@@ -21,17 +21,14 @@ from transformers.utils import logging as transformers_logging
 
 from alignkit.config.schema import Model
 from alignkit.core.errors import UserError, first_line, require
-from alignkit.core.groups import Group
 from alignkit.models import adapters
 from alignkit.models.classifier import Classifier
 from alignkit.models.kernels.cpu.allocator import keep_freed_memory
 from alignkit.models.kernels.fused import with_fast_kernels
-from alignkit.models.locate import DESIGN_WEIGHTS, ModelSource
+from alignkit.models.locate import ModelSource
 from alignkit.models.network import Bidirectional, Network
 from alignkit.models.policy import Policy
 from alignkit.models.runner import ModelRunner
-from alignkit.research.contrastive.projection import new_projection
-from alignkit.research.diffusion.denoiser import Denoiser, DiffusionConfig
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -51,26 +48,11 @@ class Loader:
         """For a helper with unquantised weights of its own, on the network's device and in its precision."""
         return cls(Model.parse({"name": "-", "dtype": str(network.dtype).removeprefix("torch.")}), network.device)
 
-    def network(self, files: ModelSource, design: DiffusionConfig | None) -> Network:
-        """Frozen, and of the kind that it was trained as."""
-        if design:
-            return self.denoiser(files, design)
-        return (
-            self.classifier(files)
-            if files.has_head
-            else self.backbone(files)
-            if files.is_encoder
-            else self.policy(files)
-        )
-
     def policy(self, files: ModelSource) -> Policy:
-        """Frozen."""
-        policy = Policy(self._frozen(self._language_model(files), files), self.dtype)
-        if files.projection is not None:
-            policy.auxiliary["projection"] = self.projection(policy, files).requires_grad_(False)
-        return policy
+        """Load a causal language model with frozen weights."""
+        return Policy(self._frozen(self._language_model(files), files), self.dtype)
 
-    def reference(self, policy: Policy, files: ModelSource) -> Policy:
+    def reference(self, policy: Network, files: ModelSource) -> Policy:
         """A frozen copy of a policy with all weights trained, which gives the very logits that it starts with.
 
         In bfloat16, the policy's weights are in float32. Autocast rounds those of its linear layers, so the copy
@@ -89,25 +71,12 @@ class Loader:
                 rounded[id(parameter)] = base[name] if base else nn.Parameter(parameter.detach().to(self.dtype))
         return Policy(deepcopy(policy.model, rounded).requires_grad_(False), self.dtype)
 
-    def projection(self, policy: Network, files: ModelSource) -> nn.Module:
-        """The one that `files` have, or else a new one."""
-        return new_projection(policy.config.hidden_size, files.projection, self._seed)
-
     def merged(self, files: ModelSource) -> Policy | Classifier:
         """Frozen, with the adapter added into weights that no other network shares."""
         if files.has_head:
             return Classifier(_merged(self._with_head(files, files.labels)[0], files).requires_grad_(False), self.dtype)
         model, _ = self._load(files, language_model_kind(files), self.dtype)
         return Policy(_merged(model, files).requires_grad_(False), self.dtype)
-
-    def denoiser(self, files: ModelSource, design: DiffusionConfig) -> Denoiser:
-        """Frozen."""
-        return self._denoiser(self._frozen(self._language_model(files), files), files, design, ()).requires_grad_(False)
-
-    def trained_denoiser(
-        self, files: ModelSource, new_tokens: list[int], design: DiffusionConfig, rows: Iterable[Group]
-    ) -> Denoiser:
-        return self._denoiser(self.trained_policy(files, new_tokens).model, files, design, rows).train()
 
     def trained_encoder(self, files: ModelSource) -> Bidirectional:
         return Bidirectional(self.trained_policy(files, []).model, self.dtype).train()
@@ -158,12 +127,6 @@ class Loader:
         elif lora is not None:
             model = adapters.create(model, lora, self._seed, files.commit, heads=heads)
         return Classifier(_trainable(model), self.dtype).train()
-
-    def _denoiser(self, model: Any, files: ModelSource, design: DiffusionConfig, rows: Iterable[Group]) -> Denoiser:
-        denoiser = Denoiser(model, self.dtype)
-        denoiser.design, denoiser.is_encoder = design, files.is_encoder
-        denoiser.add_parts(rows, files.design and files.design.with_name(DESIGN_WEIGHTS), self._seed)
-        return denoiser
 
     def _language_model(self, files: ModelSource) -> PreTrainedModel:
         key = (files.base, files.commit)

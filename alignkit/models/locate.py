@@ -22,17 +22,9 @@ from alignkit.core.errors import UserError, first_line, suggest
 from alignkit.core.files import read_versioned
 from alignkit.core.hashing import file_fingerprint, fingerprint
 from alignkit.models.exports import require_loadable
+from alignkit.models.saved_kinds import ADDED_FILES, SAVED_KINDS, SavedKind
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-PROJECTION = "projection.safetensors"
-#: What a diffusion model has beside its backbone: how it is run, and the modules that its method added.
-DESIGN, DESIGN_WEIGHTS = "diffusion.json", "diffusion.safetensors"
-#: What the method `rag` leaves beside its generator: the options of its training, and its query encoder's adapter.
-RETRIEVER, RETRIEVER_WEIGHTS = "retriever.json", "retriever.safetensors"
-#: All files that belong to a model beside transformers' and PEFT's.
-ADDED_FILES = (PROJECTION, DESIGN, DESIGN_WEIGHTS, RETRIEVER, RETRIEVER_WEIGHTS)
-#: The folder beside a GAN's adapter, and the key of its entries in the run's records.
-DISCRIMINATOR = "discriminator"
 PIPELINE_RECORD, PIPELINE_FORMAT = "pipeline.json", 1
 RUN_RECORD, RUN_FORMAT = "run.json", 1
 HEAD_WEIGHT = re.compile(r"\.(score|classifier|classifier\.out_proj)\.weight$")
@@ -76,17 +68,9 @@ class ModelSource:
         return {"path": os.path.relpath(self.base, run.resolve()), "fingerprint": _base_fingerprint(Path(self.base))}
 
     @property
-    def projection(self) -> Path | None:
-        """What the method `cont` leaves beside the weights."""
-        return self.added.get(PROJECTION)
-
-    @property
-    def design(self) -> Path | None:
-        return self.added.get(DESIGN)
-
-    @property
-    def retriever(self) -> Path | None:
-        return self.added.get(RETRIEVER)
+    def saved_kind(self) -> SavedKind | None:
+        """Its entry in the registry of saved kinds, if it has the files of one."""
+        return next((kind for kind in SAVED_KINDS if kind.files[0] in self.added), None)
 
     @property
     def is_encoder(self) -> bool:
@@ -117,24 +101,25 @@ class ModelSource:
         if not self.has_head or not self.labels:
             raise UserError(
                 f"{self} has no head that scores text, so its rewards would be random. "
-                "Name a run of the method `reward_model` or `discriminator`, or a sequence classifier."
+                "Name a run that trained one, as `reward_model` does, or a sequence classifier."
             )
 
-    def require_no_diffusion(self) -> None:
-        if self.design:
+    def require_standard_model(self) -> None:
+        """Refuse a model that does not work as the transformers model that its config names."""
+        if self.saved_kind and self.saved_kind.nonstandard:
             raise UserError(
-                f"{self} is a diffusion model, which does not read from left to right. It can only generate, be "
-                "evaluated, or be trained further by its own method. Name another model."
+                f"{self} is {self.saved_kind.nonstandard}. It can only generate, be evaluated, or be trained further "
+                "by its own method. Name another model."
             )
 
     def require_language_model(self) -> None:
-        self.require_no_diffusion()
+        self.require_standard_model()
         known = self.trust_remote_code or type(self.config) in MODEL_FOR_CAUSAL_LM_MAPPING
         if self.is_encoder or self.has_head or not known:
             raise UserError(f"{self} is no causal language model. Name one that writes text.")
 
     def require_masked_model(self) -> None:
-        self.require_no_diffusion()
+        self.require_standard_model()
         if not self.is_encoder or self.has_head or self.config.is_encoder_decoder:
             raise UserError(f"{self} is no masked language model. Name one, such as FacebookAI/roberta-base.")
 
@@ -160,8 +145,6 @@ def locate(name: str, revision: str | None = None, trust_remote_code: bool = Fal
     """`name` is a Hub id, a model or adapter folder, or a run folder."""
     folder = _folder_of(name, revision)
     adapter, added = None, {file: folder / file for file in ADDED_FILES if (folder / file).is_file()}
-    if DESIGN in added and DESIGN_WEIGHTS not in added:
-        raise UserError(f"{name}: this diffusion model has no {DESIGN_WEIGHTS}. Fetch it again.")
     if (folder / ADAPTER_CONFIG).is_file():
         adapter, name = folder, str(folder)
         if not (adapter / ADAPTER_WEIGHTS).is_file():
@@ -213,7 +196,10 @@ def run_record(run: Path) -> dict[str, Any]:
 def _recorded_base(adapter: Path, named: str) -> str:
     """A local base may have moved with the run, or have been set aside when a pipeline redid its stage."""
     record = run_record(adapter.parent)
-    if not (base := (record.get(DISCRIMINATOR) or {} if adapter.name == DISCRIMINATOR else record).get("base")):
+    own_record = record.get(adapter.name)  # a further model of the run has an entry under its folder's name
+    if isinstance(own_record, dict) and "base" in own_record:
+        record = own_record
+    if not (base := record.get("base")):
         return named
     beside = (adapter.parent / base["path"]).resolve()
     for folder in (Path(named), beside, *beside.parent.parent.glob(f"*.replaced-*/{escape(beside.name)}")):
@@ -247,9 +233,9 @@ def _folder_of(name: str, revision: str | None) -> Path:
     HUB.settle()
     try:
         folder = _download_configs(name, revision)
-        for files in ([PROJECTION], [DESIGN, DESIGN_WEIGHTS], [RETRIEVER, RETRIEVER_WEIGHTS]):
+        for kind in SAVED_KINDS:
             with suppress(EntryNotFoundError):
-                for file in files:
+                for file in kind.files:
                     hf_hub_download(name, file, revision=folder.name)
         return folder
     except Exception as error:  # the client raises unrelated types for a bad id, a refusal and a dead network

@@ -11,7 +11,7 @@ from torch import Tensor
 from alignkit.core.batch import Batch
 from alignkit.core.errors import UserError
 from alignkit.core.ranks import Ranks
-from alignkit.core.terms import Terms
+from alignkit.core.terms import Term, Terms, Unit
 from alignkit.core.user_code import no_silent_exit
 from alignkit.models.finite import require_finite_weights
 from alignkit.models.network import Network
@@ -85,6 +85,17 @@ class ModelRunner:
             result = self.call(objective, batch.select(indices, self.network.device))
             parts += [(indices, detach(result))] if counted else []
         return self._assemble(batch, parts)
+
+    def compute(self, batch: Batch, function: Callable[[Any, Batch], Tensor], per: Unit) -> Tensor:
+        """Apply `function(network, micro_batch)` to the whole batch without gradients, and join the results in order.
+
+        The function returns one value, or one row of values, for each `per` unit: `tokens`, `answers` or `rows`.
+        """
+
+        def objective(network: Network, micro_batch: Batch) -> Terms:
+            return {"result": Term(function(network, micro_batch), per)}
+
+        return self.measure(batch, objective)["result"].values
 
     @contextmanager
     def explaining_memory(self) -> Iterator[None]:

@@ -103,6 +103,16 @@ def generation_config(files: ModelSource) -> GenerationConfig:
         return GenerationConfig()
 
 
+def write_generation_config(folder: Path, files: ModelSource, tokenizer: PreTrainedTokenizerBase) -> None:
+    """Write the model's generation config, with every token that ends a completion.
+
+    A base model's own config lacks the chat template's end-of-turn token.
+    """
+    config = generation_config(files)
+    config.eos_token_id = sorted(stop_tokens(files, tokenizer))
+    config.to_json_file(folder / "generation_config.json")  # `save_pretrained` refuses some published configs
+
+
 def _own_stop_tokens(files: ModelSource) -> set[int]:
     configs = generation_config(files), files.config.get_text_config()
     values = [getattr(config, "eos_token_id", None) for config in configs]

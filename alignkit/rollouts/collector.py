@@ -11,11 +11,10 @@ import torch
 from alignkit.core.batch import Batch
 from alignkit.core.groups import Answer
 from alignkit.core.hashing import derive_seed
-from alignkit.core.terms import answers
+from alignkit.core.terms import Metrics, answers
 from alignkit.data.formats.completion_columns import as_columns
 from alignkit.decoding.decoder import Completion, Request
 from alignkit.decoding.sampler import Sampler
-from alignkit.engine.means import Metrics
 from alignkit.evaluation.repetition import seq_rep
 from alignkit.rewards.combined import Rewards, Scales
 from alignkit.rewards.scorer import RewardInput

@@ -18,20 +18,20 @@ from alignkit.core.files import json_line, locked, read_versioned, require_unuse
 from alignkit.data.conversation import Message
 from alignkit.data.sources import DatasetReader, left_out_warnings
 from alignkit.decoding import DECODERS
-from alignkit.decoding.choice import named_for
+from alignkit.decoding.choice import with_default_name
 from alignkit.decoding.decoder import Context, Decoder
 from alignkit.distributed.context import default_device
 from alignkit.evaluation import metrics, provenance
 from alignkit.evaluation.bench import Bench, Figures
 from alignkit.evaluation.bootstrap import FEWEST_PROMPTS
-from alignkit.evaluation.cases import SHAPES, Case, Splitter, read_cases
+from alignkit.evaluation.cases import SHAPES, Case, Splitter, prefix_length, read_cases
 from alignkit.evaluation.judges import ScorerJudge
 from alignkit.evaluation.report import REPORT, write_report
 from alignkit.evaluation.results import ANSWERS, FORMAT_VERSION, RESULT
 from alignkit.evaluation.sweep import sweep
 from alignkit.evaluation.systems import ModelSystem, ReadyAnswers, System, writes
-from alignkit.research.gan import base_judges
-from alignkit.research.search.gibbs import Gibbs
+from alignkit.evaluation.trained_judges import TRAINED_JUDGES
+from alignkit.models.kinds import CausalLM
 from alignkit.rewards.combined import Rewards
 
 logger = logging.getLogger(__name__)
@@ -74,21 +74,20 @@ class Contest:
         self._writers = {
             name: inference_model
             for name, inference_model in self._inference_models.items()
-            if not inference_model.files.has_head
+            if not inference_model.kind.gives_scores
         }
         self._about: dict[str, dict[str, Any]] = {name: {"source": c.name} for name, c in options.models.items()}
         self._starts: dict[str, InferenceModel] = {}
         self._guides: dict[str, ScorerJudge] = {}
         split = Splitter(next((inference_model.renderer.tokenizer for inference_model in self._writers.values()), None))
         models = {name: self._model(name, inference_model) for name, inference_model in self._inference_models.items()}
-        design = next(
-            (inference_model.design for inference_model in self._writers.values() if inference_model.design), None
-        )
-        common = named_for(options.decoder, design)
-        longest = DECODERS.resolve(common.name).parse(common.options, "decoder").max_new_tokens or (
-            design and design.length
-        )
-        prefix = min(options.prefix_tokens, design.length // 2) if design else options.prefix_tokens
+        # A model whose sequences have a fixed length decides how the texts are split, and the default decoder.
+        kinds = (inference_model.kind for inference_model in self._writers.values())
+        leading_kind = next((kind for kind in kinds if kind.sequence_length), CausalLM())
+        common = with_default_name(options.decoder, leading_kind)
+        common_decoder = DECODERS.resolve(common.name).parse(common.options, "decoder")
+        longest = common_decoder.max_new_tokens or leading_kind.sequence_length
+        prefix = prefix_length(options.prefix_tokens, leading_kind.sequence_length)
         cases = read_cases([source], split, prefix, longest or 0)
         kept = [i for i, case in enumerate(cases) if all(model.fits(case) for model in models.values())]
         if not kept:
@@ -96,7 +95,7 @@ class Contest:
                 f"{source.label} has no rows{' whose prompt fits max_length and the models' * bool(cases)}."
             )
         self._left_out = [cases[i].origin for i in sorted(set(range(len(cases))) - set(kept))]
-        trusted = any(inference_model.files.trust_remote_code for inference_model in self._inference_models.values())
+        trusted = any(inference_model.source.trust_remote_code for inference_model in self._inference_models.values())
         self.bench = bench = Bench([cases[i] for i in kept], split, options, default_device(), trusted)
 
         self.systems: list[System] = [
@@ -105,26 +104,29 @@ class Contest:
         ]
         if opponent := next(filter(writes, self.systems), None):
             bench.opponent = opponent
-        allowed = (n for n in metrics.DEFAULTS if not metrics.METRICS[n].obstacle(bench, self.systems))
+        defaults = (name for name in metrics.DEFAULTS if name in metrics.METRICS)
+        allowed = (name for name in defaults if not metrics.METRICS[name].obstacle(bench, self.systems))
         named = allowed if options.metrics is None else options.metrics
         named = [*named, *metrics.implied_metrics(options)]
-        implied = base_judges.NAMES if options.base_judge and not set(base_judges.NAMES) & set(named) else ()
-        self.metrics = list(dict.fromkeys([*named, *implied]))
+        judge_classes = [TRAINED_JUDGES[option] for option in TRAINED_JUDGES if getattr(options, option)]
+        for judge_class in judge_classes:
+            if not set(judge_class.metrics) & set(named):
+                named += judge_class.metrics
+        self.metrics = list(dict.fromkeys(named))
         metrics.check_metrics(self.metrics, bench, self.systems)
         for system in self.systems:
             if isinstance(system, ModelSystem) and system.decoder and system.context:
-                if isinstance(system.decoder, Gibbs) and not all("completion" in case.row for case in bench.cases):
-                    raise UserError(
-                        f"{system.name}: `gibbs` is measured on what it makes of each row's `completion`. Write the "
-                        'rows as {"prompt": "", "completion": TEXT}.'
-                    )
+                try:
+                    system.decoder.check_evaluation_rows([case.row for case in bench.cases])
+                except UserError as error:
+                    raise UserError(f"{system.name}: {error}") from None
                 system.context = replace(
                     system.context, reward=self._guide(system.name, system.decoder, system.context)
                 )
                 if system.scores_answers and any(metrics.metric_named(name).needs_start for name in self.metrics):
                     system.start = self._start(system)
-        first = next((inference_model.files for inference_model in self._writers.values()), None)
-        self._judges = base_judges.BaseJudges(options, bench, self.systems, first) if options.base_judge else None
+        first = next((inference_model.source for inference_model in self._writers.values()), None)
+        self._judges = [judge_class(options, bench, self.systems, first) for judge_class in judge_classes]
         if options.temperatures and (not first or sum(bool(case.references) for case in bench.cases) < 2):
             raise UserError("temperatures: the sweep needs a model, and at least two rows with references.")
         if opponent and any(case.references for case in bench.cases):
@@ -148,8 +150,8 @@ class Contest:
 
     def run(self) -> dict[str, Any]:
         measured: dict[str, Figures] = {}
-        if self._judges is not None:
-            self._train_judges(self._judges)
+        for judges in self._judges:
+            judges.train(self.metrics, self._out / "judges", self._alone_in_memory)
         for system in self.systems:
             logger.info("Measuring %s.", system.name)
             with self._alone_in_memory(system):
@@ -183,15 +185,6 @@ class Contest:
             guide.rewards.unload()
         gc.collect()
 
-    def _train_judges(self, judges: base_judges.BaseJudges) -> None:
-        for name in (name for name in base_judges.NAMES if name in self.metrics):
-            rows = []
-            for system, cases in judges.rows(name):
-                with self._alone_in_memory(system):
-                    rows += base_judges.labelled(system, cases)
-            logger.info("Training the judge of %s.", name)
-            self.bench.base_judges[name] = self.bench.scorer([judges.train(name, rows, self._out / "judges")], name)
-
     def _guide(self, name: str, decoder: Decoder, context: Context) -> Rewards | None:
         own = self._options.models[name].reward
         if not decoder.guided:
@@ -211,7 +204,7 @@ class Contest:
         """A system's own decoder keeps the common length and stop strings, and all else if it has the same name."""
         own, common = (
             self._options.models[name].decoder,
-            named_for(self._options.decoder, inference_model.design).model_dump(),
+            with_default_name(self._options.decoder, inference_model.kind).model_dump(),
         )
         change = {"name": own} if isinstance(own, str) else own
         limits = {key: common[key] for key in ("max_new_tokens", "stop_strings") if key in common}
@@ -226,22 +219,27 @@ class Contest:
                 [
                     inference_model.limit,
                     options.max_length,
-                    inference_model.design.length if inference_model.design else 1 << 20,
+                    inference_model.kind.sequence_length or 1 << 20,
                 ],
             )
         )
         system = ModelSystem(
-            name, [], inference_model.renderer, lambda: nullcontext(inference_model.runner), limit, seed=options.seed
+            name,
+            [],
+            inference_model.kind,
+            inference_model.renderer,
+            lambda: nullcontext(inference_model.runner),
+            limit,
+            seed=options.seed,
         )
-        if inference_model.files.has_head:
-            inference_model.files.require_head()
-            if inference_model.files.labels > 1:
+        if inference_model.kind.gives_scores:
+            inference_model.source.require_head()
+            if inference_model.source.labels > 1:
                 raise UserError(
-                    f"{inference_model.files} has several labels. Name it as `reward` or `judge`, with a `label`."
+                    f"{inference_model.source} has several labels. Name it as `reward` or `judge`, with a `label`."
                 )
             return system
-        design = inference_model.design
-        if options.temperatures and design and "temperature" not in design.process.sampling_options:
+        if options.temperatures and not inference_model.kind.has_temperature:
             raise UserError(f"temperatures: the sampler of {name} has none. Remove them, or leave that model out.")
         decoder_name, decoder = self._decoder(name, inference_model)
         self._about[name]["decoder"] = {"name": decoder_name, **decoder.model_dump()}
@@ -253,7 +251,7 @@ class Contest:
             if inference_model.context.responses.response_template is not None:
                 guide.append("parsed")  # answers that were kept without their reasoning and calls apart do not serve
             return (
-                inference_model.files.fingerprint,
+                inference_model.source.fingerprint,
                 options.model,
                 sorted(inference_model.context.stop_tokens),
                 guide or None,
@@ -265,8 +263,6 @@ class Contest:
             decoder=decoder,
             context=inference_model.context,
             keep=keep,
-            design=design,
-            scores_answers=_reads(inference_model),
         )
 
     def _ready(self, name: str, cases: list[Case], kept: list[int]) -> ReadyAnswers:
@@ -279,12 +275,14 @@ class Contest:
     def _start(self, system: ModelSystem) -> ModelSystem:
         inference_model, named = self._inference_models[system.name], self._options.starting_model
         first = next(
-            self._options.models[n].name for n, r in self._inference_models.items() if n == system.name or _reads(r)
+            self._options.models[n].name
+            for n, r in self._inference_models.items()
+            if n == system.name or r.kind.gives_log_probabilities
         )
-        model = {"name": named} if named else provenance.starting_model(inference_model.files) or {"name": first}
+        model = {"name": named} if named else provenance.starting_model(inference_model.source) or {"name": first}
         try:
             start = self._starts[system.name] = self._runner(model, beside=inference_model)
-            start.files.require_no_diffusion()
+            start.source.require_standard_model()
             if start.renderer.tokenizer.get_vocab() != inference_model.renderer.tokenizer.get_vocab():
                 if model["name"] != first or named:
                     raise UserError("it has another vocabulary.")
@@ -292,7 +290,7 @@ class Contest:
         except UserError as error:
             raise UserError(f"The starting model of {system.name}: {error} Set starting_model=MODEL.") from None
         self._about[system.name]["starting_model"] = model["name"]
-        if start.files.fingerprint == inference_model.files.fingerprint:
+        if start.source.fingerprint == inference_model.source.fingerprint:
             return system
         return replace(system, running=lambda: nullcontext(start.runner))
 
@@ -305,8 +303,8 @@ class Contest:
         for name, key in (("reward", "reward"), ("win_rate", "judge")):
             if name in self.metrics and not any(name in figures for figures in measured.values()):
                 yield f"There is no {name}: the {key} applies to no row."
-        if self._judges is not None:
-            yield f"The judges of base and base_plus were trained on {len(self._judges)} other rows."
+        for judges in self._judges:
+            yield judges.note
         if self.bench.split.tokenizer is None:
             yield "No model is compared, so a token is a word, a mark or a line break."
         elif len({len(inference_model.renderer.tokenizer) for inference_model in self._writers.values()}) > 1:
@@ -315,23 +313,15 @@ class Contest:
             has_texts = isinstance(system, ReadyAnswers) or system.has_written
             if blank := has_texts and sum(text is not None and not text.strip() for text in system.texts):
                 yield f"{system.name} has {blank} blank answers. They count, and a blank answer repeats nothing."
-            decoder = self._about.get(system.name, {}).get("decoder", {}).get("name")
-            if decoder == "rag" and "perplexity" in measured[system.name]:
-                yield f"The perplexity of {system.name} is that of the model without passages."
-            if decoder == "gibbs":
-                yield f"{system.name} revises the references, so likeness to them shows only how much it keeps."
+            if isinstance(system, ModelSystem) and system.decoder:
+                yield from system.decoder.evaluation_notes(system.name, measured[system.name])
             if not measured[system.name] and not system.is_reference:
                 yield f"None of the metrics applies to {system.name}."
         for name, inference_model in self._writers.items():
-            trained = provenance.training_rewards(inference_model.files)
+            trained = provenance.training_rewards(inference_model.source)
             for key, sources in (("reward", options.reward), ("judge", options.judge)):
                 for source in provenance.shared_sources(sources or (), trained):
                     yield f"The {key} {source} was also the training reward of {name}, and so flatters it."
-
-
-def _reads(inference_model: InferenceModel) -> bool:
-    """From left to right."""
-    return not (inference_model.files.has_head or inference_model.design or inference_model.files.is_encoder)
 
 
 def _names_file(name: str) -> bool:

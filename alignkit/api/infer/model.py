@@ -21,7 +21,6 @@ from alignkit.core.terms import Term, Terms, answers
 from alignkit.data.conversation import as_json
 from alignkit.data.formats.parsing import COLUMNS, PROMPT_FORMATS, Example, parse_row, prompt_of
 from alignkit.data.reading.files import Row
-from alignkit.data.rendering.renderer import Renderer
 from alignkit.data.sources import DatasetReader, left_out_warnings
 from alignkit.data.tally import Tally
 from alignkit.decoding.choice import decoder_for
@@ -30,12 +29,12 @@ from alignkit.decoding.sampler import LocalSampler
 from alignkit.distributed.context import default_device
 from alignkit.engine.tracking import counted
 from alignkit.models.classifier import Classifier
+from alignkit.models.kinds import kind_of
 from alignkit.models.loading import Loader
 from alignkit.models.locate import locate
 from alignkit.models.policy import answer_logp
 from alignkit.models.runner import ModelRunner
-from alignkit.models.tokenizer import classifier_renderer, context_length, give_end_token, load_tokenizer, stop_tokens
-from alignkit.research.diffusion.config import read_design
+from alignkit.models.tokenizer import context_length, load_tokenizer, stop_tokens
 from alignkit.rewards.combined import Rewards
 
 logger = logging.getLogger(__name__)
@@ -59,26 +58,21 @@ class InferenceModel:
         """It shares the base weights that it has in common with the runner `beside` it."""
         if options.from_config is not None:
             raise UserError("model.from_config: it starts a run from random weights, and is for recipes. Remove it.")
-        self.files = locate(options.name, options.revision, options.trust_remote_code)
+        self.source = locate(options.name, options.revision, options.trust_remote_code)
         self._loader: Loader = beside._loader if beside else Loader(options, default_device())
         self._budget, self._options = budget, options.model_dump(exclude={"name", "revision"})
-        tokenizer = load_tokenizer(self.files, options.chat_template)
-        self.limit = context_length(self.files, tokenizer)
-        self.design = read_design(self.files)
-        if self.files.has_head:
-            self.renderer: Renderer = classifier_renderer(self.files, tokenizer, template_defaults, flatten=True)
-        else:
-            if self.files.is_encoder:
-                give_end_token(tokenizer)
-            self.renderer = Renderer(tokenizer, template_defaults, whole_texts=self.design is not None)
+        tokenizer = load_tokenizer(self.source, options.chat_template)
+        self.limit = context_length(self.source, tokenizer)
+        self.kind = kind_of(self.source)
+        self.renderer = self.kind.inference_renderer(self.source, tokenizer, template_defaults)
 
     def scores(self, source: DatasetReader, label: str | None = None) -> Iterator[Row]:
         objective = answer_logp
-        if not self.files.has_head:
-            self.files.require_language_model()
+        if not self.source.has_head:
+            self.source.require_language_model()
         else:
-            self.files.require_head()
-            column = self.files.label_index(label, "label=NAME")
+            self.source.require_head()
+            column = self.source.label_index(label, "label=NAME")
 
             def objective(policy: Any, batch: Batch) -> Terms:
                 return {"logp": Term(Classifier.outputs(policy, batch)[:, column], answers)}
@@ -120,16 +114,16 @@ class InferenceModel:
         guide = reward and (reward.fingerprint, reward.code)
         # Without today's date, so that an interrupted call can be finished tomorrow.
         settings = self.renderer.settings | {"template_defaults": self.renderer.template_defaults}
-        return fingerprint(self.files.fingerprint, self._options, settings, options, guide)
+        return fingerprint(self.source.fingerprint, self._options, settings, options, guide)
 
     def logp(self, batch: Batch) -> Tensor:
         """log p of each answer. [answers]"""
         return self.runner.measure(batch, answer_logp)["logp"].values
 
     def decoder(self, named: ComponentConfig, section: str = "decoder") -> Decoder:
-        if self.files.retriever and named.name != "rag":
-            logger.warning("%s was trained to read passages. Set decoder.name=rag and decoder.index.", self.files)
-        return decoder_for(named, self.files, self.design, self.limit, section)
+        if self.kind.gives_scores:
+            self.source.require_language_model()
+        return decoder_for(named, self.source, self.kind, self.limit, section)
 
     def guide(self, decoder: Decoder, sources: schema.Rewards | None) -> Rewards | None:
         """The decoder's `reward`, checked."""
@@ -139,7 +133,7 @@ class InferenceModel:
             return None
         if not decoder.guided:
             raise UserError("reward: this decoder takes none. Remove it.")
-        reward = Rewards(sources, self.files.trust_remote_code)
+        reward = Rewards(sources, self.source.trust_remote_code)
         reward.refuse_normalised()
         decoder.check_reward(reward, self.context)
         return reward
@@ -173,14 +167,14 @@ class InferenceModel:
         ):
             return []
         return [
-            f"{origin}: the prompt is plain text, so {self.files} continues it without its chat template, and may "
+            f"{origin}: the prompt is plain text, so {self.source} continues it without its chat template, and may "
             'write nothing. To send a chat turn, give the prompt as [{"role": "user", "content": "..."}], or name its '
             "column `instruction`, as with data.rename.prompt=instruction."
         ]
 
     @cached_property
     def context(self) -> Context:
-        return Context(self.renderer.tokenizer, frozenset(stop_tokens(self.files, self.renderer.tokenizer)))
+        return Context(self.renderer.tokenizer, frozenset(stop_tokens(self.source, self.renderer.tokenizer)))
 
     def unload(self) -> None:
         vars(self).pop("executor", None)
@@ -188,7 +182,7 @@ class InferenceModel:
 
     @cached_property
     def runner(self) -> ModelRunner:
-        return self._loader.alone(self._loader.network(self.files, self.design), self._budget)
+        return self._loader.alone(self.kind.load(self._loader, self.source), self._budget)
 
     def _windows(
         self,

@@ -50,7 +50,7 @@ class Labelling:
         self._models = {}
         for name in options.models:
             inference_model = self._runner(name)
-            self._models[name], self._decoder = inference_model.files, inference_model.decoder(options.decoder)
+            self._models[name], self._decoder = inference_model.source, inference_model.decoder(options.decoder)
             self._guide = inference_model.guide(self._decoder, options.reward)
             if len(options.models) == 1 and not self._decoder.random:
                 raise UserError(

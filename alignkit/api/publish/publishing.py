@@ -25,16 +25,16 @@ PUSHES = "pushes.jsonl"
 
 def push(run: FinishedRun, hub: Hub, dry_run: bool = False) -> dict[str, Any]:
     assert hub.repo_id is not None
-    merges = hub.merged and run.files.adapter is not None
+    merges = hub.merged and run.source.adapter is not None
     repository = None if dry_run else _reach(hub, "model")
-    if run.files.adapter and not (run.base or hub.base_model or merges):
+    if run.source.adapter and not (run.base or hub.base_model or merges):
         _warn_of_local_base()
     if repository and merges:  # before the minutes that merging takes
         repository.claim()
     result: dict[str, Any] = hub.model_dump(include={"repo_id", "private", "merged"})
     # Beside the run: a cluster's temporary folder is often too small for a model.
     with TemporaryDirectory(prefix=".merged-", dir=run.output.parent if merges else None) as scratch:
-        result |= merge_into(Path(scratch), run.files) if merges else {}
+        result |= merge_into(Path(scratch), run.source) if merges else {}
         parcel = pack(run, Path(scratch) if merges else run.output, hub)
         result["files"] = sizes(parcel)
         if repository is None:
@@ -69,14 +69,14 @@ def check_push(resolved: ResolvedRecipe, claim: bool) -> None:
     if hub.repo_id is None:
         return
     if resolved.recipe.model.lora and not (
-        hub.merged or hub.base_model or Base.of(resolved.files.base, resolved.files.commit)
+        hub.merged or hub.base_model or Base.of(resolved.source.base, resolved.source.commit)
     ):
         _warn_of_local_base()
     if not HUB.reachable():
         logger.warning("hub.repo_id: the Hub cannot be reached, so write access is not checked.")
         return
     if hub.base_model:
-        named_base(hub.base_model, resolved.files)
+        named_base(hub.base_model, resolved.source)
     try:
         repository = Repository(hub.repo_id, hub.private)
         repository.claim() if claim else repository.check()

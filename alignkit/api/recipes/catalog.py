@@ -1,12 +1,11 @@
 """`alignkit list`: what a recipe may name."""
 
 from collections.abc import Callable
-from inspect import getdoc
 from typing import Any
 
 from alignkit.config.recipes import shipped_recipes
 from alignkit.core.errors import UserError, suggest
-from alignkit.core.registry import Registry
+from alignkit.core.registry import Registry, describe_entry
 from alignkit.decoding import DECODERS
 from alignkit.methods import METHODS
 
@@ -25,15 +24,15 @@ def list_names(kind: str) -> list[dict[str, str]]:
 
 
 def _described(registry: Registry[Any]) -> dict[str, str]:
-    return {name: (getdoc(registry[name]) or "").partition("\n")[0] for name in registry}
+    return {name: describe_entry(registry[name]) for name in registry}
 
 
 def _metrics() -> dict[str, str]:
     from alignkit.engine.evaluator import OWN_METRICS
     from alignkit.evaluation.metrics import METRICS
 
-    own = {name: getdoc(metric) or "" for name, metric in OWN_METRICS.items() if name not in METRICS}
-    return {name: metric.description for name, metric in METRICS.items()} | own
+    own = {name: describe_entry(metric) for name, metric in OWN_METRICS.items() if name not in METRICS}
+    return {name: METRICS[name].description for name in METRICS} | own
 
 
 def _recipes() -> dict[str, str]:

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from inspect import getdoc
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +13,7 @@ from alignkit.config.recipes import SHIPPED, PathLike
 from alignkit.config.schema import Label, Recipe
 from alignkit.core.errors import UserError
 from alignkit.core.files import atomic, write_text
+from alignkit.core.registry import describe_entry
 from alignkit.decoding import DECODERS
 from alignkit.methods import METHODS
 
@@ -57,7 +57,7 @@ def schema() -> dict[str, Any]:
         name = {"anyOf": [{"enum": list(kinds)}, {"type": "string", "pattern": ".:."}]}
         cases = []
         for own, kind in kinds.items():
-            defined(kind)["properties"]["name"] = {"description": getdoc(kind)}
+            defined(kind)["properties"]["name"] = {"description": describe_entry(kind)}
             named = {"properties": {"name": {"const": own}}, "required": ["name"]}
             cases.append({"if": named, "then": references[kind, "validation"]})
         known[title] = {"anyOf": [name, {"type": "object", "properties": {"name": name}, "allOf": cases}]}
@@ -93,23 +93,20 @@ def _loosened(node: Any) -> Any:
 
 def _recipe_for(name: str) -> str:
     kind = METHODS[name]
-    method, lines = kind(), [f"# {(getdoc(kind) or name).splitlines()[0]}", "method:", f"  name: {name}"]
+    method, lines = kind(), [f"# {describe_entry(kind)}", "method:", f"  name: {name}"]
     # A subclass's own options come last, and say most about it.
-    for key in [key for key in kind.model_fields if key in kind.__annotations__ or key == "index"][:SHOWN]:
+    for key in [key for key in kind.model_fields if key in kind.__annotations__ or key in kind.example_options][:SHOWN]:
         meaning = " ".join((kind.model_fields[key].description or "").split())
-        value = "index" if key == "index" else json.dumps(method.model_dump(mode="json")[key])
+        value = kind.example_options.get(key) or json.dumps(method.model_dump(mode="json")[key])
         lines += [f"  # {meaning}", f"  {key}: {value}"]
-    model = "FacebookAI/roberta-base" if kind.trains_encoder else "HuggingFaceTB/SmolLM2-135M-Instruct"
+    model = kind.trained_kind.example_model
     lines += ["model:", f"  name: {model}  # a Hub id, or a model, adapter or run folder"]
     lines += ["  lora: {r: 16, lora_alpha: 32}  # null trains all weights", "data:"]
     lines += [f"  train: train.jsonl  # rows of the shape {' or '.join(method.rows.shapes)}", "  # eval: test.jsonl"]
-    if kind.denoises:
-        lines.append("  max_length: 128  # every answer is filled up to this")
-    else:
-        lines.append("  # max_length: 1024  # tokens of prompt plus answer")
+    lines.append(f"  {kind.trained_kind.example_max_length}")
     if kind.online:
         lines.append("reward: rewards.py:reward  # a function as in TRL, or a reward model")
-    if method.writes:
+    if method.generates:
         lines += ["decoder:", "  max_new_tokens: 64"]
     lines += ["train:", f"  learning_rate: {kind.learning_rates[0]:g}  # {kind.learning_rates[1]:g} for all weights"]
     lines += ["  global_batch_size: 16  # rows a round, over all processes", "  num_train_epochs: 1"]

@@ -64,11 +64,11 @@ class CheckReport:
 
 
 def check_training(resolved: ResolvedRecipe, hardware: Hardware) -> CheckReport:
-    samples = {key: _sample(resolved, key) for key in resolved.sources}
+    samples = {key: _sample(resolved, key) for key in resolved.datasets}
     report, groups = samples["train"]
     if "eval" in samples:
-        resolved.metrics(has_pairs=any(group.pairs for group in samples["eval"][1]))
-        resolved.held_out  # noqa: B018 (it checks the metrics against the rows)
+        resolved.own_metrics(has_pairs=any(group.pairs for group in samples["eval"][1]))
+        resolved.check_held_out()
     new_tokens = resolved.new_tokens(
         {token for group in groups for s in [group.prompt, *group.sequences] for token in s}
     )
@@ -76,7 +76,7 @@ def check_training(resolved: ResolvedRecipe, hardware: Hardware) -> CheckReport:
     kept = round(report.rows * len(groups) / report.tally.read)
     rounds = total_steps(options, math.ceil(kept / options.global_batch_size))
     plan = (
-        f"{recipe.method.name} on {recipe.model.name}, training {resolved.trained_weights(new_tokens)}\n"
+        f"{recipe.method.name} on {recipe.model.name}, training {resolved.describe_trained_weights(new_tokens)}\n"
         f"{rounds} rounds of {options.global_batch_size} rows at a learning rate of {options.learning_rate:g}, "
         f"into {recipe.output_dir}"
     )
@@ -88,7 +88,7 @@ def check_training(resolved: ResolvedRecipe, hardware: Hardware) -> CheckReport:
     )
     warnings = list(_warnings(resolved, model, new_tokens, memory, hardware))
     for key, rows in data.items():
-        about_rows = [*column_warnings(resolved.sources[key], resolved.selector), *rows.tally.warnings()]
+        about_rows = [*column_warnings(resolved.datasets[key], resolved.selector), *rows.tally.warnings()]
         warnings += [f"data.{key}: {warning}" for warning in about_rows]
     if "eval" in samples:
         warnings += overlap_warnings(groups, samples["eval"][1])
@@ -103,17 +103,14 @@ def _warnings(
             "this may not fit. Set train.activation_checkpointing=true or model.quantization=nf4, lower "
             "data.max_length, or use ZeRO-3 on more devices."
         )
-    if (
-        resolved.recipe.train.global_batch_size * getattr(resolved.method, "num_generations", 1)
-        < hardware.num_processes
-    ):
+    if resolved.recipe.train.global_batch_size * resolved.num_generations < hardware.num_processes:
         yield "a round has fewer rows than there are processes, so some idle. Raise train.global_batch_size."
-    if resolved.recipe.model.lora and not resolved.method.trains_classifier and not resolved.recipe.hub.merged:
+    if resolved.recipe.model.lora and not resolved.kind.gives_scores and not resolved.recipe.hub.merged:
         whole = any(
             isinstance(m, ModulesToSaveWrapper) for m in (model.get_input_embeddings(), model.get_output_embeddings())
         )
-        inherited = resolved.files.adapter_settings.get("trainable_token_indices") or (
-            resolved.files.adapter and resolved.recipe.model.lora.modules_to_save
+        inherited = resolved.source.adapter_settings.get("trainable_token_indices") or (
+            resolved.source.adapter and resolved.recipe.model.lora.modules_to_save
         )
         if new_tokens or whole or inherited:
             yield "the adapter will hold trained embeddings, which vLLM does not serve. Serve `alignkit merge`'s model."
@@ -122,7 +119,7 @@ def _warnings(
 def _sample(resolved: ResolvedRecipe, key: str) -> tuple[RowsReport, list[Group]]:
     rows = 0
     columns = set[str]()
-    for origin, row, shape in items(resolved.sources[key]):
+    for origin, row, shape in items(resolved.datasets[key]):
         rows += 1
         columns.update(map(str, row))
         try:
@@ -130,8 +127,8 @@ def _sample(resolved: ResolvedRecipe, key: str) -> tuple[RowsReport, list[Group]
         except UserError as error:
             raise UserError(f"{origin}: {error}") from None
     stride = max(math.ceil(rows / SAMPLE_ROWS), 1)
-    tally, groups = Tally(left_out=left_out(resolved.sources[key])), []
-    for i, item in enumerate(items(resolved.sources[key])):
+    tally, groups = Tally(left_out=left_out(resolved.datasets[key])), []
+    for i, item in enumerate(items(resolved.datasets[key])):
         if i % stride == 0:
             group, outcome = select(resolved.selector, item)
             tally.add(*outcome)

@@ -16,21 +16,21 @@ from alignkit.decoding.decoder import Context
 from alignkit.distributed.context import DistributedContext
 from alignkit.engine.run import Run
 from alignkit.evaluation.bench import Bench
-from alignkit.evaluation.cases import Splitter, read_cases
+from alignkit.evaluation.cases import Splitter, prefix_length, read_cases
 from alignkit.evaluation.intervals import Estimate
 from alignkit.evaluation.metrics import check_metrics, measure, metric_named
 from alignkit.evaluation.provenance import shared_sources, training_rewards
 from alignkit.evaluation.systems import ModelSystem
+from alignkit.models.kinds import ModelKind
 from alignkit.models.locate import ModelSource
 from alignkit.models.runner import ModelRunner
 from alignkit.models.tokenizer import context_length
-from alignkit.research.diffusion.denoiser import DiffusionConfig
 
 logger = logging.getLogger(__name__)
 
 
 class HeldOut:
-    """Creating it checks the metrics against the rows. A reward model has no `context` to write in."""
+    """Creating it checks the metrics against the rows."""
 
     _runner: ModelRunner
 
@@ -40,18 +40,13 @@ class HeldOut:
         recipe: Recipe,
         sources: Sequence[DatasetReader],
         renderer: Renderer,
-        context: Context | None,
+        context: Context,
         files: ModelSource,
-        design: DiffusionConfig | None,
+        kind: ModelKind,
     ) -> None:
         options, split = recipe.eval, Splitter(renderer.tokenizer)
-        limit, brings_it = (
-            context_length(files, renderer.tokenizer),
-            options.decoder.name == "cont" == recipe.method.name,
-        )
-        decoder = decoder_for(
-            options.decoder, None if brings_it or not context else files, design, limit, "eval.decoder"
-        )
+        generates = not kind.gives_scores
+        decoder = decoder_for(options.decoder, files, kind, context_length(files, renderer.tokenizer), "eval.decoder")
         if decoder.guided:
             raise UserError(f"eval.decoder: `{options.decoder.name}` is for `alignkit eval`, not for a run.")
         self._names = names
@@ -59,16 +54,15 @@ class HeldOut:
         self._model = ModelSystem(
             "the model",
             cases=[],
-            renderer=replace(renderer, scored_whole=()) if context else renderer,
+            kind=kind,
+            renderer=replace(renderer, scored_whole=()) if generates else renderer,
             running=lambda: nullcontext(self._runner),
             max_length=recipe.data.max_length,
-            decoder=decoder if context else None,
-            context=context,
+            decoder=decoder if generates else None,
+            context=context if generates else None,
             seed=recipe.train.seed,
-            design=design,
-            scores_answers=not design,
         )
-        prefix = min(options.prefix_tokens, design.length // 2) if design else options.prefix_tokens
+        prefix = prefix_length(options.prefix_tokens, kind.sequence_length)
         cases = read_cases(sources, split, prefix, decoder.max_new_tokens)
         self._model.cases = list(filter(self._model.fits, cases))
         self._bench = Bench(
@@ -79,9 +73,10 @@ class HeldOut:
             check_metrics(names, self._bench, [self._model])
         except UserError as error:
             raise UserError(f"eval.{error}") from None
-        if design and self.needs_reference:
+        if self.needs_reference and not self._model.scores_answers:
             raise UserError(
-                "eval.judge: the starting model cannot denoise, and so is no opponent. Use `alignkit eval`."
+                "eval.judge: the model that this run starts from cannot generate as the trained one does, and so is "
+                "no opponent. Use `alignkit eval`."
             )
         self.models = self._bench.models
         trained = [*(reward.source for reward in recipe.reward or ()), *training_rewards(files)]

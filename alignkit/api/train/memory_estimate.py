@@ -15,6 +15,7 @@ from alignkit.config.hardware import Hardware
 from alignkit.core.groups import Group
 from alignkit.decoding.sampler import CACHE_TOKENS_PER_BUDGET
 from alignkit.distributed.strategies.zero_config import refuse_quantised
+from alignkit.engine.component import MemoryNeeds
 from alignkit.models.head import CHUNK_LOGITS
 from alignkit.models.locate import ModelSource
 from alignkit.models.packing.layout import tree_size
@@ -55,12 +56,16 @@ def estimate_memory(resolved: ResolvedRecipe, model: nn.Module, groups: Sequence
     refuse_quantised(recipe, stage)
     capacity = int(hardware.gpu_memory * (1 << 30)) if hardware.gpu_memory else _own_gpu()
     half = recipe.model.dtype == "bfloat16" or (recipe.model.dtype == "auto" and capacity is not None)
-    dtype, config = torch.bfloat16 if half else torch.float32, resolved.files.config.get_text_config()
-    critics = 1 + bool(resolved.online and resolved.online.critic and resolved.online.critic.separate)
+    dtype, config = torch.bfloat16 if half else torch.float32, resolved.source.config.get_text_config()
+    needs = [
+        component.memory_needs(model, lambda meta_model: _frozen_bytes(resolved, meta_model, dtype))
+        for component in resolved.components
+    ]
+    critics = 1 + sum(need.trained_networks for need in needs)
 
     trained = critics * sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
     frozen = _frozen_bytes(resolved, model, dtype) + sum(
-        _frozen_bytes(resolved, _skeleton(f), dtype) for f in _other_bases(resolved)
+        _frozen_bytes(resolved, _skeleton(f), dtype) for f in _other_bases(resolved, needs)
     )
     moments = 8 * trained * (recipe.train.optim == "adamw_torch")
     if stage:  # float32 masters beside the working copy, and gradients in float32
@@ -75,19 +80,17 @@ def estimate_memory(resolved: ResolvedRecipe, model: nn.Module, groups: Sequence
     budget = recipe.train.micro_batch_tokens
     if not isinstance(budget, int):
         budget = gpu_budget(int(capacity - weights - training), token) if capacity else CPU_BUDGET // critics
-    sizes, count = [_tokens(resolved, group) for group in groups], getattr(resolved.method, "num_generations", 1)
+    sizes, count = [_tokens(resolved, group) for group in groups], resolved.num_generations
     share = math.ceil(min(recipe.train.global_batch_size, len(groups)) * count / ranks) * fmean(sizes)
     tokens = max(min(budget, share), max(sizes))
     chunk = min(CHUNK_LOGITS["cuda" if capacity else "cpu"], tokens * config.vocab_size)
-    if (
-        resolved.adversary and resolved.adversary.rival.reads == "tokens"
-    ):  # whole distributions, and a pass through both players
+    if any(need.reads_distributions for need in needs):
         token, chunk = 2 * token, 2 * tokens * config.vocab_size
-    if resolved.design and not getattr(resolved.method, "masks", False):  # a whole distribution for each token
+    if resolved.kind.keeps_full_logits:
         chunk = 2 * tokens * config.vocab_size
     passing = {
         "activations": tokens * token,
-        "logits": 4 * LOGIT_COPIES * chunk * (not resolved.method.trains_classifier),
+        "logits": 4 * LOGIT_COPIES * chunk * (not resolved.kind.gives_scores),
     }
     if stage == 3:
         largest = max(parameter.numel() for parameter in model.parameters())
@@ -103,11 +106,8 @@ def estimate_memory(resolved: ResolvedRecipe, model: nn.Module, groups: Sequence
         passing = max(passing, writing, key=lambda parts: sum(parts.values()))  # they take turns
 
     parts = {"weights": weights, "gradients and optimizer": training}
-    if adversary := resolved.adversary:  # whole on every rank
-        rival = adversary.meta_model()
-        own = _frozen_bytes(resolved, rival, dtype) + 16 * sum(p.numel() for p in rival.parameters() if p.requires_grad)
-        copy = _frozen_bytes(resolved, model, dtype) + 4 * trained
-        parts["the other players"] = own * (1 + adversary.rival.reward_net) + copy * adversary.rival.rollout
+    if replicated := sum(need.replicated_bytes for need in needs):
+        parts["other trained models"] = replicated
     judges = resolved.held_out.models if resolved.held_out else []  # each rank loads them whole
     parts["judges and embedders"] = sum(
         dtype.itemsize * sum(map(torch.numel, _skeleton(f).parameters())) for f in judges
@@ -129,13 +129,13 @@ def _tokens(resolved: ResolvedRecipe, group: Group) -> int:
         if resolved.decoder
         else 0
     )
-    return resolved.design.length if resolved.design else max(tree_size(group.sequences), written)
+    return resolved.kind.sequence_length or max(tree_size(group.sequences), written)
 
 
 def _frozen_bytes(resolved: ResolvedRecipe, model: nn.Module, dtype: torch.dtype) -> float:
     """bitsandbytes quantises the layers' matrices, and leaves embeddings and the head."""
     vocabulary, small = (
-        resolved.files.config.get_text_config().vocab_size,
+        resolved.source.config.get_text_config().vocab_size,
         QUANTISED.get(resolved.recipe.model.quantization or ""),
     )
     return sum(
@@ -145,15 +145,15 @@ def _frozen_bytes(resolved: ResolvedRecipe, model: nn.Module, dtype: torch.dtype
     )
 
 
-def _other_bases(resolved: ResolvedRecipe) -> list[ModelSource]:
-    """With LoRA, networks on the policy's base model share its weights."""
+def _other_bases(resolved: ResolvedRecipe, needs: Sequence[MemoryNeeds]) -> list[ModelSource]:
+    """The models with frozen weights of their own. Under LoRA, those on the policy's base model share its weights."""
+    policy = resolved.source
+    models = [source for need in needs for source in need.models]
     if resolved.recipe.model.lora:
-        return [
-            files
-            for files in resolved.networks
-            if (files.base, files.commit) != (resolved.files.base, resolved.files.commit)
-        ]
-    return resolved.networks[0 if resolved.keeps_start else 1 :]
+        return [source for source in models if (source.base, source.commit) != (policy.base, policy.commit)]
+    if resolved.needs_reference_copy:
+        return [policy, *models]
+    return models
 
 
 def _skeleton(files: ModelSource) -> nn.Module:

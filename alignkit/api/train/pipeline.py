@@ -29,8 +29,7 @@ from alignkit.distributed.context import DistributedContext
 from alignkit.evaluation.report import REPORT, write_report
 from alignkit.hub.export import write_stand_in
 from alignkit.methods import METHODS
-from alignkit.models.locate import DESIGN_WEIGHTS, DISCRIMINATOR, PIPELINE_FORMAT, PIPELINE_RECORD, PROJECTION
-from alignkit.research.diffusion.config import write_design
+from alignkit.models.locate import PIPELINE_FORMAT, PIPELINE_RECORD
 
 logger = logging.getLogger(__name__)
 
@@ -78,14 +77,9 @@ class Pipeline:
                         )
                     elif state != "finished" and isinstance(work, ResolvedRecipe):
                         report.stages[stage.name] = check_training(work, hardware)
-                        write_stand_in(work.meta_model([]), work.files, work.tokenizer, output)
-                        if rival := work.adversary:
-                            write_stand_in(rival.meta_model(), rival.files, rival.tokenizer, output / DISCRIMINATOR)
-                        if work.design:
-                            write_design(work.design, output)
-                            (output / DESIGN_WEIGHTS).touch()
-                        if work.method.trains_projection:
-                            (output / PROJECTION).touch()
+                        write_stand_in(work.kind, work.source, work.recipe.model.lora, work.tokenizer, output)
+                        for model in work.further_models:
+                            write_stand_in(model.kind, model.source, model.lora, model.tokenizer, output / model.name)
                     elif state != "finished" and isinstance(work, Preparation):  # real rows, for the later stages
                         Preparation(work.options, output).run()
                     if state != "finished" and not isinstance(work, Preparation):
@@ -130,7 +124,7 @@ class Pipeline:
         if "hub" in stage.inherited and stage.name != self._last:  # the top level's is for the pipeline's result
             recipe = recipe.model_copy(update={"hub": Hub()})
         method = METHODS.resolve(recipe.method.name).parse(recipe.method.options, "method")
-        takes = {"reward": method.online, "decoder": method.writes}  # the top level holds them for others
+        takes = {"reward": method.online, "decoder": method.generates}  # the top level holds them for others
         return ResolvedRecipe(
             recipe.model_copy(update={key: None for key in takes if key in stage.inherited and not takes[key]})
         )

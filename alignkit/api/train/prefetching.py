@@ -26,4 +26,4 @@ class Prefetcher:
                 download_weights(files)
                 self.models[files.base] = files.commit
         if isinstance(work, ResolvedRecipe):
-            self.rows += sum(len(tokenise(s, work.selector, work.recipe.data.num_proc)) for s in work.sources.values())
+            self.rows += sum(len(tokenise(s, work.selector, work.recipe.data.num_proc)) for s in work.datasets.values())

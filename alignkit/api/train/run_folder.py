@@ -20,7 +20,7 @@ from alignkit.data.tokenised import tokenizer_fingerprint
 from alignkit.decoding import DECODERS
 from alignkit.methods import METHODS
 from alignkit.models.exports import find_damage, record_exports
-from alignkit.models.locate import DISCRIMINATOR, RUN_FORMAT, RUN_RECORD, run_record
+from alignkit.models.locate import RUN_FORMAT, RUN_RECORD, run_record
 
 logger = logging.getLogger(__name__)
 
@@ -42,17 +42,13 @@ FREE_KEYS = (
     "train.save_",
     "train.report_to",
 )
-#: Keys that name files, by the fingerprint that stands for them: what counts is the content, not the place.
+#: Keys that name files, each with the fingerprint that stands for it: what counts is the content, not the place.
+#: A component adds its `recipe_key`.
 CONTENT_KEYS = {
     "model.name": "model",
     "model.revision": "model",
     "model.chat_template": "tokenizer",
     "data.train": "data",
-    "reward": "reward",
-    "method.value_model": "critic",
-    "method.discriminator": "discriminator",
-    "method.generator": "generator",
-    "method.index": "index",
 }
 
 
@@ -66,16 +62,17 @@ class RunFolder:
 
     @cached_property
     def fingerprints(self) -> dict[str, str]:
-        resolved, online = self._resolved, self._resolved.online
-        return {
-            "reward": fingerprint(online and online.rewards.fingerprint),
-            "critic": fingerprint(online and online.critic_start and online.critic_start.fingerprint),
-            "discriminator": fingerprint(resolved.adversary and resolved.adversary.files.fingerprint),
-            "generator": fingerprint(resolved.method.other_writer and resolved.writer.fingerprint),
-            "index": fingerprint(resolved.retrieval and resolved.retrieval.index.fingerprint),
-            "model": self._resolved.files.fingerprint,
-            "tokenizer": tokenizer_fingerprint(self._resolved.tokenizer),
-            "data": fingerprint([source.fingerprint for source in self._resolved.sources["train"]]),
+        """What identifies the content of everything that the recipe names by its place."""
+        resolved = self._resolved
+        of_components = {
+            component.name: fingerprint(component.fingerprint)
+            for component in resolved.components
+            if component.recipe_key
+        }
+        return of_components | {
+            "model": resolved.source.fingerprint,
+            "tokenizer": tokenizer_fingerprint(resolved.tokenizer),
+            "data": fingerprint([dataset.fingerprint for dataset in resolved.datasets["train"]]),
         }
 
     def inspect(self) -> dict[str, Any] | None:
@@ -90,9 +87,7 @@ class RunFolder:
     @property
     def exports(self) -> list[Path]:
         """The folders of trained weights that the run ends with."""
-        if self._resolved.adversary:
-            return [self.output, self.path / DISCRIMINATOR]
-        return [self.output]
+        return [self.output, *(self.path / model.name for model in self._resolved.further_models)]
 
     def damaged_exports(self) -> dict[Path, str]:
         """The exports of a finished run that are missing or damaged, each with what is wrong."""
@@ -125,8 +120,8 @@ class RunFolder:
         if "tokens" in record:
             changed = "its rows" if tokens not in (None, record["tokens"]) else None
         else:
-            changed = first_changed_row(self._resolved.sources["train"], self._resolved.selector)
-            if self._resolved.online and self._resolved.context.responses.response_template is not None:
+            changed = first_changed_row(self._resolved.datasets["train"], self._resolved.selector)
+            if self._resolved.method.online and self._resolved.context.responses.response_template is not None:
                 logger.warning("From here on, rewards get reasoning and tool calls apart from the content.")
         if changed is None:
             return bool(record.get("tokens_changed"))
@@ -143,7 +138,7 @@ class RunFolder:
     def begin(self, tokens: str, tokens_changed: bool) -> None:
         """Write the run's record. The arguments are those of `require_same_tokens`, and its result."""
         recipe = self._resolved.recipe.model_dump(mode="json")
-        base = self._resolved.files.base_record(self.path) if self._resolved.recipe.model.lora else None
+        base = self._resolved.source.base_record(self.path) if self._resolved.recipe.model.lora else None
         record: dict[str, Any] = {
             "fingerprints": self.fingerprints,
             "tokens": tokens,
@@ -153,9 +148,10 @@ class RunFolder:
             "base": base,
             "recipe": recipe,
         }
-        if (adversary := self._resolved.adversary) and adversary.model.lora:
-            record[DISCRIMINATOR] = {"base": adversary.files.base_record(self.path)}
-        commit = None if self._resolved.files.adapter else self._resolved.files.commit
+        for model in self._resolved.further_models:
+            if model.lora:
+                record[model.name] = {"base": model.source.base_record(self.path)}
+        commit = None if self._resolved.source.adapter else self._resolved.source.commit
         write_json(self._record, {"format_version": RUN_FORMAT, "commit": commit, **record})
         write_text(self.path / "recipe.yaml", yaml.safe_dump(recipe, sort_keys=False, allow_unicode=True))
 
@@ -172,7 +168,7 @@ class RunFolder:
         """The user's own, which may be mended while the run is unfinished."""
         resolved = self._resolved
         return {
-            "reward_code": resolved.online.rewards.code if resolved.online else None,
+            **{f"{component.name}_code": component.code_fingerprint for component in resolved.components},
             "method_code": user_code.version_of(resolved.recipe.method.name),
             "decoder_code": resolved.decoder.code if resolved.decoder else None,
         }
@@ -182,14 +178,17 @@ class RunFolder:
             _flatten(_with_current_defaults(record["recipe"])),
             _flatten(self._resolved.recipe.model_dump(mode="json")),
         )
+        content_keys = CONTENT_KEYS | {
+            component.recipe_key: component.name for component in self._resolved.components if component.recipe_key
+        }
         differences = [
             f"{key}: {old.get(key)} -> {new.get(key)}"
             for key in old | new
-            if old.get(key) != new.get(key) and key not in CONTENT_KEYS and not key.startswith(FREE_KEYS)
+            if old.get(key) != new.get(key) and key not in content_keys and not key.startswith(FREE_KEYS)
         ]
-        for name, value in record["fingerprints"].items():
-            if value != self.fingerprints[name]:
-                keys = [key for key, content in CONTENT_KEYS.items() if content == name]
+        for name, value in self.fingerprints.items():
+            if value != record["fingerprints"].get(name):
+                keys = [key for key, content in content_keys.items() if content == name]
                 moved = [f"{key}: {old.get(key)} -> {new.get(key)}" for key in keys if old.get(key) != new.get(key)]
                 differences += moved or [f"{keys[0]}: the {name} has other content than when the run began"]
         if not differences and self._summary.is_file():

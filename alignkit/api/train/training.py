@@ -1,59 +1,58 @@
-"""Run a job: check everything, then load weights, train and export."""
+"""Carry out a resolved recipe: tokenise its rows, load the weights, train, and export the result."""
 
 import gc
 import logging
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import torch
+from accelerate import Accelerator
 
 from alignkit.api.publish.publishing import check_push, push_result
 from alignkit.api.train.assembly import assemble
+from alignkit.api.train.exporting import Exporter
 from alignkit.api.train.resolved_recipe import ResolvedRecipe
 from alignkit.api.train.run_folder import RunFolder
 from alignkit.api.train.training_rows import load_rows, warn_of_overlap
 from alignkit.core.errors import UserError
 from alignkit.core.files import locked
-from alignkit.core.hashing import file_fingerprint
 from alignkit.data.rendering.template import DATE_KEY
 from alignkit.data.step_batches import StepBatches
 from alignkit.data.tokenised import Tokenised
 from alignkit.distributed.context import DistributedContext, peak_memory_mb, strategy_name
 from alignkit.engine.checkpoints import Checkpoints, checkpoint_path
 from alignkit.engine.evaluator import Evaluator
-from alignkit.engine.run import Run
-from alignkit.engine.tracking import Tracker
+from alignkit.engine.tracking import Tracker, finish_trackers
 from alignkit.engine.trainer import Trainer
 from alignkit.evaluation.report import REPORT, write_report
-from alignkit.hub.card import Base, model_card, write_card
-from alignkit.hub.export import export, write_generation_config
-from alignkit.hub.finished import as_discriminator
 from alignkit.models.exports import record_exports
 from alignkit.models.loading import compute_dtype
-from alignkit.models.locate import DISCRIMINATOR, run_record
-from alignkit.research.diffusion.config import write_design
-from alignkit.research.diffusion.report_sample import write_sample
-from alignkit.research.gan.components import Adversary
+from alignkit.models.locate import run_record
 
 logger = logging.getLogger(__name__)
 
+#: The libraries whose versions a run's summary records.
 LIBRARIES = ("alignkit", "torch", "transformers", "peft", "accelerate", "trl")
 
 
 def run_training(resolved: ResolvedRecipe) -> dict[str, Any]:
+    """Train or resume the run, push it if the recipe says so, and return its summary. Every rank calls this."""
     ranks = DistributedContext()
     today = ranks.on_main(lambda: resolved.today)
     if today != resolved.today:  # this rank started on the other side of midnight
         resolved = ResolvedRecipe(resolved.given_recipe, today)
     folder = RunFolder(resolved)
+
     with ExitStack() as stack:
-        if (summary := ranks.on_main(folder.inspect)) is None:
-            data = {key: ranks.main_first(partial(load_rows, resolved, key)) for key in resolved.sources}
+        summary = ranks.on_main(folder.inspect)
+        if summary is None:
+            data = {key: ranks.main_first(partial(load_rows, resolved, key)) for key in resolved.datasets}
             ranks.on_main(lambda: stack.enter_context(locked(folder.path)))
-            # Another job may have used the folder while this one was tokenising.
+            # Another process may have finished the run while this one was tokenising.
             summary = ranks.on_main(folder.inspect) or _train(resolved, data, folder, ranks)
             gc.collect()  # a pipeline's next stage needs the memory
         elif ranks.on_main(folder.damaged_exports):
@@ -65,82 +64,131 @@ def run_training(resolved: ResolvedRecipe) -> dict[str, Any]:
         if ranks.is_main and not (folder.path / REPORT).exists():
             write_report([folder.path], folder.path / REPORT)
         pushed = ranks.on_main(lambda: push_result(resolved, folder.path))
-    return {"output_dir": str(folder.path), **summary, **({"pushed": pushed} if pushed else {})}
+
+    result = {"output_dir": str(folder.path), **summary}
+    if pushed:
+        result["pushed"] = pushed
+    return result
 
 
 def _train(
     resolved: ResolvedRecipe, data: dict[str, Tokenised], folder: RunFolder, ranks: DistributedContext
 ) -> dict[str, Any]:
-    recipe, options = resolved.recipe, resolved.recipe.train
-    rounds = {key: StepBatches(rows, options.global_batch_size, options.seed) for key, rows in data.items()}
-    tokens_changed = ranks.on_main(lambda: folder.require_same_tokens(data["train"].fingerprint))
-    template_date = resolved.template_defaults[DATE_KEY] if resolved.renderer.chat.template.reads_date else None
-    if template_date:
+    """Train from the newest checkpoint to the last step, export, and write the summary."""
+    options = resolved.recipe.train
+    train_rows = data["train"]
+    eval_rows = data.get("eval")
+    tokens_changed = ranks.on_main(lambda: folder.require_same_tokens(train_rows.fingerprint))
+    if template_date := _template_date(resolved):
         logger.info("The chat template writes the date: data.chat_template_kwargs.%s=%s", DATE_KEY, template_date)
-    evaluator = None
-    if held_out := data.get("eval"):
-        ranks.on_main(lambda: warn_of_overlap(data["train"], data["eval"]))
-        own = resolved.metrics(any(group.pairs for group in held_out))
-        others = partial(resolved.held_out.measure, folder.path) if resolved.held_out else None
-        evaluator = Evaluator(rounds["eval"], own, options.seed, others)
-    new_tokens = resolved.new_tokens(data["train"].vocabulary())
-    logger.info("Training %s.", resolved.trained_weights(new_tokens))
 
-    dtype = compute_dtype(recipe.model, ranks.device)
-    with ranks.accelerator(recipe, dtype, folder.path) as accelerator:
+    batches = StepBatches(train_rows, options.global_batch_size, options.seed)
+    evaluator = None
+    if eval_rows:
+        ranks.on_main(lambda: warn_of_overlap(train_rows, data["eval"]))
+        evaluator = _evaluator(resolved, eval_rows, folder.path)
+    new_tokens = resolved.new_tokens(train_rows.vocabulary())
+    logger.info("Training %s.", resolved.describe_trained_weights(new_tokens))
+
+    with _accelerator(resolved, folder.path, ranks) as accelerator:
         ranks.on_main(lambda: check_push(resolved, claim=True))
         ranks.on_each(folder.require_shared)
-        run = assemble(resolved, data["train"], new_tokens, accelerator, ranks)
-        ranks.on_main(lambda: folder.begin(data["train"].fingerprint, tokens_changed))
-        tracker, plain = Tracker(folder.path, accelerator), recipe.model_dump(mode="json")
-        ranks.on_main(lambda: tracker.start(options.report_to, plain))
-        checkpoints = Checkpoints(folder.checkpoints, run.learners, ranks, options.save_total_limit)
-        loop = Trainer(resolved.method, run, options, rounds["train"], evaluator, checkpoints, tracker, ranks)
-        loop.train()
-        if resolved.design:
-            write_sample(run, resolved.design, next(iter(held_out or data["train"])), folder.path)
+        run = assemble(resolved, train_rows, new_tokens, accelerator, ranks)
 
-        facts = {"examples": len(data["train"]), "steps": loop.progress.step, "eval": loop.figures}
-        facts["scores_text"] = resolved.method.trains_classifier
-        rival = resolved.adversary and _export_rival(
-            resolved.adversary, run, plain, facts, folder.path / DISCRIMINATOR, ranks
-        )
-        _export_model(resolved, run, plain, facts, folder.output, ranks)
+        saved_recipe = resolved.recipe.model_dump(mode="json")
+        ranks.on_main(lambda: folder.begin(train_rows.fingerprint, tokens_changed))
+        tracker = Tracker(folder.path, accelerator)
+        ranks.on_main(lambda: tracker.start(options.report_to, saved_recipe))
+        checkpoints = Checkpoints(folder.checkpoints, run.learners, ranks, options.save_total_limit)
+
+        trainer = Trainer(resolved.method, run, options, batches, evaluator, checkpoints, tracker, ranks)
+        trainer.train()
+
+        for component in resolved.components:
+            component.finish(run, next(iter(eval_rows or train_rows)), folder.path)
+        card_entries = {
+            "examples": len(train_rows),
+            "steps": trainer.progress.step,
+            "eval": trainer.latest_evaluation,
+            "scores_text": resolved.kind.gives_scores,
+        }
+        exporter = Exporter(resolved, run, saved_recipe, card_entries, ranks)
+        further_entries = {
+            model.name: exporter.export_further_model(model, folder.path / model.name)
+            for model in resolved.further_models
+        }
+        exporter.export_policy(folder.output)
         strategy = strategy_name(accelerator)
 
-    optional = {
-        DISCRIMINATOR: rival,
-        "scores_text": resolved.method.trains_classifier,
-        "stop_reason": loop.progress.stop_reason,
-        "tokens_changed": tokens_changed,
-        "template_date": template_date and str(template_date),
-        "first_rows": data["train"].tally.examples,
-        "eval_examples": held_out and len(held_out),
-        "eval_dropped": held_out and dict(held_out.tally.left_out + held_out.tally.dropped),
-        "eval_notes": resolved.held_out and resolved.held_out.notes,
-        "eval_on_start": loop.progress.eval_on_start,
+    summary = _summary(resolved, data, trainer, strategy, further_entries | {"tokens_changed": tokens_changed})
+    return ranks.on_main(lambda: folder.finish(summary))
+
+
+@contextmanager
+def _accelerator(resolved: ResolvedRecipe, folder: Path, ranks: DistributedContext) -> Iterator[Accelerator]:
+    """The run's accelerator. Its trackers are closed afterwards, also after an error."""
+    dtype = compute_dtype(resolved.recipe.model, ranks.device)
+    with ranks.accelerator(resolved.recipe, dtype, folder) as accelerator:
+        try:
+            yield accelerator
+        finally:
+            finish_trackers(accelerator)
+
+
+def _evaluator(resolved: ResolvedRecipe, rows: Tokenised, folder: Path) -> Evaluator:
+    options = resolved.recipe.train
+    own_metrics = resolved.own_metrics(has_pairs=any(group.pairs for group in rows))
+    measure_others = partial(resolved.held_out.measure, folder) if resolved.held_out else None
+    batches = StepBatches(rows, options.global_batch_size, options.seed)
+    return Evaluator(batches, own_metrics, options.seed, measure_others)
+
+
+def _template_date(resolved: ResolvedRecipe) -> str | None:
+    """The date that the chat template writes into the prompts, if it writes one."""
+    date = resolved.template_defaults[DATE_KEY]
+    return str(date) if date and resolved.renderer.chat.template.reads_date else None
+
+
+def _summary(
+    resolved: ResolvedRecipe, data: dict[str, Tokenised], trainer: Trainer, strategy: str, more: dict[str, Any]
+) -> dict[str, Any]:
+    """The content of `summary.json`. The entries in `more`, like the optional ones, are left out if they are empty."""
+    ranks = trainer.ranks
+    policy = trainer.run.policy
+    progress = trainer.progress
+    tally = data["train"].tally
+    optional = more | {
+        "scores_text": resolved.kind.gives_scores,
+        "stop_reason": progress.stop_reason,
+        "template_date": _template_date(resolved),
+        "first_rows": tally.examples,
     }
-    summary = {
-        "method": recipe.method.name.rpartition(":")[2],
+    if eval_rows := data.get("eval"):
+        optional["eval_examples"] = len(eval_rows)
+        optional["eval_dropped"] = dict(eval_rows.tally.left_out + eval_rows.tally.dropped)
+    if resolved.held_out:
+        optional["eval_notes"] = resolved.held_out.notes
+    optional["eval_on_start"] = progress.eval_on_start
+    return {
+        "method": resolved.recipe.method.name.rpartition(":")[2],
         "world_size": ranks.size,
         "backend": strategy,
         "device": torch.cuda.get_device_name() if ranks.device.type == "cuda" else "cpu",
-        "dtype": str(dtype).removeprefix("torch."),
-        "packed": run.policy.network.packed,
-        "micro_batch_tokens": run.policy.budget,
-        "steps": loop.progress.step,
+        "dtype": str(policy.network.dtype).removeprefix("torch."),
+        "packed": policy.network.packed,
+        "micro_batch_tokens": policy.budget,
+        "steps": progress.step,
         "examples": len(data["train"]),
-        "dropped": dict(data["train"].tally.left_out + data["train"].tally.dropped),
-        "flagged": dict(data["train"].tally.notes),
-        "train_seconds": round(loop.progress.train_seconds, 3),
+        "dropped": dict(tally.left_out + tally.dropped),
+        "flagged": dict(tally.notes),
+        "train_seconds": round(progress.train_seconds, 3),
         "peak_memory_mb": max(ranks.gather(peak_memory_mb(ranks.device))),
         **{key: value for key, value in optional.items() if value},
-        "eval": loop.figures,
+        "eval": trainer.latest_evaluation,
         "versions": {name: version(name) for name in LIBRARIES},
-        "base_model": resolved.files.base,
-        "model_revision": resolved.files.commit,
+        "base_model": resolved.source.base,
+        "model_revision": resolved.source.commit,
     }
-    return ranks.on_main(lambda: folder.finish(summary))
 
 
 def _export_again(
@@ -148,7 +196,7 @@ def _export_again(
 ) -> None:
     """Write a finished run's missing or damaged exports from its last checkpoint. Nothing is trained or evaluated."""
     damaged = ranks.on_main(folder.damaged_exports)
-    if not damaged:  # another job has just done it
+    if not damaged:  # another process has just done it
         return
     damage = " and ".join(damaged.values())
     checkpoint_is_gone = UserError(
@@ -160,60 +208,18 @@ def _export_again(
     logger.warning("%s. Exporting again from the last checkpoint.", damage)
 
     rows = ranks.main_first(partial(load_rows, resolved, "train"))
-    dtype = compute_dtype(resolved.recipe.model, ranks.device)
-    recipe = run_record(folder.path)["recipe"]
-    with ranks.accelerator(resolved.recipe, dtype, folder.path) as accelerator:
+    saved_recipe = run_record(folder.path)["recipe"]
+    further_models = {model.name: model for model in resolved.further_models}
+    with _accelerator(resolved, folder.path, ranks) as accelerator:
         run = assemble(resolved, rows, resolved.new_tokens(rows.vocabulary()), accelerator, ranks)
         progress = Checkpoints(folder.checkpoints, run.learners, ranks, keep=None).restore()
         if progress is None or progress["step"] != summary["steps"]:
             raise checkpoint_is_gone
+        exporter = Exporter(resolved, run, saved_recipe, summary, ranks)
         for output in damaged:
             ranks.on_main(partial(folder.set_aside, output))
-            if resolved.adversary and output.name == DISCRIMINATOR:
-                _export_rival(resolved.adversary, run, recipe, summary, output, ranks)
+            if output.name in further_models:
+                exporter.export_further_model(further_models[output.name], output)
             else:
-                _export_model(resolved, run, recipe, summary, output, ranks)
+                exporter.export_policy(output)
             ranks.on_main(partial(record_exports, folder.path, [output]))
-
-
-def _export_model(
-    resolved: ResolvedRecipe,
-    run: Run,
-    recipe: dict[str, Any],
-    facts: dict[str, Any],
-    output: Path,
-    ranks: DistributedContext,
-) -> None:
-    """Write the trained adapter or model. `facts` are the entries of the summary that its card shows."""
-
-    def add_files(folder: Path) -> None:
-        if not (resolved.method.trains_classifier or resolved.method.trains_encoder):
-            write_generation_config(folder, resolved.files, resolved.tokenizer)
-        if resolved.retrieval:
-            resolved.retrieval.write(folder)
-        if resolved.design:
-            write_design(resolved.design, folder)
-        base = Base.of(resolved.files.base, resolved.files.commit)
-        write_card(folder, model_card(recipe, facts, base, is_adapter=resolved.recipe.model.lora is not None))
-
-    export(run.policy.strategy, resolved.tokenizer, output, ranks, add_files)
-
-
-def _export_rival(
-    adversary: Adversary,
-    run: Run,
-    recipe: dict[str, Any],
-    facts: dict[str, Any],
-    output: Path,
-    ranks: DistributedContext,
-) -> dict[str, Any]:
-    """Returns the summary's entries that are other for it than for the generator."""
-    files = adversary.files
-    own: dict[str, Any] = {"base_model": files.base, "model_revision": files.commit, "eval": {}}
-
-    def add_card(folder: Path) -> None:
-        base, is_adapter = Base.of(files.base, files.commit), adversary.model.lora is not None
-        write_card(folder, model_card(as_discriminator(recipe), facts | own, base, is_adapter))
-
-    export(run.rivals[DISCRIMINATOR].strategy, adversary.tokenizer, output, ranks, add_card)
-    return own | {"card_fingerprint": ranks.on_main(lambda: file_fingerprint(output / "README.md"))}

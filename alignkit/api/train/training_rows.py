@@ -14,7 +14,7 @@ logger = logging.getLogger(__name__)
 
 def load_rows(resolved: ResolvedRecipe, key: str) -> Tokenised:
     """The rows of `data.train` or `data.eval`, as `key` says."""
-    rows = tokenise(resolved.sources[key], resolved.selector, resolved.recipe.data.num_proc)
+    rows = tokenise(resolved.datasets[key], resolved.selector, resolved.recipe.data.num_proc)
     tally = rows.tally
     tally.require_enough(f"data.{key}", resolved.recipe.data.max_dropped)
     resolved.require_columns(rows.columns, f"data.{key}")

@@ -11,6 +11,7 @@ from alignkit.engine.method import Method, Updates
 from alignkit.engine.run import Run
 from alignkit.losses.preference import bradley_terry, plackett_luce
 from alignkit.models.classifier import Classifier
+from alignkit.models.kinds import SequenceClassifier
 
 
 class RewardModel(Method):
@@ -18,7 +19,7 @@ class RewardModel(Method):
 
     paper = "2203.02155"
     learning_rates = (3e-4, 1e-5)
-    trains_classifier = True
+    trained_kind = SequenceClassifier
     metrics = ("preference_accuracy", "calibration", "reward_sensitivity")
     margin_term = "margin"
 

@@ -1,26 +1,88 @@
-"""PPO's two kinds of critic. Each is a companion of the policy, and is trained by the same optimizer."""
+"""PPO's critic: an auxiliary module of the policy, which the policy's optimizer trains."""
+
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
 
+from alignkit.core.errors import UserError
+from alignkit.engine.component import Component, MemoryNeeds, Setup
 from alignkit.models.classifier import Classifier
+from alignkit.models.loading import Loader, disable_dropout
+from alignkit.models.locate import ModelSource, locate
+from alignkit.models.network import Network
 from alignkit.models.policy import Policy, Scores
+from alignkit.models.tokenizer import load_tokenizer
+
+#: The name of the auxiliary module, and so a part of its tensors' names in checkpoints.
+CRITIC = "critic"
 
 
 class ValueHead(nn.Linear):
-    """Reads the policy's own hidden states. It starts at zero."""
+    """A critic that reads the policy's own hidden states. All its values start at zero."""
 
-    def __init__(self, width: int) -> None:
-        super().__init__(width, 1)
+    def __init__(self, hidden_size: int) -> None:
+        super().__init__(hidden_size, 1)
         nn.init.zeros_(self.weight)
         nn.init.zeros_(self.bias)
 
 
+class ValueHeadCritic(Component):
+    """Adds a `ValueHead` to the policy. It costs no second forward pass."""
+
+    name = CRITIC
+
+    def add_modules(self, policy: Network, loader: Loader) -> None:
+        policy.auxiliary[CRITIC] = ValueHead(policy.config.hidden_size)
+
+
+class SeparateCritic(Component):
+    """Adds a critic that is a network of its own. Under LoRA it is a second adapter on the policy's base weights."""
+
+    name = CRITIC
+    recipe_key = "method.value_model"
+
+    def __init__(self, setup: Setup, value_model: str | None) -> None:
+        """It starts from the reward model `value_model`, or else from the policy with a head of zeros."""
+        self._policy_source = setup.source
+        self._value_model = _locate_value_model(value_model, setup) if value_model else None
+
+    @property
+    def sources(self) -> Sequence[ModelSource]:
+        return [self._value_model] if self._value_model else []
+
+    @property
+    def fingerprint(self) -> str | None:
+        return self._value_model.fingerprint if self._value_model else None
+
+    def memory_needs(self, policy: nn.Module, frozen_bytes: Callable[[nn.Module], float]) -> MemoryNeeds:
+        return MemoryNeeds(models=self.sources, trained_networks=1)
+
+    def add_modules(self, policy: Network, loader: Loader) -> None:
+        critic = loader.trained_classifier(self._value_model or self._policy_source, head_std=0.0)
+        policy.auxiliary[CRITIC] = disable_dropout(critic)
+
+
 def state_values(policy: Policy, scores: Scores) -> Tensor:
-    """The critic's value of the state just before each scored token. [tokens]"""
-    critic = policy.auxiliary["critic"]
+    """The critic's value of the state just before each completion token. [tokens]
+
+    `scores` is the policy's forward pass over the micro-batch, whose hidden states a `ValueHead` reads.
+    """
+    critic = policy.auxiliary[CRITIC]
     if isinstance(critic, Classifier):
         return critic.values(scores.batch)
-    with torch.autocast(policy.device.type, enabled=False):
-        values: Tensor = critic(scores.hidden.to(next(critic.parameters()).dtype))
+    hidden = scores.hidden.to(next(critic.parameters()).dtype)
+    with torch.autocast(policy.device.type, enabled=False):  # a value in bfloat16 has two or three digits
+        values: Tensor = critic(hidden)
     return values[:, 0].float()
+
+
+def _locate_value_model(name: str, setup: Setup) -> ModelSource:
+    source = locate(name, trust_remote_code=setup.recipe.model.trust_remote_code)
+    source.require_head()
+    if source.is_encoder or source.labels != 1 or load_tokenizer(source).get_vocab() != setup.tokenizer.get_vocab():
+        raise UserError(
+            f"method.value_model: a critic reads the policy's tokens one by one, so {name} must be a causal model "
+            "with one output and the policy's vocabulary. Remove the key to start the critic from nothing."
+        )
+    return source

@@ -12,8 +12,10 @@ from alignkit.data.formats.parsing import PROMPT_FORMATS
 from alignkit.data.selection import RowNeeds
 from alignkit.decoding.decoder import Decoder
 from alignkit.decoding.sample import require_on_policy
+from alignkit.engine.component import Component, Setup
 from alignkit.engine.method import Method
 from alignkit.engine.run import Run
+from alignkit.methods.rl.rewards import RewardsComponent
 from alignkit.models.policy import token_logp
 
 
@@ -35,7 +37,10 @@ class OnlineMethod(Method):
     def needs_reference(self) -> bool:
         return True
 
-    def check(self, decoder: Decoder) -> None:
+    def create_components(self, setup: Setup) -> list[Component]:
+        return [*super().create_components(setup), RewardsComponent(setup)]
+
+    def check_decoder(self, decoder: Decoder) -> None:
         require_on_policy(
             decoder, "the method needs answers drawn from the policy's own distribution, or its ratios and KL are wrong"
         )

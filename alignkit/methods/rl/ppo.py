@@ -8,11 +8,12 @@ from alignkit.config.fields import Location, Share
 from alignkit.core.batch import Batch
 from alignkit.core.terms import Loss, Term, Terms, tokens
 from alignkit.data.selection import ANSWERED, RowNeeds
+from alignkit.engine.component import Component, Setup
 from alignkit.engine.learner import Update
-from alignkit.engine.method import Critic, Updates
+from alignkit.engine.method import Updates
 from alignkit.engine.run import Run
 from alignkit.losses import policy as losses
-from alignkit.methods.rl.critic import state_values
+from alignkit.methods.rl.critic import SeparateCritic, ValueHeadCritic, state_values
 from alignkit.methods.rl.online import OnlineMethod
 from alignkit.models.policy import Policy
 
@@ -65,9 +66,11 @@ class PPO(OnlineMethod):
     def rows(self) -> RowNeeds:
         return RowNeeds(ANSWERED, "best", keep_row=True, prompted=True) if self.sft_coef else super().rows
 
-    @property
-    def needed_critic(self) -> Critic:
-        return Critic(separate=self.critic == "adapter" or self.value_model is not None, start=self.value_model)
+    def create_components(self, setup: Setup) -> list[Component]:
+        components = super().create_components(setup)
+        if self.critic == "adapter" or self.value_model is not None:
+            return [*components, SeparateCritic(setup, self.value_model)]
+        return [*components, ValueHeadCritic()]
 
     def updates(self, batch: Batch, run: Run) -> Updates:
         episodes = run.sample(batch, self.num_generations)

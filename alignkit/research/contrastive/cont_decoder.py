@@ -8,9 +8,9 @@ from alignkit.core.errors import UserError
 from alignkit.core.groups import Answer, Group, Tokens
 from alignkit.decoding.beam import Beam
 from alignkit.decoding.decoder import Request
-from alignkit.models.locate import ModelSource
+from alignkit.models.kinds import ModelKind
 from alignkit.models.policy import Policy
-from alignkit.research.contrastive.projection import similarities
+from alignkit.research.contrastive.projection import ProjectedLM, similarities
 
 
 class ContRerank(Beam):
@@ -19,10 +19,10 @@ class ContRerank(Beam):
     alpha: Share = 0.5
     """The weight of the similarity, against the beams' log-probabilities scaled to a sum of -1."""
 
-    def for_model(self, files: ModelSource) -> Self:
-        if files.projection is None:
-            raise UserError(f"decoder.name: `cont` needs a run of the method `cont`, and {files} is none. Use `beam`.")
-        return super().for_model(files)
+    def for_kind(self, kind: ModelKind, context_length: int | None) -> Self:
+        if not isinstance(kind, ProjectedLM):
+            raise UserError("decoder.name: `cont` needs a run of the method `cont`, and the model is none. Use `beam`.")
+        return self
 
     def rank(self, policy: Policy, request: Request, found: dict[Tokens, float]) -> dict[Tokens, float]:
         likelihood = torch.tensor(list(super().rank(policy, request, found).values())).nan_to_num(neginf=-1e9)

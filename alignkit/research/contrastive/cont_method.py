@@ -9,13 +9,14 @@ from alignkit.core.batch import Batch
 from alignkit.core.groups import Answer, Group
 from alignkit.core.terms import Loss, Terms, rows
 from alignkit.data.selection import ANSWERED, RowNeeds
+from alignkit.decoding.beam import Beam
 from alignkit.decoding.consensus import token_bleu
 from alignkit.engine.learner import Update
 from alignkit.engine.method import Method, Updates
 from alignkit.engine.run import Run
-from alignkit.losses.likelihood import ranked_hinge
 from alignkit.models.policy import Policy
-from alignkit.research.contrastive.projection import similarities
+from alignkit.research.contrastive.losses import ranked_hinge
+from alignkit.research.contrastive.projection import ProjectedLM, similarities
 
 
 class CoNT(Method):
@@ -26,8 +27,8 @@ class CoNT(Method):
     default_decoder = ComponentConfig.parse(
         {"name": "beam", "num_beams": 12, "num_beam_groups": None, "max_new_tokens": 64}
     )
-    decoders = ("beam",)
-    trains_projection = True
+    decoder_classes = (Beam,)
+    trained_kind = ProjectedLM
 
     num_candidates: int = Field(16, ge=2)
     """Answers ranked for a row: its own, then its beams, then the answers of the round's other rows."""

@@ -1,6 +1,8 @@
 """CoNT's space, in which an answer is compared with its prompt. The projection is a companion of the policy."""
 
+from collections.abc import Mapping
 from pathlib import Path
+from typing import ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -12,7 +14,37 @@ from torch import Tensor, nn
 from alignkit.core.batch import Batch
 from alignkit.core.errors import UserError
 from alignkit.models.adapters import draw_head
+from alignkit.models.kinds import CausalLM, TrainingStart
+from alignkit.models.loading import Loader
+from alignkit.models.locate import ModelSource
 from alignkit.models.network import Network, States
+
+#: The name of the policy's auxiliary module, and the file in which it is exported.
+PROJECTION = "projection"
+PROJECTION_FILE = "projection.safetensors"
+
+
+class ProjectedLM(CausalLM):
+    """A causal language model with CoNT's projection. The method `cont` trains it, and the decoder `cont` needs it."""
+
+    exported_modules: ClassVar[Mapping[str, str]] = {PROJECTION: PROJECTION_FILE}
+
+    def load(self, loader: Loader, source: ModelSource) -> Network:
+        return _with_projection(super().load(loader, source), source, seed=0).requires_grad_(False)
+
+    def load_for_training(self, start: TrainingStart) -> Network:
+        return _with_projection(super().load_for_training(start), start.source, start.seed)
+
+    def load_reference(self, start: TrainingStart, policy: Network) -> Network:
+        reference = super().load_reference(start, policy)
+        return _with_projection(reference, start.source, start.seed).requires_grad_(False)
+
+
+def _with_projection(network: Network, source: ModelSource, seed: int) -> Network:
+    """Add the projection that `source` has saved, or else a new one."""
+    saved = source.added.get(PROJECTION_FILE)
+    network.auxiliary[PROJECTION] = new_projection(network.config.hidden_size, saved, seed)
+    return network
 
 
 def new_projection(width: int, saved: Path | None, seed: int) -> nn.Module:
@@ -30,7 +62,7 @@ def new_projection(width: int, saved: Path | None, seed: int) -> nn.Module:
 def similarities(policy: Network, batch: Batch) -> tuple[Tensor, States]:
     """The cosine between each answer and its prompt, as means of projected states [answers]; and those states."""
     hidden, paths = states = policy.hidden_states([s for group in batch.groups for s in group.sequences])
-    projection = policy.auxiliary["projection"]
+    projection = policy.auxiliary[PROJECTION]
     features = projection(hidden.to(next(projection.parameters()).dtype)).relu().float()
     cuts = [len(group.prompt) for group in batch.groups for _ in group.answers]
     prompts = torch.stack([features[policy.tensor(path[:cut])].mean(0) for path, cut in zip(paths, cuts, strict=True)])

@@ -4,9 +4,9 @@ from pydantic import Field
 from alignkit.core.batch import Batch
 from alignkit.core.groups import Group
 from alignkit.core.terms import Loss, Terms, answers, tokens
-from alignkit.losses.likelihood import state_contrast
 from alignkit.methods.likelihood.sft import SFT
 from alignkit.models.policy import Policy
+from alignkit.research.contrastive.losses import state_contrast
 
 
 class SimCTG(SFT):

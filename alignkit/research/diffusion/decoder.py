@@ -16,13 +16,23 @@ from alignkit.core.terms import rows, tokens
 from alignkit.decoding.consensus import consensus
 from alignkit.decoding.decoder import Completion, Context, Request, suffix_of
 from alignkit.decoding.sample import Sample
+from alignkit.models.kinds import ModelKind
 from alignkit.models.locate import ModelSource
 from alignkit.research.diffusion.denoiser import MASK, DiffusionConfig
+from alignkit.research.diffusion.kind import DiffusionModel
 
 #: The options that every diffusion method heeds.
 COMMON = ("max_new_tokens", "stop_strings", "num_steps", "n")
 #: Drafts that are kept of each answer.
 DRAFTS = 12
+
+
+@dataclass(frozen=True)
+class DenoisedCompletion(Completion):
+    """A completion with some of the states that it went through."""
+
+    #: The whole completion after some of the steps, with `MASK` where no token stands yet.
+    drafts: tuple[Tokens, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -82,9 +92,10 @@ class Diffusion(Sample):
     #: Whether `max_new_tokens` was given.
     _told: bool
 
-    def suited(self, design: DiffusionConfig | None, limit: int | None) -> Self:
-        if design is None:
+    def for_kind(self, kind: ModelKind, context_length: int | None) -> Self:
+        if not isinstance(kind, DiffusionModel):
             raise UserError("decoder.name: this decoder is for diffusion models, and the model is none. Use `sample`.")
+        design = kind.config
         heeded = (*COMMON, *design.process.sampling_options)
         for key in self.model_dump(exclude_defaults=True):
             if key not in heeded:
@@ -94,8 +105,10 @@ class Diffusion(Sample):
             raise UserError("decoder.projection: `multi_hot` would keep every token. Set decoder.top_p, as to 0.9.")
         if self.projection == "greedy" and (is_truncated or self.temperature != 1):
             raise UserError("decoder.projection: `greedy` has no use for a temperature or a truncation. Remove it.")
-        if limit and (self.max_new_tokens or 0) >= limit:
-            raise UserError(f"decoder.max_new_tokens: the model reads {limit} tokens, the prompt's included. Lower it.")
+        if context_length and (self.max_new_tokens or 0) >= context_length:
+            raise UserError(
+                f"decoder.max_new_tokens: the model reads {context_length} tokens, the prompt's included. Lower it."
+            )
         suited = self.model_copy(update={"max_new_tokens": self.max_new_tokens or design.length})
         suited._design, suited._told = design, self.max_new_tokens is not None
         return suited
@@ -103,9 +116,9 @@ class Diffusion(Sample):
     def for_model(self, files: ModelSource) -> Self:
         return self
 
-    def unguided(self) -> "Diffusion":
+    def for_temperature_sweep(self) -> "Diffusion":
         options = self.model_dump(include=set(Diffusion.model_fields) - (set() if self._told else {"max_new_tokens"}))
-        return Diffusion(**options).suited(self._design, None)
+        return Diffusion(**options).for_kind(DiffusionModel(self._design), None)
 
     @property
     def width(self) -> int:
@@ -135,7 +148,8 @@ class Diffusion(Sample):
         for request, gap, own in zip(draws, gaps, kept.split(batch.lengths.tolist(), 1), strict=True):
             drafts = tuple(map(tuple, own.tolist()))
             completion = self.completion(context, request, self.cut(context, request, drafts[-1][: gap or None]))
-            drawn.append(replace(completion, finished=completion.finished or bool(gap), drafts=drafts))
+            completion = replace(completion, finished=completion.finished or bool(gap))
+            drawn.append(DenoisedCompletion(**vars(completion), drafts=drafts))
         pools = (drawn[i : i + self.n] for i in range(0, len(drawn), self.n))
         return [pool[consensus([completion.tokens for completion in pool])] for pool in pools]
 

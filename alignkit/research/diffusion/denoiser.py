@@ -3,7 +3,7 @@
 from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar, Protocol, runtime_checkable
 
 import torch
 from peft.utils.integrations import gather_params_ctx
@@ -26,6 +26,7 @@ MASK = -1
 PARTS = "diffusion"
 
 
+@runtime_checkable
 class Process(Protocol):
     """What decoding and evaluation ask of a diffusion method."""
 
@@ -36,6 +37,11 @@ class Process(Protocol):
 
     @property
     def has_bound(self) -> bool: ...
+
+    @property
+    def masks(self) -> bool: ...
+
+    def model_dump(self, *, mode: str = ...) -> dict[str, Any]: ...
 
     def parts(self, model: "Denoiser", rows: Iterable[Group]) -> dict[str, nn.Module]: ...
 

@@ -1,9 +1,11 @@
 """The judges of the metrics `base` and `base_plus`: discriminators that took no part in training or decoding."""
 
-from collections.abc import Sequence
+import logging
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from alignkit.api.train.resolved_recipe import ResolvedRecipe
 from alignkit.api.train.training import run_training
@@ -14,21 +16,25 @@ from alignkit.core.files import json_line, write_text
 from alignkit.core.hashing import fingerprint
 from alignkit.data.conversation import Message, as_json
 from alignkit.data.sources import DatasetReader
-from alignkit.evaluation.bench import Bench
+from alignkit.evaluation.bench import Bench, Figures, answered_turns
 from alignkit.evaluation.cases import Case, read_cases
+from alignkit.evaluation.metrics import Metric
 from alignkit.evaluation.systems import ModelSystem, System
 from alignkit.models.locate import ModelSource, locate
 from alignkit.models.tokenizer import load_tokenizer
 from alignkit.rewards.scorer import RewardInput
 
-NAMES = ("base", "base_plus")
+logger = logging.getLogger(__name__)
 
 
 class BaseJudges:
-    """Creating it checks the rows and the options."""
+    """The `TrainedJudges` that the option `base_judge` asks for. Creating it checks the rows and the options."""
+
+    metrics: ClassVar[tuple[str, ...]] = ("base", "base_plus")
 
     def __init__(self, options: Comparison, bench: Bench, systems: Sequence[System], first: ModelSource | None) -> None:
         assert options.base_judge is not None
+        self._bench = bench
         self._systems = [system for system in systems if isinstance(system, ModelSystem) and system.decoder]
         if first is None or systems[0] is not self._systems[0]:
             raise UserError("base_judge: the first system must be a model, since it writes the judge's training rows.")
@@ -62,15 +68,29 @@ class BaseJudges:
             raise UserError(f"base_judge: {error}") from None
         self._key = files.fingerprint, self._recipe
 
-    def __len__(self) -> int:
-        return len(self._cases)
+    @property
+    def note(self) -> str:
+        return f"The judges of base and base_plus were trained on {len(self._cases)} other rows."
+
+    def train(
+        self, metrics: Sequence[str], folder: Path, loaded: Callable[[System], AbstractContextManager[None]]
+    ) -> None:
+        for name in self.metrics:
+            if name not in metrics:
+                continue
+            rows = []
+            for system, cases in self.rows(name):
+                with loaded(system):
+                    rows += labelled(system, cases)
+            logger.info("Training the judge of %s.", name)
+            self._bench.trained_judges[name] = self._bench.scorer([self._train_one(name, rows, folder)], name)
 
     def rows(self, name: str) -> list[tuple[ModelSystem, list[Case]]]:
         """Who answers which cases. For `base_plus` the models take turns, so that both judges see as much."""
         systems = self._systems[:1] if name == "base" else self._systems
         return [(system, self._cases[i :: len(systems)]) for i, system in enumerate(systems)]
 
-    def train(self, name: str, rows: list[dict[str, Any]], folder: Path) -> Reward:
+    def _train_one(self, name: str, rows: list[dict[str, Any]], folder: Path) -> Reward:
         """A judge of the same rows and options is found again."""
         if not rows:
             raise UserError(f"base_judge: all answers that the judge of {name} would learn from are blank.")
@@ -93,6 +113,32 @@ def labelled(system: ModelSystem, cases: list[Case]) -> list[dict[str, Any]]:
             completion = RewardInput(case.row, Message("assistant", text)).completion
             rows.append({"prompt": case.row["prompt"], "completion": as_json(completion), "label": is_human})
     return rows
+
+
+def base(system: System, bench: Bench) -> Figures:
+    """The mean probability of "human" from a judge that was trained against the first system (Scialom et al., 2021)."""
+    return _humanness("base", system, bench)
+
+
+def base_plus(system: System, bench: Bench) -> Figures:
+    """The same from a judge that was trained against all the models compared."""
+    return _humanness("base_plus", system, bench)
+
+
+def _humanness(name: str, system: System, bench: Bench) -> Figures:
+    turns = answered_turns(system)
+    scores = bench.trained_judges[name].scores([(bench.cases[place], turn) for place, turn in turns.items()])
+    scores = scores * [bool(turn.text.strip()) for turn in turns.values()]  # no reference is blank
+    return {name: bench.bootstrap.mean(bench.spread(list(turns), scores))}
+
+
+def _require_training_rows(bench: Bench) -> None:
+    if not isinstance(bench.options, Comparison) or bench.options.base_judge is None:
+        raise UserError("its judge is trained by `alignkit eval`, on the rows of base_judge=FILE. Set that there.")
+
+
+BASE = Metric(base, check=_require_training_rows)
+BASE_PLUS = Metric(base_plus, check=_require_training_rows)
 
 
 def _identity(case: Case) -> str:

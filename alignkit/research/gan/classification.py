@@ -44,14 +44,12 @@ def probe(model: Classifier, batch: Batch, features: Tensor) -> Terms:
 
 def text_logits(learner: Learner, batch: Batch) -> Tensor:
     """[answers]"""
-    return learner.measure(Batch(batch.groups), lambda model, part: {"": Term(model.reward(part), answers)})[""].values
+    return learner.compute(Batch(batch.groups), Classifier.reward, per=answers)
 
 
 def text_features(learner: Learner, batch: Batch) -> Tensor:
     """[answers, hidden]"""
-    return learner.measure(Batch(batch.groups), lambda model, part: {"": Term(model.features(part), answers)})[
-        ""
-    ].values
+    return learner.compute(Batch(batch.groups), Classifier.features, per=answers)
 
 
 def prefix_logits(model: Classifier, batch: Batch, soft: Tensor | None = None) -> Tensor:

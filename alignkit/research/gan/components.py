@@ -1,74 +1,222 @@
-"""A GAN's discriminator, checked without weights."""
+"""The components of the GAN methods: a discriminator that is trained, or a generator that is frozen."""
 
 import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
 
 from torch import nn
-from transformers import PreTrainedTokenizerBase
 
-from alignkit.config.schema import Recipe, Reward
+from alignkit.config.schema import Lora, Reward, Train
 from alignkit.core.errors import UserError
-from alignkit.data.rendering.template import DATE_KEY
-from alignkit.engine.method import Rival
-from alignkit.methods import METHODS
-from alignkit.models.locate import DISCRIMINATOR, ModelSource, locate
-from alignkit.models.meta import meta_model
+from alignkit.distributed.strategies.replicated import ReplicatedStrategy
+from alignkit.engine.component import Component, FurtherModel, MemoryNeeds, Resources, Setup
+from alignkit.engine.learner import Learner
+from alignkit.engine.run import Run
+from alignkit.models.kinds import SequenceClassifier, kind_of
+from alignkit.models.loading import Loader, disable_dropout
+from alignkit.models.locate import ModelSource, locate
+from alignkit.models.network import Network
+from alignkit.models.runner import ModelRunner
 from alignkit.models.tokenizer import context_length, load_tokenizer, mark_scorer, scores_prefixes
+from alignkit.research.gan.context import GANContext
 from alignkit.rewards.classifiers import ClassifierScorer
+from alignkit.rewards.combined import Rewards
 
 logger = logging.getLogger(__name__)
 
+#: The names of the learners, which checkpoints store. The first also names the discriminator's exported folder.
+DISCRIMINATOR = "discriminator"
+ROLLOUT_POLICY = "rollout"
+REWARD_NETWORK = "reward_net"
+#: The name of the auxiliary module that holds a frozen generator.
+FROZEN_GENERATOR = "writer"
+#: A discriminator's default learning rate with LoRA, and with all weights trained.
+DISCRIMINATOR_LEARNING_RATES = (5e-4, 2e-5)
 
-class Adversary:
-    def __init__(
-        self,
-        rival: Rival,
-        prefixes: bool,
-        recipe: Recipe,
-        policy: ModelSource,
-        tokenizer: PreTrainedTokenizerBase,
-        today: str,
-    ) -> None:
-        self.rival, model = rival, recipe.model
-        self.files = files = locate(rival.start, trust_remote_code=model.trust_remote_code) if rival.start else policy
-        self.tokenizer = load_tokenizer(files, None if rival.start else model.chat_template)
-        if prefixes and files.has_head and not scores_prefixes(self.tokenizer):
+
+@dataclass(frozen=True)
+class DiscriminatorSpec:
+    """What a GAN method needs of its discriminator."""
+
+    #: The model that it starts from, if that is not the policy's.
+    start: str | None
+    learning_rate: float | None
+    #: What it is given: decoded text; text, of which the method reads its last state; or the policy's own tokens.
+    reads: Literal["text", "features", "tokens"] = "text"
+    #: Whether it learns to judge unfinished completions too.
+    scores_prefixes: bool = False
+    #: Whether the run also has the learner `ROLLOUT_POLICY`, a copy of the policy.
+    rollout_policy: bool = False
+    #: Whether the run also has the learner `REWARD_NETWORK`, which has the discriminator's architecture.
+    reward_network: bool = False
+
+
+class GANComponent(Component):
+    """A component that sets generated completions against human ones. Once connected, it has a `context`."""
+
+    context: GANContext
+
+    def __init__(self, setup: Setup) -> None:
+        self._setup = setup
+
+    def _create_context(self, generator: ModelRunner, discriminator: Learner, scorer: ClassifierScorer) -> GANContext:
+        setup = self._setup
+        assert setup.decoder is not None
+        decoding_context = setup.context
+        if setup.decoder.guided:  # each rank searches for its own prompts
+            scorer.runner = discriminator.solo()
+            decoding_context = replace(decoding_context, reward=Rewards.of(scorer))
+        max_length = setup.recipe.data.max_length
+        return GANContext(generator, setup.decoder, decoding_context, max_length, discriminator, scorer)
+
+    @property
+    def _scorer_options(self) -> Reward:
+        return Reward(source=DISCRIMINATOR, chat_template_kwargs=dict(self._setup.template_defaults))
+
+
+def gan_context(run: Run) -> GANContext:
+    """The generator and the discriminator of a run."""
+    return run.component(GANComponent).context
+
+
+class FrozenGenerator(GANComponent):
+    """The frozen model against whose completions the method `discriminator` trains."""
+
+    name = "generator"
+    recipe_key = "method.generator"
+
+    @property
+    def sources(self) -> Sequence[ModelSource]:
+        return [self._setup.generator]
+
+    @property
+    def fingerprint(self) -> str:
+        return self._setup.generator.fingerprint
+
+    def add_modules(self, policy: Network, loader: Loader) -> None:
+        source = self._setup.generator
+        policy.auxiliary[FROZEN_GENERATOR] = kind_of(source).load(loader, source)
+
+    def connect(self, run: Run, resources: Resources) -> None:
+        scorer = ClassifierScorer(self._scorer_options, self._setup.source, self._setup.tokenizer)
+        self.context = self._create_context(resources.runners[FROZEN_GENERATOR], run.policy, scorer)
+
+
+class TrainedDiscriminator(GANComponent):
+    """A discriminator that is trained against the policy, by a learner of its own that is whole on every rank."""
+
+    name = DISCRIMINATOR
+    recipe_key = "method.discriminator"
+
+    def __init__(self, setup: Setup, spec: DiscriminatorSpec) -> None:
+        super().__init__(setup)
+        self._spec = spec
+        model = setup.recipe.model
+        if spec.start:
+            self._source = locate(spec.start, trust_remote_code=model.trust_remote_code)
+            self._tokenizer = load_tokenizer(self._source)
+        else:
+            self._source = setup.source
+            self._tokenizer = load_tokenizer(self._source, model.chat_template)
+        if spec.scores_prefixes and self._source.has_head and not scores_prefixes(self._tokenizer):
             logger.warning(
-                "method.discriminator: %s was trained on whole texts only, and will misjudge prefixes at first.", files
+                "method.discriminator: %s was trained on whole texts only, and will misjudge prefixes at first.",
+                self._source,
             )
-        mark_scorer(self.tokenizer, prefixes)
-        if rival.start:
-            self._require_suitable(recipe, policy, tokenizer)
-        lora = model.lora and model.lora.model_copy(update={"lora_dropout": 0.0, "modules_to_save": None})
-        if lora and (files.config.model_type != policy.config.model_type or not isinstance(lora.target_modules, str)):
-            lora = lora.model_copy(update={"target_modules": "all-linear"})
-        #: Its counterparts of the recipe's sections.
-        self.model = model.model_copy(update={"lora": lora})
-        rate = rival.learning_rate or METHODS[DISCRIMINATOR].learning_rates[lora is None]
-        self.train = recipe.train.model_copy(update={"learning_rate": rate})
-        self._defaults = {DATE_KEY: today} | recipe.data.chat_template_kwargs
+        mark_scorer(self._tokenizer, spec.scores_prefixes)
+        if spec.start and (problem := self._why_unsuitable()):
+            raise UserError(
+                f"method.discriminator: {self._source} does not do: {problem}. Name another, or remove the key."
+            )
+        self._lora = self._lora_like(model.lora)
 
-    def scorer(self) -> ClassifierScorer:
-        return ClassifierScorer(
-            Reward(source=DISCRIMINATOR, chat_template_kwargs=self._defaults), self.files, self.tokenizer
-        )
+    @property
+    def sources(self) -> Sequence[ModelSource]:
+        return [self._source]
 
-    def meta_model(self) -> nn.Module:
-        return meta_model(self.files, self.model.lora, is_classifier=True)
+    @property
+    def fingerprint(self) -> str:
+        return self._source.fingerprint
 
-    def _require_suitable(self, recipe: Recipe, policy: ModelSource, generator: PreTrainedTokenizerBase) -> None:
-        files, method = self.files, recipe.method.name
-        problem, rows = None, [own.config.get_text_config().vocab_size for own in (files, policy)]
-        if files.has_head and files.labels > 1:
-            problem = "it has several labels, and a discriminator has one output"
-        elif files.is_encoder and self.rival.reads != "text":
-            problem = f"`{method}` reads a causal model's states, and this is an encoder"
-        elif self.rival.reads == "tokens" and (
-            self.tokenizer.get_vocab() != generator.get_vocab() or rows[0] < rows[1]
-        ):
-            problem = f"`{method}` passes it the generator's tokens, and the two have different vocabularies"
-        elif (
-            self.rival.reads == "tokens" and (context_length(files, self.tokenizer) or 1 << 30) < recipe.data.max_length
-        ):
-            problem = f"`{method}` passes it whole sequences, and its context is shorter than data.max_length"
-        if problem:
-            raise UserError(f"method.discriminator: {files} does not do: {problem}. Name another, or remove the key.")
+    @property
+    def further_models(self) -> Sequence[FurtherModel]:
+        return [FurtherModel(DISCRIMINATOR, SequenceClassifier(), self._source, self._tokenizer, self._lora)]
+
+    def memory_needs(self, policy: nn.Module, frozen_bytes: Callable[[nn.Module], float]) -> MemoryNeeds:
+        discriminator = SequenceClassifier().meta_model(self._source, self._lora)
+        # A trained weight takes 4 bytes, and so do its gradient and each of Adam's two moments.
+        total = frozen_bytes(discriminator) + 16 * _count_trained(discriminator)
+        if self._spec.reward_network:
+            total *= 2
+        if self._spec.rollout_policy:
+            total += frozen_bytes(policy) + 4 * _count_trained(policy)
+        return MemoryNeeds(replicated_bytes=total, reads_distributions=self._spec.reads == "tokens")
+
+    def add_modules(self, policy: Network, loader: Loader) -> None:
+        disable_dropout(policy)  # the gradient must be that of the generator which sampled
+
+    def connect(self, run: Run, resources: Resources) -> None:
+        """Load the further learners. They have base weights of their own, since the policy's may be sharded."""
+        recipe = self._setup.recipe
+        device = resources.ranks.device
+        lora_rate, full_rate = DISCRIMINATOR_LEARNING_RATES
+        learning_rate = self._spec.learning_rate or (full_rate if self._lora is None else lora_rate)
+        options = recipe.train.model_copy(update={"learning_rate": learning_rate})
+
+        loader = Loader(recipe.model.model_copy(update={"lora": self._lora}), device, options.seed)
+        names = [DISCRIMINATOR, REWARD_NETWORK] if self._spec.reward_network else [DISCRIMINATOR]
+        for name in names:
+            network = loader.trained_classifier(self._source, head_std=0.0)
+            run.learners[name] = _replicated_learner(network, options, resources)
+
+        if self._spec.rollout_policy:
+            copy = Loader(recipe.model, device, options.seed).trained_policy(self._setup.source, resources.new_tokens)
+            without_moments = options.model_copy(update={"optim": "sgd"})  # it makes no optimizer steps
+            run.learners[ROLLOUT_POLICY] = _replicated_learner(copy, without_moments, resources)
+
+        scorer = ClassifierScorer(self._scorer_options, self._source, self._tokenizer)
+        self.context = self._create_context(run.policy, run.learners[DISCRIMINATOR], scorer)
+
+    def _lora_like(self, policy_lora: Lora | None) -> Lora | None:
+        """The policy's LoRA options, as far as they carry over to the discriminator's architecture."""
+        if policy_lora is None:
+            return None
+        changes: dict[str, object] = {"lora_dropout": 0.0, "modules_to_save": None}
+        is_same_architecture = self._source.config.model_type == self._setup.source.config.model_type
+        if not is_same_architecture or not isinstance(policy_lora.target_modules, str):
+            changes["target_modules"] = "all-linear"
+        return policy_lora.model_copy(update=changes)
+
+    def _why_unsuitable(self) -> str | None:
+        setup = self._setup
+        source = self._source
+        method_name = setup.recipe.method.name
+        if source.has_head and source.labels > 1:
+            return "it has several labels, and a discriminator has one output"
+        if source.is_encoder and self._spec.reads != "text":
+            return f"`{method_name}` reads a causal model's states, and this is an encoder"
+        if self._spec.reads != "tokens":
+            return None
+        has_fewer_embeddings = _embedding_rows(source) < _embedding_rows(setup.source)
+        if has_fewer_embeddings or self._tokenizer.get_vocab() != setup.tokenizer.get_vocab():
+            return f"`{method_name}` passes it the generator's tokens, and the two have different vocabularies"
+        context = context_length(source, self._tokenizer)
+        if context and context < setup.recipe.data.max_length:
+            return f"`{method_name}` passes it whole sequences, and its context is shorter than data.max_length"
+        return None
+
+
+def _replicated_learner(network: Network, options: Train, resources: Resources) -> Learner:
+    if options.activation_checkpointing:
+        network.enable_activation_checkpointing()
+    strategy = ReplicatedStrategy(disable_dropout(network), options, resources.accelerator)
+    return Learner(strategy, resources.ranks, options.micro_batch_tokens, options.activation_checkpointing)
+
+
+def _count_trained(model: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
+
+
+def _embedding_rows(source: ModelSource) -> int:
+    return int(source.config.get_text_config().vocab_size)

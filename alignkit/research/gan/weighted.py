@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from alignkit.core.batch import Batch
-from alignkit.core.terms import Loss, Term, Terms, answers, tokens
+from alignkit.core.terms import Loss, Terms, answers, tokens
 from alignkit.decoding.sample import Sample
 from alignkit.engine.learner import Learner, Update
 from alignkit.models.policy import Policy
@@ -28,12 +28,12 @@ def sampler(gan: GANContext) -> Sample:
 def sampling_logp(policy: Learner, written: Batch, *samplers: Sample) -> Tensor:
     """How likely each sampler is to draw each answer. [samplers, answers]"""
 
-    def objective(model: Policy, batch: Batch) -> Terms:
+    def completion_logp(model: Policy, batch: Batch) -> Tensor:
         logits = model.logits(batch)
         logp = (own.warped(logits).log_softmax(1).gather(1, batch.targets[:, None])[:, 0] for own in samplers)
-        return {"": Term(torch.stack(list(map(batch.sum, logp)), 1), answers)}
+        return torch.stack(list(map(batch.sum, logp)), 1)
 
-    return policy.measure(written, objective)[""].values.T
+    return policy.compute(written, completion_logp, per=answers).T
 
 
 def mixed(usual: Batch, other: Batch, rate: float, seed: int) -> Batch:

@@ -1,28 +1,58 @@
-"""What a method that retrieves needs beside the policy, checked without weights: an index and its encoder."""
+"""The component of the method `rag`: a frozen index, and the query encoder that is trained with the generator."""
 
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
+from typing import ClassVar
 
-from alignkit.config.schema import ComponentConfig, UnnamedConfig
+from torch import nn
+
+from alignkit.config.schema import Model
 from alignkit.core.errors import UserError
+from alignkit.engine.component import Component, MemoryNeeds, Setup
+from alignkit.models.loading import Loader
 from alignkit.models.locate import ModelSource
+from alignkit.models.network import Network
 from alignkit.research.retrieval.index import Index
 from alignkit.research.retrieval.prompts import Retrieving
-from alignkit.research.retrieval.retriever import trained_options, write_record
+from alignkit.research.retrieval.retriever import RETRIEVER, WEIGHTS_FILE, Retriever, trained_options, write_record
 
 
-class Retrieval:
-    def __init__(self, options: Retrieving, generator: ModelSource) -> None:
+class RetrieverComponent(Component):
+    """Opens the index, and adds its encoder to the policy as the auxiliary module that embeds queries."""
+
+    name = "index"
+    recipe_key = "method.index"
+    exported_modules: ClassVar[Mapping[str, str]] = {RETRIEVER: WEIGHTS_FILE}
+
+    def __init__(self, setup: Setup, options: Retrieving) -> None:
         if options.index is None:
             raise UserError("method.index: it needs one. Build it with `alignkit index`, and name its folder.")
-        self._options, self.index = options, Index(options.index)
-        trained_options(generator, self.index)
-        self.files = self.index.encoder(generator.trust_remote_code)
+        self._setup = setup
+        self._options = options
+        self.index = Index(options.index)
+        trained_options(setup.source, self.index)  # refuses a continued model whose encoder is not the index's
+        self._encoder = self.index.encoder(setup.source.trust_remote_code)
 
-    def decoder(self, named: ComponentConfig) -> ComponentConfig:
-        """The run's evaluation answers as the model is trained to, unless it names another decoder."""
-        if named.name != "rag" and not isinstance(named, UnnamedConfig):
-            return named
-        return ComponentConfig(name="rag", **self._options.model_dump() | named.options)
+    @property
+    def sources(self) -> Sequence[ModelSource]:
+        return [self._encoder]
 
-    def write(self, folder: Path) -> None:
+    @property
+    def fingerprint(self) -> str:
+        return self.index.fingerprint
+
+    @property
+    def columns(self) -> Collection[str]:
+        return ["query"]
+
+    def memory_needs(self, policy: nn.Module, frozen_bytes: Callable[[nn.Module], float]) -> MemoryNeeds:
+        """The query encoder is small beside the generator, and is not counted."""
+        return MemoryNeeds()
+
+    def add_modules(self, policy: Network, loader: Loader) -> None:
+        recipe = self._setup.recipe
+        unquantised = Loader(Model(name="-", dtype=recipe.model.dtype), loader.device)
+        policy.auxiliary[RETRIEVER] = Retriever(self.index, unquantised, self._setup.source, recipe.train.seed)
+
+    def write_files(self, folder: Path) -> None:
         write_record(folder, self.index, self._options.model_dump(exclude={"index"}))

@@ -13,6 +13,7 @@ from alignkit.core.files import locked
 from alignkit.distributed.context import default_device
 from alignkit.engine.tracking import counted
 from alignkit.models.embedder import Embedder
+from alignkit.models.kinds import kind_of
 from alignkit.models.loading import Loader
 from alignkit.models.locate import ModelSource, locate
 from alignkit.research.retrieval.corpus import Cutter, Passage, files_under, roots_of, whole_path
@@ -76,7 +77,7 @@ def _encoder(options: Indexing, old: Index | None, out: Path) -> tuple[ModelSour
         name, files = old.encoder_name, old.encoder(options.trust_remote_code)
     else:
         name, files = options.encoder, locate(options.encoder, trust_remote_code=options.trust_remote_code)
-    if files.has_head or files.design or files.config.is_encoder_decoder:
+    if not kind_of(files).embeds or files.config.is_encoder_decoder:
         raise UserError(f"encoder: {files} is not made to embed text. Name a sentence encoder, or a run of `npm`.")
     if old is not None:
         old.require_encoder(files.fingerprint, name)

@@ -7,7 +7,9 @@ from random import Random
 import torch
 from pydantic import Field, PositiveInt
 from torch import Tensor
+from transformers import PreTrainedTokenizerBase
 
+from alignkit.config.schema import Eval, Recipe
 from alignkit.core.batch import Batch
 from alignkit.core.errors import UserError
 from alignkit.core.groups import Answer, Group, Tokens
@@ -17,10 +19,13 @@ from alignkit.engine.coupling import replayed, with_feature_gradients
 from alignkit.engine.learner import Update
 from alignkit.engine.method import Method, Updates
 from alignkit.engine.run import Run
-from alignkit.losses.likelihood import retrieval_nll
+from alignkit.evaluation.metrics import implied_metrics
 from alignkit.models.embedder import scored_states
+from alignkit.models.kinds import MaskedLM, ModelKind
 from alignkit.models.locate import ModelSource
 from alignkit.models.network import Network
+from alignkit.models.tokenizer import context_length
+from alignkit.research.retrieval.losses import retrieval_nll
 
 #: For each phrase, the sequences that have it, each with the place where it starts.
 Occurrences = dict[Tokens, list[tuple[int, int]]]
@@ -38,7 +43,7 @@ class NPMMethod(Method):
 
     paper = "2212.01349"
     learning_rates = (5e-4, 3e-5)
-    trains_encoder = True
+    trained_kind = MaskedLM
 
     sequence_tokens: int = Field(128, ge=2)
     """A text is cut into sequences of this many tokens, which then share its names and terms."""
@@ -51,12 +56,30 @@ class NPMMethod(Method):
     def rows(self) -> RowNeeds:
         return RowNeeds(("text",), answers="best")
 
-    def check_backbone(self, files: ModelSource, limit: int | None) -> None:
-        files.require_masked_model()
+    def create_model_kind(self, recipe: Recipe, source: ModelSource, tokenizer: PreTrainedTokenizerBase) -> ModelKind:
+        source.require_masked_model()
+        limit = context_length(source, tokenizer)
         if limit and self.sequence_tokens * (1 + self.mask_rate) + 3 > limit:
             raise UserError(
                 f"method.sequence_tokens: with its masks, that passes the model's {limit} tokens. Lower it."
             )
+        return MaskedLM()
+
+    def evaluation_options(self, recipe: Recipe) -> Eval:
+        if recipe.eval.metrics or implied_metrics(recipe.eval):
+            raise UserError("eval: this model answers only from an index of its own. Use `alignkit eval` afterwards.")
+        return recipe.eval
+
+    @classmethod
+    def usage_example(cls, name: str, trust_remote_code: bool) -> str:
+        row = '{"prompt": "Before the gap", "suffix": " after it."}'
+        decoder = '{"decoder": {"name": "npm", "index": "index"}}'
+        return (
+            "import alignkit\n\n"
+            f'name = "{name}"\n'
+            'alignkit.index("path/to/documents", {"encoder": name, "unit": "token"}, out="index")\n'
+            f"print(alignkit.generate(name, [{row}], {decoder}))"
+        )
 
     def updates(self, batch: Batch, run: Run) -> Updates:
         texts = [(group, text) for group in batch.groups for text in self._sequences(group, run)]

@@ -1,4 +1,4 @@
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any, Literal, Self
 
@@ -17,7 +17,7 @@ from alignkit.models.policy import Policy
 from alignkit.models.runner import ModelRunner
 from alignkit.research.retrieval.index import Index
 from alignkit.research.retrieval.prompts import Retrieving, asked, query_of
-from alignkit.research.retrieval.retriever import COMPANION, Retriever, trained_options
+from alignkit.research.retrieval.retriever import RETRIEVER, Retriever, trained_options
 
 
 class Mixture:
@@ -91,11 +91,16 @@ class RAG(Retrieving, Sample):
     def check_request(self, context: Context, request: Request) -> None:
         query_of(request.row)
 
+    def evaluation_notes(self, name: str, metrics: Collection[str]) -> list[str]:
+        if "perplexity" in metrics:
+            return [f"The perplexity of {name} is that of the model without passages."]
+        return []
+
     def fitted(self, policy: ModelRunner, renderer: Renderer, context: Context) -> Self:
         decoder, network = self.model_copy(), policy.network
         decoder._renderer = renderer
-        if COMPANION in network.auxiliary:  # it is being trained
-            decoder._retriever = network.auxiliary[COMPANION]
+        if RETRIEVER in network.auxiliary:  # it is being trained
+            decoder._retriever = network.auxiliary[RETRIEVER]
         else:
             decoder._retriever = Retriever(self._index, Loader.beside(network), self._files).to(network.device).eval()
         return decoder

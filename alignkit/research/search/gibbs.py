@@ -1,5 +1,6 @@
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -80,6 +81,16 @@ class Gibbs(Decoder):
     def width(self) -> int:
         return 2 * self.top_k
 
+    def check_evaluation_rows(self, rows: Sequence[Mapping[str, Any]]) -> None:
+        if not all("completion" in row for row in rows):
+            raise UserError(
+                "`gibbs` is measured on what it makes of each row's `completion`. Write the rows as "
+                '{"prompt": "", "completion": TEXT}.'
+            )
+
+    def evaluation_notes(self, name: str, metrics: Collection[str]) -> list[str]:
+        return [f"{name} revises the references, so likeness to them shows only how much it keeps."]
+
     def drafted(self, context: Context, request: Request) -> tuple[Request, Tokens]:
         """The text to revise is the row's `completion`; or else its prompt, which then has nothing before it."""
         tokenizer, row = context.tokenizer, dict(request.row)
@@ -98,7 +109,8 @@ class Gibbs(Decoder):
         request, draft = self.drafted(context, request)
         if len(draft) > self.token_limit(request):
             raise UserError(
-                f"has {len(draft)} tokens to revise, and room for {self.token_limit(request)}. Raise decoder.max_new_tokens, "
+                f"has {len(draft)} tokens to revise, and room for {self.token_limit(request)}. "
+                "Raise decoder.max_new_tokens, "
                 "or shorten it."
             )
 

@@ -8,17 +8,24 @@ from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedTokenizerBase
 
+from alignkit.config.schema import Eval, Recipe
 from alignkit.core.batch import Batch
 from alignkit.core.groups import Answer, Group
 from alignkit.core.terms import Terms, rows
 from alignkit.data.selection import ANSWERED, RowNeeds
+from alignkit.engine.component import Component, Setup
 from alignkit.engine.learner import Update
 from alignkit.engine.method import Method, Updates
 from alignkit.engine.run import Run
+from alignkit.models.kinds import ModelKind
 from alignkit.models.locate import ModelSource
+from alignkit.research.diffusion.config import new_config
 from alignkit.research.diffusion.decoder import Sampling
-from alignkit.research.diffusion.denoiser import Denoiser, require_backbone
+from alignkit.research.diffusion.denoiser import Denoiser
+from alignkit.research.diffusion.kind import DiffusionModel
+from alignkit.research.diffusion.report_sample import DenoisingSample
 
 #: The decoder's options that shape a distribution over tokens.
 WARPING = ("temperature", "top_k", "top_p", "min_p")
@@ -26,7 +33,7 @@ WARPING = ("temperature", "top_k", "top_p", "min_p")
 
 class DiffusionMethod(Method):
     learning_rates = (1e-3, 1e-4)
-    denoises = True
+    trained_kind = DiffusionModel
     #: The default of `decoder.num_steps`.
     sampling_steps: ClassVar[int] = 64
 
@@ -48,8 +55,26 @@ class DiffusionMethod(Method):
         """Whether its noise hides tokens, so that a causal backbone does best to keep predicting the next one."""
         return False
 
-    def check_backbone(self, files: ModelSource, limit: int | None) -> None:
-        require_backbone(files)
+    def create_model_kind(self, recipe: Recipe, source: ModelSource, tokenizer: PreTrainedTokenizerBase) -> ModelKind:
+        return DiffusionModel(new_config(self, recipe, source, tokenizer))
+
+    def create_components(self, setup: Setup) -> list[Component]:
+        return [DenoisingSample()]
+
+    def evaluation_options(self, recipe: Recipe) -> Eval:
+        if recipe.eval.metrics is None and recipe.data.eval and self.has_bound:
+            return recipe.eval.model_copy(update={"metrics": ["perplexity_bound"]})
+        return recipe.eval
+
+    @classmethod
+    def usage_example(cls, name: str, trust_remote_code: bool) -> str:
+        overrides = ', ["model.trust_remote_code=true"]' if trust_remote_code else ""
+        return (
+            "# A diffusion model: transformers' `generate` would run it from left to right, and write nonsense.\n"
+            "import alignkit\n\n"
+            f'name = "{name}"\n'
+            f'print(alignkit.generate(name, ["A prompt"]{overrides})[0]["completion"])'
+        )
 
     @abstractmethod
     def parts(self, model: Denoiser, rows: Iterable[Group]) -> dict[str, nn.Module]:

@@ -5,12 +5,15 @@ from typing import Literal
 import torch
 from pydantic import NonNegativeFloat, PositiveInt
 from torch import Tensor, nn
+from transformers import PreTrainedTokenizerBase
 
+from alignkit.config.schema import Recipe
 from alignkit.core.batch import Batch
 from alignkit.core.errors import UserError
 from alignkit.core.groups import Group
 from alignkit.core.noise import Noise
 from alignkit.core.terms import Loss, Terms, tokens
+from alignkit.models.kinds import ModelKind
 from alignkit.models.locate import ModelSource
 from alignkit.research.diffusion.decoder import Sampling
 from alignkit.research.diffusion.denoiser import Denoiser
@@ -46,16 +49,16 @@ class D3PM(Categorical):
     def sampling_options(self) -> tuple[str, ...]:
         return masking.OPTIONS if self.masks else super().sampling_options
 
-    def check_backbone(self, files: ModelSource, limit: int | None) -> None:
-        super().check_backbone(files, limit)
+    def create_model_kind(self, recipe: Recipe, source: ModelSource, tokenizer: PreTrainedTokenizerBase) -> ModelKind:
         if (
             self.transition == "nearest_neighbor"
-            and (size := files.config.get_text_config().vocab_size) > LARGEST_GRAPH
+            and (size := source.config.get_text_config().vocab_size) > LARGEST_GRAPH
         ):
             raise UserError(
                 f"method.transition: nearest_neighbor takes at most {LARGEST_GRAPH:,} tokens, and the model has "
                 f"{size:,}. Choose another transition, or start from an `sft` run with model.from_config.vocab_size."
             )
+        return super().create_model_kind(recipe, source, tokenizer)
 
     def level(self, time: Tensor) -> Tensor:
         return cosine_level(time, 0.008)

@@ -22,14 +22,14 @@ from alignkit.research.gan.methods.relaxed import Relaxation, RelaxedGAN
 class ChunkWriter(RelaxedGAN):
     """A GAN whose generator writes with the decoder `chunked`."""
 
-    decoders = ("chunked",)
+    decoder_classes = (Chunked,)
 
     initial_temperature: PositiveFloat = 1.0
     """Of the Gumbel-softmax, in the first round."""
     sft_coef: NonNegativeFloat = 1.0
     """The weight of cross-entropy on the rows' own answers, chunk by chunk: a causal model has yet to learn that."""
 
-    def check(self, decoder: Decoder) -> None:
+    def check_decoder(self, decoder: Decoder) -> None:
         require_defaults(decoder, (*TRUNCATIONS, *PENALTIES), ON_POLICY)
 
     def logits(self, gan: GANContext, model: Policy, batch: Batch, temperature: float) -> Tensor:

@@ -1,19 +1,25 @@
+from transformers import PreTrainedTokenizerBase
+
 from alignkit.config.fields import Location
-from alignkit.config.schema import ComponentConfig
+from alignkit.config.schema import ComponentConfig, Recipe
 from alignkit.core.batch import Batch
 from alignkit.data.selection import RowNeeds
+from alignkit.engine.component import Component, Setup
 from alignkit.engine.method import Method, Updates
 from alignkit.engine.run import Run
+from alignkit.models.kinds import ModelKind
+from alignkit.models.locate import ModelSource
 from alignkit.research.gan.classification import classification
+from alignkit.research.gan.components import DISCRIMINATOR_LEARNING_RATES, FrozenGenerator, gan_context
+from alignkit.research.gan.kind import DiscriminatorModel
 from alignkit.research.gan.methods.gan import HUMAN_ROWS
 
 
 class Discriminator(Method):
     """A classifier of human against generated answers, or of answers with an attribute against those without."""
 
-    learning_rates = (5e-4, 2e-5)
-    trains_classifier = True
-    head_std = 0.0
+    learning_rates = DISCRIMINATOR_LEARNING_RATES
+    trained_kind = DiscriminatorModel
     default_decoder = ComponentConfig.parse({"name": "sample", "max_new_tokens": 64})
 
     generator: Location | None = None
@@ -26,19 +32,18 @@ class Discriminator(Method):
     def rows(self) -> RowNeeds:
         return HUMAN_ROWS if self.generator else RowNeeds(("preference", "unpaired"), "all")
 
-    @property
-    def scores_prefixes(self) -> bool:
-        return self.prefixes
+    def create_model_kind(self, recipe: Recipe, source: ModelSource, tokenizer: PreTrainedTokenizerBase) -> ModelKind:
+        return DiscriminatorModel(self.prefixes, self.generator)
+
+    def create_components(self, setup: Setup) -> list[Component]:
+        return [FrozenGenerator(setup)] if self.generator else []
 
     @property
-    def other_writer(self) -> str | None:
-        return self.generator
-
-    @property
-    def writes(self) -> bool:
+    def generates(self) -> bool:
         return self.generator is not None
 
     def updates(self, batch: Batch, run: Run) -> Updates:
-        if run.gan:
-            batch = run.gan.as_text(run.gan.duels(batch, run.seed("duels")))
+        if self.generator:
+            gan = gan_context(run)
+            batch = gan.as_text(gan.duels(batch, run.seed("duels")))
         yield classification(run.policy, batch, self.prefixes, run.seed("cuts"))

@@ -16,12 +16,14 @@ from alignkit.core.terms import Loss, Terms, tokens
 from alignkit.data.selection import ANSWERED, RowNeeds
 from alignkit.decoding.decoder import Decoder
 from alignkit.decoding.sample import require_on_policy
+from alignkit.engine.component import Component, Setup
 from alignkit.engine.learner import Update
-from alignkit.engine.method import Method, Rival, Updates
+from alignkit.engine.method import Method, Updates
 from alignkit.engine.run import Run
 from alignkit.models.policy import Policy
 from alignkit.research.gan import health
 from alignkit.research.gan.classification import classification
+from alignkit.research.gan.components import DiscriminatorSpec, TrainedDiscriminator, gan_context
 from alignkit.research.gan.context import GANContext, human
 
 HUMAN_ROWS = RowNeeds((*ANSWERED, "text"), "best", keep_row=True, prompted=True)
@@ -31,6 +33,7 @@ ON_POLICY = "the method's gradient is right only for answers drawn from the gene
 class GAN(Method):
     learning_rates = (1e-4, 1e-5)
     default_decoder = ComponentConfig.parse({"name": "sample", "max_new_tokens": 64})
+    progress_metrics = (*Method.progress_metrics, "discriminator/accuracy")
     reads: ClassVar[Literal["text", "features", "tokens"]] = "text"
 
     discriminator: Location | None = None
@@ -49,10 +52,19 @@ class GAN(Method):
         return HUMAN_ROWS
 
     @property
-    def needed_rival(self) -> Rival:
-        return Rival(self.discriminator, self.discriminator_learning_rate, self.reads)
+    def scores_prefixes(self) -> bool:
+        """Whether its discriminator learns to judge unfinished completions too."""
+        return False
 
-    def check(self, decoder: Decoder) -> None:
+    @property
+    def discriminator_spec(self) -> DiscriminatorSpec:
+        """What it needs of its discriminator."""
+        return DiscriminatorSpec(self.discriminator, self.discriminator_learning_rate, self.reads, self.scores_prefixes)
+
+    def create_components(self, setup: Setup) -> list[Component]:
+        return [*super().create_components(setup), TrainedDiscriminator(setup, self.discriminator_spec)]
+
+    def check_decoder(self, decoder: Decoder) -> None:
         require_on_policy(decoder, ON_POLICY)
 
     @abstractmethod
@@ -68,8 +80,7 @@ class GAN(Method):
         return gan.as_tokens(batch) if self.reads == "tokens" else gan.as_text(batch)
 
     def updates(self, batch: Batch, run: Run) -> Updates:
-        gan = run.gan
-        assert gan is not None
+        gan = gan_context(run)
         duels = self.duels(batch, run.seed("duels"), gan)
         health.log_answers(duels, run, gan)
         supervised = [(human(duels), partial(self.supervised, gan))] if self.sft_coef else []
@@ -91,8 +102,7 @@ class GAN(Method):
 
     def evaluate(self, batch: Batch, run: Run) -> tuple[Batch, Terms]:
         """The discriminator's verdicts on held-out rows."""
-        gan = run.gan
-        assert gan is not None
+        gan = gan_context(run)
         update = self.discriminator_update(self.duels(batch, run.seed("duels"), gan), run, gan)
         result = update.player.measure(update.batch, update.objective)
         return update.batch, {f"discriminator/{name}": replace(term, weight=0.0) for name, term in result.items()}

@@ -10,6 +10,8 @@ from alignkit.engine.learner import Update
 from alignkit.engine.run import Run
 from alignkit.research.gan.classification import text_logits
 from alignkit.research.gan.context import GANContext, generated, human
+from alignkit.research.gan.decoders.coop_mcts import CoopMCTS
+from alignkit.research.gan.decoders.das_local import DASLocal
 from alignkit.research.gan.methods.selfgan import CooperativeGAN
 from alignkit.research.gan.weighted import mixed, mixture_logp, reinforce, sampling_logp
 
@@ -19,13 +21,13 @@ class GCN(CooperativeGAN):
 
     paper = "2201.12320"
     default_decoder = ComponentConfig.parse({"name": "sample", "top_p": 0.95, "max_new_tokens": 64})
-    decoders = ("sample", "coop_mcts", "das_local")
+    decoder_classes = (Sample, CoopMCTS, DASLocal)
 
     epsilon: float = Field(0.1, gt=0, le=1)
     """The share of plain samples among the proposals. The others are the decoder's."""
 
-    def check(self, decoder: Decoder) -> None:
-        super().check(decoder)
+    def check_decoder(self, decoder: Decoder) -> None:
+        super().check_decoder(decoder)
         if isinstance(decoder, Sample):
             require_defaults(decoder, PENALTIES, "`gcn` must know how likely each answer was")
 

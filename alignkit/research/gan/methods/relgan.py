@@ -4,7 +4,7 @@ from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor
 
 from alignkit.core.batch import Batch
-from alignkit.core.terms import Loss, Term, Terms, answers, rows
+from alignkit.core.terms import Loss, Terms, answers, rows
 from alignkit.engine.learner import Update
 from alignkit.engine.run import Run
 from alignkit.losses.preference import bradley_terry
@@ -33,10 +33,8 @@ class RelGAN(RelaxedGAN):
         return count * model.head(features[:, None] * masks)[..., 0]
 
     def prepared(self, duels: Batch, run: Run, gan: GANContext) -> Batch:
-        real = gan.discriminator.measure(
-            gan.as_tokens(human(duels)), lambda *pair: {"": Term(self.slice_logits(*pair), rows)}
-        )
-        return generated(duels).attach(rows, real=real[""].values)
+        real = gan.discriminator.compute(gan.as_tokens(human(duels)), self.slice_logits, per=rows)
+        return generated(duels).attach(rows, real=real)
 
     def generator_terms(self, discriminator: Classifier, relaxation: Relaxation, run: Run) -> Terms:
         fake = self.slice_logits(discriminator, relaxation.batch, relaxation.embeddings(discriminator))

@@ -11,10 +11,11 @@ from alignkit.core.batch import Batch
 from alignkit.core.groups import Answer
 from alignkit.core.terms import Loss, Terms, answers, rows
 from alignkit.engine.learner import Update
-from alignkit.engine.method import Rival, Updates
+from alignkit.engine.method import Updates
 from alignkit.engine.run import Run
 from alignkit.models.classifier import Classifier
 from alignkit.research.gan.classification import text_logits, verdicts
+from alignkit.research.gan.components import REWARD_NETWORK, DiscriminatorSpec
 from alignkit.research.gan.context import GANContext, generated, sides
 from alignkit.research.gan.methods.chunked_gan import ChunkWriter
 from alignkit.research.gan.methods.relaxed import Relaxation
@@ -33,14 +34,14 @@ class RewardGAN(ChunkWriter):
     """The weight of the term that keeps the critic's slope at 1, between the embeddings of a duel's answers."""
 
     @property
-    def needed_rival(self) -> Rival:
-        return replace(super().needed_rival, reward_net=True)
+    def discriminator_spec(self) -> DiscriminatorSpec:
+        return replace(super().discriminator_spec, reward_network=True)
 
     def prepared(self, duels: Batch, run: Run, gan: GANContext) -> Batch:
         written = generated(duels)
         critic, reward = (
             text_logits(learner, gan.as_tokens(written)).mean().abs().clamp(min=1e-3)
-            for learner in (gan.discriminator, run.rivals["reward_net"])
+            for learner in (gan.discriminator, run.learners[REWARD_NETWORK])
         )
         return written.attach(rows, scale=(critic / reward).expand(len(written)))
 
@@ -48,7 +49,7 @@ class RewardGAN(ChunkWriter):
         def output(model: Classifier) -> Tensor:
             return model.head(model.features(relaxation.batch, relaxation.embeddings(model)))[:, 0]
 
-        predicted = relaxation.batch["scale"] * run.rivals["reward_net"].network(output)
+        predicted = relaxation.batch["scale"] * run.learners[REWARD_NETWORK].network(output)
         return {
             "generator_loss": Loss(-output(discriminator), answers, weight=self.lam),
             "reward_loss": Loss(-predicted, answers, weight=1 - self.lam),
@@ -85,7 +86,9 @@ class RewardGAN(ChunkWriter):
         samples = [gan.sample(group, answer) for group in duels.groups for answer in group.answers]
         rewards = run.rollouts.rewards(samples, run.step.index, run.state.get("reward_scales")).total
         run.log({"reward": sides(rewards)[1].mean()})
-        yield Update(run.rivals["reward_net"], gan.as_tokens(duels).attach(answers, reward=rewards), self.regression)
+        yield Update(
+            run.learners[REWARD_NETWORK], gan.as_tokens(duels).attach(answers, reward=rewards), self.regression
+        )
 
     def regression(self, model: Classifier, batch: Batch) -> Terms:
         return {"loss": Loss((model.reward(batch) - batch["reward"]).square(), answers)}

@@ -2,7 +2,7 @@ import torch
 
 from alignkit.config.fields import Decay, Share
 from alignkit.core.batch import Batch
-from alignkit.core.terms import Term, tokens
+from alignkit.core.terms import tokens
 from alignkit.engine.learner import Update
 from alignkit.engine.run import Run
 from alignkit.losses.policy import generalized_advantages
@@ -29,8 +29,8 @@ class ScratchGAN(GAN):
 
     def generator_update(self, duels: Batch, run: Run, gan: GANContext) -> Update:
         written = generated(duels)
-        read = gan.discriminator.measure(gan.as_tokens(written), lambda *pair: {"": Term(prefix_logits(*pair), tokens)})
-        rewards = 2 * read[""].values.sigmoid() - 1  # [tokens]
+        logits = gan.discriminator.compute(gan.as_tokens(written), prefix_logits, per=tokens)
+        rewards = 2 * logits.sigmoid() - 1  # [tokens]
         returns = generalized_advantages(rewards, torch.zeros_like(rewards), written.lengths, self.gamma, lam=1)
         baseline = run.state.get("baseline", 0.0)
         run.state["baseline"] = self.baseline_decay * baseline + (1 - self.baseline_decay) * float(returns.mean())

@@ -2,11 +2,16 @@ from alignkit.config.schema import ComponentConfig
 from alignkit.core.batch import Batch
 from alignkit.core.errors import UserError
 from alignkit.core.terms import Loss, Terms, tokens
+from alignkit.decoding.best_of_n import BestOfN
 from alignkit.decoding.decoder import Decoder
 from alignkit.engine.learner import Update
 from alignkit.engine.run import Run
 from alignkit.models.policy import Policy
 from alignkit.research.gan.context import GANContext, generated
+from alignkit.research.gan.decoders.coop_mcts import CoopMCTS
+from alignkit.research.gan.decoders.cooperative_beam import CooperativeBeam
+from alignkit.research.gan.decoders.das_global import DASGlobal
+from alignkit.research.gan.decoders.das_local import DASLocal
 from alignkit.research.gan.methods.gan import GAN
 
 
@@ -20,7 +25,7 @@ class CooperativeGAN(GAN):
     def scores_prefixes(self) -> bool:
         return self.prefixes
 
-    def check(self, decoder: Decoder) -> None:
+    def check_decoder(self, decoder: Decoder) -> None:
         if decoder.asks_prefixes and not self.prefixes:
             raise UserError(
                 "method.prefixes: the decoder scores unfinished answers, which the discriminator would never see. "
@@ -37,7 +42,7 @@ class SelfGAN(CooperativeGAN):
 
     paper = "2106.06363"
     default_decoder = ComponentConfig.parse({"name": "coop_mcts", "max_new_tokens": 64})
-    decoders = ("coop_mcts", "das_local", "das_global", "cooperative_beam", "best_of_n")
+    decoder_classes = (CoopMCTS, DASLocal, DASGlobal, CooperativeBeam, BestOfN)
 
     def generator_update(self, duels: Batch, run: Run, gan: GANContext) -> Update:
         return Update(run.policy, generated(duels), self.objective)

@@ -8,9 +8,10 @@ from torch import Tensor
 from alignkit.config.fields import Decay
 from alignkit.core.batch import Batch
 from alignkit.engine.learner import Update
-from alignkit.engine.method import Rival, Updates
+from alignkit.engine.method import Updates
 from alignkit.engine.run import Run
 from alignkit.research.gan.classification import text_logits
+from alignkit.research.gan.components import ROLLOUT_POLICY, DiscriminatorSpec
 from alignkit.research.gan.context import GANContext, generated
 from alignkit.research.gan.methods.gan import GAN
 from alignkit.research.gan.weighted import reinforce, sampler
@@ -29,8 +30,8 @@ class SeqGAN(GAN):
     """Subtract the mean reward of the round's other answers. That lowers the variance, and adds no bias."""
 
     @property
-    def needed_rival(self) -> Rival:
-        return replace(super().needed_rival, rollout=self.rollout_lag > 0)
+    def discriminator_spec(self) -> DiscriminatorSpec:
+        return replace(super().discriminator_spec, rollout_policy=self.rollout_lag > 0)
 
     def reward(self, duels: Batch, gan: GANContext) -> Callable[[Batch], Tensor]:
         """Of whole answers."""
@@ -43,7 +44,7 @@ class SeqGAN(GAN):
         starts = [(g, a.tokens[:t]) for g in written.groups for a in g.answers for t in range(1, len(a.tokens))]
         if starts:
             repeated = [start for start in starts for _ in range(self.num_rollouts)]
-            rollouts = gan.completed(run.rivals.get("rollout", run.policy), repeated, run.seed("rollouts"))
+            rollouts = gan.completed(run.learners.get(ROLLOUT_POLICY, run.policy), repeated, run.seed("rollouts"))
             values[~torch.isin(torch.arange(len(values)), ends)] = reward(rollouts).view(len(starts), -1).mean(1)
         if self.baseline and len(final) > 1:
             values -= ((final.sum() - final) / (len(final) - 1)).repeat_interleave(written.lengths)
@@ -52,5 +53,5 @@ class SeqGAN(GAN):
 
     def other_updates(self, duels: Batch, run: Run, gan: GANContext) -> Updates:
         if self.rollout_lag:
-            run.rivals["rollout"].follow(run.policy, 1 - self.rollout_lag)
+            run.learners[ROLLOUT_POLICY].follow(run.policy, 1 - self.rollout_lag)
         yield from ()

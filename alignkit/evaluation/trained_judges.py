@@ -1,0 +1,37 @@
+"""The interface of judges that `alignkit eval` trains itself before it measures, and their registry."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import ClassVar, Protocol
+
+from alignkit.config.comparison import Comparison
+from alignkit.core.registry import Registry
+from alignkit.evaluation.bench import Bench
+from alignkit.evaluation.systems import System
+from alignkit.models.locate import ModelSource
+
+
+class TrainedJudges(Protocol):
+    """Judges that are trained on completions of the models that are compared."""
+
+    #: The metrics that they give. All are measured unless the user names some.
+    metrics: ClassVar[tuple[str, ...]]
+
+    def __init__(self, options: Comparison, bench: Bench, systems: Sequence[System], first: ModelSource | None) -> None:
+        """Check the options and the training rows. `first` is the first model that generates."""
+
+    def train(
+        self, metrics: Sequence[str], folder: Path, loaded: Callable[[System], AbstractContextManager[None]]
+    ) -> None:
+        """Train those that `metrics` need, into `folder`. A model may generate only inside `loaded(system)`."""
+
+    @property
+    def note(self) -> str:
+        """What the evaluation's result says about them."""
+
+
+#: By the option of `alignkit eval` that asks for them.
+TRAINED_JUDGES: Registry[type[TrainedJudges]] = Registry(
+    "judge", {"base_judge": "alignkit.research.gan.base_judges:BaseJudges"}
+)

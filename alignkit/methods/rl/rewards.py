@@ -1,0 +1,67 @@
+"""The component that gives an online method its rewards."""
+
+import logging
+from collections.abc import Collection, Sequence
+
+from alignkit.core.errors import UserError
+from alignkit.decoding.sample import Sample
+from alignkit.engine.component import Component, Resources, Setup
+from alignkit.engine.run import Run
+from alignkit.models.loading import Loader, disable_dropout
+from alignkit.models.locate import ModelSource
+from alignkit.models.network import Network
+from alignkit.rewards.combined import Rewards
+from alignkit.rollouts.collector import Rollouts
+
+logger = logging.getLogger(__name__)
+
+
+class RewardsComponent(Component):
+    """The recipe's `reward`: reward models, which run as frozen auxiliary modules of the policy, and functions."""
+
+    name = "reward"
+    recipe_key = "reward"
+
+    def __init__(self, setup: Setup) -> None:
+        recipe = setup.recipe
+        method_name = recipe.method.name
+        if not recipe.reward:
+            raise UserError(
+                f"reward: `{method_name}` needs one. Name a reward model, a classifier, or file.py:function."
+            )
+        assert isinstance(setup.decoder, Sample), "the method has checked its decoder"
+        self._temperature = setup.decoder.temperature
+        self.rewards = Rewards(recipe.reward, recipe.model.trust_remote_code, today=setup.today)
+        # The names of the auxiliary modules, by the rewards' names.
+        self._module_names = {name: f"reward{index}" for index, name in enumerate(self.rewards.models)}
+        if recipe.model.lora and recipe.model.lora.lora_dropout:
+            logger.warning("model.lora.lora_dropout is ignored: `%s` must train the policy that sampled.", method_name)
+
+    @property
+    def sources(self) -> Sequence[ModelSource]:
+        return list(self.rewards.models.values())
+
+    @property
+    def fingerprint(self) -> str:
+        return self.rewards.fingerprint
+
+    @property
+    def code_fingerprint(self) -> str | None:
+        return self.rewards.code
+
+    @property
+    def columns(self) -> Collection[str]:
+        return self.rewards.columns
+
+    def check_columns(self, columns: Collection[str], where: str) -> None:
+        self.rewards.require_columns(columns, where)
+
+    def add_modules(self, policy: Network, loader: Loader) -> None:
+        for name, source in self.rewards.models.items():
+            policy.auxiliary[self._module_names[name]] = loader.classifier(source)
+        disable_dropout(policy)  # the probability ratios need the very policy that sampled
+
+    def connect(self, run: Run, resources: Resources) -> None:
+        assert run.generator is not None
+        self.rewards.connect(lambda name: resources.runners[self._module_names[name]], resources.ranks)
+        run.rollouts = Rollouts(run.generator, self.rewards, self._temperature)

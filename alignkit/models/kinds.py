@@ -1,0 +1,264 @@
+"""Model kinds: what a model can do, and how it is checked, given its rows, loaded and saved.
+
+The rest of alignkit asks a model's kind, and never tests which method trained it. A research family adds a kind by
+subclassing one of these; `models/saved_kinds.py` lets a saved model of that kind be recognised.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import Any, ClassVar
+
+from torch import Tensor, nn
+from transformers import PreTrainedTokenizerBase
+
+from alignkit.config.schema import Lora, Model
+from alignkit.config.source import DatasetFormat
+from alignkit.core.batch import Batch
+from alignkit.core.errors import UserError
+from alignkit.core.groups import Answer, Group, Tokens
+from alignkit.data.rendering.renderer import Renderer
+from alignkit.models.loading import Loader
+from alignkit.models.locate import ModelSource
+from alignkit.models.meta import meta_model
+from alignkit.models.network import Network
+from alignkit.models.tokenizer import classifier_renderer, give_end_token, mark_scorer, write_generation_config
+
+
+@dataclass(frozen=True)
+class TrainingStart:
+    """What a kind needs to load the network that a run trains."""
+
+    loader: Loader
+    source: ModelSource
+    #: Tokens whose embedding rows the adapter must train, because the model has never seen them.
+    new_tokens: list[int]
+    #: The training rows, for modules that are initialised from the data.
+    rows: Iterable[Group]
+    seed: int
+
+
+class ModelKind(ABC):
+    """A kind of model, such as a causal language model or a classifier."""
+
+    #: Whether it generates completions with its vocabulary head.
+    generates: ClassVar[bool] = False
+    #: Whether it gives the log-probability of each token, reading from left to right.
+    gives_log_probabilities: ClassVar[bool] = False
+    #: Whether it has a head that gives a whole text a score.
+    gives_scores: ClassVar[bool] = False
+    #: Whether its hidden states can serve as embeddings of a text.
+    embeds: ClassVar[bool] = False
+
+    #: The task under which the Hub lists it.
+    pipeline_tag: ClassVar[str] = "text-generation"
+    #: The model, and the line about `data.max_length`, with which `alignkit init` starts a recipe.
+    example_model: ClassVar[str] = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    example_max_length: ClassVar[str] = "# max_length: 1024  # tokens of prompt plus completion"
+    #: What the log calls the trained weights of a run with LoRA.
+    adapter_weights_name: ClassVar[str] = "LoRA"
+    #: The decoder for a user who names none. With None, each command has its own default.
+    default_decoder: ClassVar[str | None] = None
+    #: The auxiliary modules that belong to the model, each with the file in which its weights are exported.
+    exported_modules: ClassVar[Mapping[str, str]] = {}
+
+    @classmethod
+    def from_saved(cls, source: ModelSource) -> "ModelKind":
+        """The kind of a saved model, with the settings that its files hold."""
+        return cls()
+
+    @property
+    def sequence_length(self) -> int | None:
+        """The number of tokens that every sequence has, if that is fixed."""
+        return None
+
+    @property
+    def has_temperature(self) -> bool:
+        """Whether its completions can be sampled at a temperature."""
+        return True
+
+    @property
+    def keeps_full_logits(self) -> bool:
+        """Whether training holds the distribution over the vocabulary for every token of a micro-batch at once."""
+        return False
+
+    @abstractmethod
+    def check_trainable(self, source: ModelSource) -> None:
+        """Refuse a model that cannot be trained as this kind. No weights are loaded."""
+
+    def check_decoder(self, name: str) -> None:  # noqa: B027 (most kinds take any decoder)
+        """Refuse a decoder that cannot run this kind of model, or warn of one that suits it badly."""
+
+    def longest_row(self, context_length: int | None) -> int | None:
+        """The most tokens that a training row may have, given the model's context."""
+        return context_length
+
+    def prepare_tokenizer(self, tokenizer: PreTrainedTokenizerBase) -> None:
+        """Change the tokenizer as training needs. It is exported with these changes."""
+        mark_scorer(tokenizer, prefixes=False)
+
+    def separate_generator(self, options: Model) -> tuple[ModelSource, PreTrainedTokenizerBase] | None:
+        """A frozen model that generates a run's completions in the place of the trained one, with its tokenizer."""
+        return None
+
+    def training_renderer(
+        self,
+        source: ModelSource,
+        tokenizer: PreTrainedTokenizerBase,
+        template_defaults: Mapping[str, Any],
+        scored_whole: tuple[DatasetFormat, ...],
+    ) -> Renderer:
+        """The renderer that turns training rows into tokens. `scored_whole` is that of the method's `RowNeeds`."""
+        return Renderer(tokenizer, template_defaults, scored_whole)
+
+    def inference_renderer(
+        self, source: ModelSource, tokenizer: PreTrainedTokenizerBase, template_defaults: Mapping[str, Any]
+    ) -> Renderer:
+        """The renderer that turns rows into tokens for `generate`, `score` and `eval`."""
+        return Renderer(tokenizer, template_defaults)
+
+    def meta_model(self, source: ModelSource, lora: Lora | None, new_tokens: Sequence[int] = ()) -> nn.Module:
+        """The model that would be trained, on the meta device: it has the right shapes and takes no memory."""
+        return meta_model(source, lora, self.gives_scores, new_tokens)
+
+    @abstractmethod
+    def load(self, loader: Loader, source: ModelSource) -> Network:
+        """Load the model with frozen weights, for inference."""
+
+    @abstractmethod
+    def load_for_training(self, start: TrainingStart) -> Network:
+        """Load the model with its trainable weights at their starting values."""
+
+    def load_reference(self, start: TrainingStart, policy: Network) -> Network:
+        """Load a frozen copy of a policy whose weights are all trained."""
+        raise UserError(f"{start.source} gives no log-probabilities, and so cannot be a reference model.")
+
+    def write_files(self, folder: Path, source: ModelSource, tokenizer: PreTrainedTokenizerBase) -> None:
+        """Write the small files that an exported model needs beside its weights and its tokenizer."""
+        if self.generates:
+            write_generation_config(folder, source, tokenizer)
+
+    @abstractmethod
+    def probe(self, network: Any, tokens: Tokens) -> Tensor:
+        """The model's output at each token, by which `merge` measures its drift. [tokens, outputs]"""
+
+
+class CausalLM(ModelKind):
+    """A language model that reads from left to right. Most methods train this kind."""
+
+    generates = True
+    gives_log_probabilities = True
+    embeds = True
+
+    def check_trainable(self, source: ModelSource) -> None:
+        source.require_language_model()
+
+    def load(self, loader: Loader, source: ModelSource) -> Network:
+        return loader.policy(source)
+
+    def load_for_training(self, start: TrainingStart) -> Network:
+        return start.loader.trained_policy(start.source, start.new_tokens)
+
+    def load_reference(self, start: TrainingStart, policy: Network) -> Network:
+        return start.loader.reference(policy, start.source)
+
+    def probe(self, network: Any, tokens: Tokens) -> Tensor:
+        hidden, _ = network.hidden_states([tokens])
+        logits: Tensor = network.head().logits(hidden)
+        return logits
+
+
+class SequenceClassifier(ModelKind):
+    """A model whose head gives a whole text a score, such as a reward model."""
+
+    gives_scores = True
+    pipeline_tag = "text-classification"
+
+    def check_trainable(self, source: ModelSource) -> None:
+        source.require_standard_model()
+
+    def training_renderer(
+        self,
+        source: ModelSource,
+        tokenizer: PreTrainedTokenizerBase,
+        template_defaults: Mapping[str, Any],
+        scored_whole: tuple[DatasetFormat, ...],
+    ) -> Renderer:
+        return classifier_renderer(source, tokenizer, template_defaults)
+
+    def inference_renderer(
+        self, source: ModelSource, tokenizer: PreTrainedTokenizerBase, template_defaults: Mapping[str, Any]
+    ) -> Renderer:
+        return classifier_renderer(source, tokenizer, template_defaults, flatten=True)
+
+    def load(self, loader: Loader, source: ModelSource) -> Network:
+        return loader.classifier(source)
+
+    def load_for_training(self, start: TrainingStart) -> Network:
+        return start.loader.trained_classifier(start.source)
+
+    def probe(self, network: Any, tokens: Tokens) -> Tensor:
+        prefixes = tuple(Answer(tokens[:length]) for length in range(1, len(tokens) + 1))
+        scores: Tensor = network.outputs(Batch([Group((), prefixes)]))
+        return scores
+
+
+class MaskedLM(ModelKind):
+    """A masked language model, such as RoBERTa, which is trained and used for its hidden states."""
+
+    embeds = True
+    pipeline_tag = "fill-mask"
+    example_model = "FacebookAI/roberta-base"
+
+    def check_trainable(self, source: ModelSource) -> None:
+        source.require_masked_model()
+
+    def longest_row(self, context_length: int | None) -> int | None:
+        """There is no limit: the method cuts each text into pieces that fit the context."""
+        return None
+
+    def prepare_tokenizer(self, tokenizer: PreTrainedTokenizerBase) -> None:
+        super().prepare_tokenizer(tokenizer)
+        give_end_token(tokenizer)
+
+    def training_renderer(
+        self,
+        source: ModelSource,
+        tokenizer: PreTrainedTokenizerBase,
+        template_defaults: Mapping[str, Any],
+        scored_whole: tuple[DatasetFormat, ...],
+    ) -> Renderer:
+        return Renderer(tokenizer, template_defaults, scored_whole, whole_texts=True)
+
+    def inference_renderer(
+        self, source: ModelSource, tokenizer: PreTrainedTokenizerBase, template_defaults: Mapping[str, Any]
+    ) -> Renderer:
+        give_end_token(tokenizer)
+        return Renderer(tokenizer, template_defaults)
+
+    def load(self, loader: Loader, source: ModelSource) -> Network:
+        return loader.backbone(source)
+
+    def load_for_training(self, start: TrainingStart) -> Network:
+        return start.loader.trained_encoder(start.source)
+
+    def probe(self, network: Any, tokens: Tokens) -> Tensor:
+        hidden: Tensor = network.hidden_states([tokens])[0]
+        return hidden
+
+
+def kind_of(source: ModelSource) -> ModelKind:
+    """The kind of a saved model. It comes from its files and a built-in table, so no user's code is run."""
+    if saved := source.saved_kind:
+        try:
+            kind_class: type[ModelKind] = resolve_name(saved.class_name)
+        except ModuleNotFoundError as error:
+            raise UserError(f"{source} needs {error.name}, which is not installed. Reinstall alignkit.") from None
+        return kind_class.from_saved(source)
+    if source.has_head:
+        return SequenceClassifier()
+    if source.is_encoder:
+        return MaskedLM()
+    return CausalLM()

@@ -1,0 +1,57 @@
+"""The metric `perplexity_bound`, for diffusion models that have a bound on their likelihood."""
+
+from random import Random
+
+import numpy as np
+import torch
+
+from alignkit.core.batch import Batch
+from alignkit.core.hashing import derive_seed
+from alignkit.core.terms import rows, tokens
+from alignkit.data.formats.parsing import last_turn_of
+from alignkit.evaluation.bench import Bench, Figures
+from alignkit.evaluation.metrics import AppliesTo, Metric
+from alignkit.evaluation.quality import perplexity_of_totals
+from alignkit.evaluation.systems import ModelSystem, System
+from alignkit.research.diffusion.kind import DiffusionModel
+
+#: How often each reference is noised.
+DRAWS = 8
+
+
+def perplexity_bound(system: ModelSystem, bench: Bench) -> Figures:
+    """An upper bound on a diffusion model's `perplexity`, from 8 noisings of each reference."""
+    return {"perplexity_bound": bench.bootstrap.of_totals(_bounds(system), perplexity_of_totals)}
+
+
+def _bounds(system: ModelSystem) -> np.ndarray:
+    """The bound on each reference's negative log-likelihood, and its number of tokens. [examples, 2]"""
+    assert isinstance(system.kind, DiffusionModel) and system.context is not None
+    process = system.kind.config.process
+    length = system.kind.config.length
+    stop_tokens = system.context.stop_tokens
+    # A reference that was cut sooner than in training would be filled with a token that does not end it.
+    indices, batch = system.batch_of([case.gold and last_turn_of(case.gold) for case in system.cases], length)
+    filled = Batch([process.filled(group, length, stop_tokens) for group in batch.groups])
+
+    totals = torch.zeros(len(batch))
+    for draw in range(DRAWS):
+        seeds = [derive_seed(system.seed, index, draw) for index in indices]
+        times = torch.tensor([(draw + Random(seed).random()) / DRAWS for seed in seeds], dtype=torch.float64)
+        noised = filled.attach(rows, seed=torch.tensor(seeds), time=times)
+        with system.running() as runner:
+            totals += filled.sum(runner.compute(noised, process.bound, per=tokens)) / DRAWS
+
+    token_counts = [len(process.filled(group, 0, stop_tokens).answers[0].tokens) for group in batch.groups]
+    table = np.full((len(system.cases), 2), np.nan)
+    table[indices] = np.column_stack([totals, token_counts])
+    return table
+
+
+def _has_bound(system: System) -> bool:
+    if not isinstance(system, ModelSystem) or not isinstance(system.kind, DiffusionModel):
+        return False
+    return system.kind.config.process.has_bound
+
+
+PERPLEXITY_BOUND = Metric(perplexity_bound, AppliesTo("a model of categorical diffusion", _has_bound), "references")
