@@ -61,12 +61,8 @@ def prepare(folder: Path, method: str, model: str, data: str, shared: str, **cas
     flops = 0
     if not writes:
         resolved = resolve(recipe(method, model, rows, room, case["batch"], folder))
-        rounds = [
-            batch.groups
-            for batch in StepBatches(
-                tokenise(resolved.datasets["train"], resolved.selector), case["batch"], 0
-            ).one_epoch()
-        ]
+        batches = StepBatches(tokenise(resolved.datasets["train"], resolved.selector), case["batch"], 0)
+        rounds = [batch.groups for batch in batches.one_epoch()]
         ordered = [rows[int(group.origin.split()[-1]) - 1] for groups in rounds for group in groups]
         flops = PASSES[method] * sum(_forward_flops(resolved, groups) for groups in rounds)
     if method == "ppo":  # what the reward model has learnt does not change the work

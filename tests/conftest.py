@@ -27,16 +27,16 @@ torch.set_num_threads(1)  # tiny models only wait for a second thread
 
 STALL = """
 import os, pathlib, sys, time
-from alignkit.engine.learner import Player
+from alignkit.engine.learner import Learner
 
-def learn(self, *arguments, original=Player.learn):
-    if self.backend.steps == 5 and os.environ.get("RANK", "0") == "0" and not pathlib.Path("stalled").exists():
+def learn(self, *arguments, original=Learner.learn):
+    if self.strategy.steps == 5 and os.environ.get("RANK", "0") == "0" and not pathlib.Path("stalled").exists():
         pathlib.Path("stalled").touch()
         time.sleep(3600)
     return original(self, *arguments)
 
 if "pytest" not in sys.modules:
-    Player.learn = learn
+    Learner.learn = learn
 """
 
 

@@ -10,9 +10,11 @@ from alignkit.config.schema import ComponentConfig
 from alignkit.core.batch import Batch
 from alignkit.core.groups import Answer
 from alignkit.core.terms import Loss, Terms, answers, rows
+from alignkit.engine.component import Component, Setup
 from alignkit.engine.learner import Update
 from alignkit.engine.method import Updates
 from alignkit.engine.run import Run
+from alignkit.methods.rl.rewards import RewardsComponent
 from alignkit.models.classifier import Classifier
 from alignkit.research.gan.classification import text_logits, verdicts
 from alignkit.research.gan.components import REWARD_NETWORK, DiscriminatorSpec
@@ -36,6 +38,9 @@ class RewardGAN(ChunkWriter):
     @property
     def discriminator_spec(self) -> DiscriminatorSpec:
         return replace(super().discriminator_spec, reward_network=True)
+
+    def create_components(self, setup: Setup) -> list[Component]:
+        return [RewardsComponent(setup), *super().create_components(setup)]
 
     def prepared(self, duels: Batch, run: Run, gan: GANContext) -> Batch:
         written = generated(duels)
