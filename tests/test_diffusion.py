@@ -226,7 +226,7 @@ def test_a_backbone_that_only_looks_back_is_refused(architecture, diffusion, tmp
         ({"method": "reward_model"}, "is a diffusion model"),
         ({"method": "tess"}, "`tess` cannot continue"),
         ({"data.max_length": 9999}, "past the model's context"),
-        ({"decoder.max_new_tokens": 4}, "samples no answers"),
+        ({"decoder.max_new_tokens": 4}, "samples no completions"),
         ({"data.eval": {"path": tiny.pairs(2)}, "eval.metrics": ["perplexity"]}, "from left to right"),
     ],
     ids=str,
@@ -239,7 +239,7 @@ def test_faults_of_a_recipe_are_found_before_weights_load(changes, message, diff
 @pytest.mark.parametrize(
     ("row", "decoder", "message"),
     [
-        ({}, {"name": "greedy"}, "writes from left to right"),
+        ({}, {"name": "greedy"}, "generates from left to right"),
         ({}, {"max_new_tokens": 512}, "the model reads 512 tokens"),
         ({}, {"clamp": 1}, r"decoder\.clamp: the sampler of `mdlm` has no use"),
         ({}, {"repetition_penalty": 2}, "has no use"),

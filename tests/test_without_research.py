@@ -12,6 +12,11 @@ import transformers
 import alignkit
 from tests import runs, tiny
 
+#: A random model seldom repeats itself, so random tokens are penalised.
+SEQUENCE_UNLIKELIHOOD = {
+    "method": {"name": "sequence_unlikelihood", "penalize": "random"},
+    "decoder": {"max_new_tokens": 8},
+}
 SCRIPT = """
 import json, sys
 from pathlib import Path
@@ -51,7 +56,7 @@ def test_the_production_methods_train_evaluate_merge_and_push(on_hub, online, hu
         "grpo": on_hub | rewarded | {"method": {"name": "grpo", "num_generations": 3}},
         "unlikelihood": on_hub | {"method": "unlikelihood"},
         "sequence_unlikelihood": on_hub
-        | {"method": {"name": "sequence_unlikelihood", "penalize": "random"}, "decoder": {"max_new_tokens": 8}},
+        | SEQUENCE_UNLIKELIHOOD,
     }
     Path("recipes.json").write_text(json.dumps(recipes))
 
