@@ -7,7 +7,8 @@ DATA ?= data
 LOWEST := .venv-lowest
 LOWEST_PIP := $(LOWEST)/bin/pip install --quiet --constraint $(LOWEST)/constraints.txt $(PIP_FLAGS)
 # A selection that reaches the commands, the file readers, the stored formats and the extras.
-LOWEST_TESTS := $(addprefix tests/test_,cli.py conversations.py responses.py dialects.py docs.py evaluation.py released.py retrieval.py training.py)
+LOWEST_TESTS := $(addprefix tests/,cli data/formats data/rendering/test_responses.py evaluation/test_evaluation.py \
+	research/retrieval api/train/test_training.py test_docs.py test_released.py)
 
 .PHONY: bench demo install test test-distributed test-all test-models test-lowest lint
 

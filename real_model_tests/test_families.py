@@ -14,9 +14,9 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 import alignkit
 from alignkit.config.recipes import SHIPPED
-from tests import runs
-from tests.test_tuned_paths import IS_X86, tuned_for
-from tests.tiny import assistant, user
+from tests.models.test_tuned_paths import IS_X86, tuned_for
+from tests.support import runs
+from tests.support.tiny import assistant, user
 
 CHAT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "distilbert/distilgpt2"

@@ -5,7 +5,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tests import loopback_hub
+from tests.support import loopback_hub
 
 # The Hub's libraries read these once, on import. No test can reach any other Hub, or the user's token.
 HUB, HOME = loopback_hub.Hub(), tempfile.TemporaryDirectory()
@@ -19,7 +19,7 @@ from hypothesis import settings
 
 import alignkit
 from alignkit.cli.app import main
-from tests import tiny
+from tests.support import tiny
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")

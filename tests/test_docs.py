@@ -8,8 +8,8 @@ import typer
 
 import alignkit
 from alignkit.cli.app import app
-from tests import pages, runs, tiny
-from tests.pages import ROOT
+from tests.support import pages, runs, tiny
+from tests.support.pages import ROOT
 
 CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

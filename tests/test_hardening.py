@@ -22,8 +22,8 @@ from alignkit.data.formats.parsing import COLUMNS, parse_row
 from alignkit.data.sources import DatasetReader
 from alignkit.engine.learner import Learner
 from alignkit.evaluation.constraints import Constraints
-from tests import runs
-from tests.test_starting import AXOLOTL, FACTORY, HANDBOOK
+from tests.api.recipes.test_starting import AXOLOTL, FACTORY, HANDBOOK
+from tests.support import runs
 
 fuzzed = settings(max_examples=300, suppress_health_check=list(HealthCheck))
 ATOMS = st.none() | st.booleans() | st.integers(-2, 9) | st.floats() | st.text(max_size=6)

@@ -8,8 +8,8 @@ import pytest
 
 import alignkit
 from alignkit import UserError
-from tests import runs
 from tests.released.write import HERE, answers, public_names
+from tests.support import runs
 
 #: Each record, and what opens it.
 RECORDS = {

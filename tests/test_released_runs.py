@@ -11,8 +11,8 @@ from safetensors.torch import load_file
 
 import alignkit
 from alignkit import UserError
-from tests import runs
 from tests.recorded.comparing import assert_close
+from tests.support import runs
 
 RELEASED = Path(__file__).parent / "released"
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import transformers
 
 import alignkit
-from tests import runs, tiny
+from tests.support import runs, tiny
 
 #: A random model seldom repeats itself, so random tokens are penalised.
 SEQUENCE_UNLIKELIHOOD = {
@@ -55,8 +55,7 @@ def test_the_production_methods_train_evaluate_merge_and_push(on_hub, online, hu
         "ppo": on_hub | rewarded | {"method": "ppo"},
         "grpo": on_hub | rewarded | {"method": {"name": "grpo", "num_generations": 3}},
         "unlikelihood": on_hub | {"method": "unlikelihood"},
-        "sequence_unlikelihood": on_hub
-        | SEQUENCE_UNLIKELIHOOD,
+        "sequence_unlikelihood": on_hub | SEQUENCE_UNLIKELIHOOD,
     }
     Path("recipes.json").write_text(json.dumps(recipes))
 

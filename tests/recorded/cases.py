@@ -11,7 +11,7 @@ import transformers
 from safetensors.torch import load_file
 
 import alignkit
-from tests import tiny
+from tests.support import tiny
 
 REWARD = "rewards.py:checksum"
 #: An arbitrary function of the text, so that even a random model's completions get different rewards.

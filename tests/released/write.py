@@ -23,7 +23,7 @@ from alignkit.config.schema import Label, Recipe
 from alignkit.decoding import DECODERS
 from alignkit.methods import METHODS
 from alignkit.research.retrieval.options import Indexing
-from tests import runs, tiny
+from tests.support import runs, tiny
 
 HERE = Path(__file__).parent
 RECIPE = """\

@@ -16,8 +16,8 @@ from unittest.mock import patch
 import yaml
 
 import alignkit
-from tests import runs, tiny
 from tests.recorded.cases import REWARD, REWARD_CODE
+from tests.support import runs, tiny
 
 HERE = Path(__file__).resolve().parent
 SHARED = {

@@ -1,0 +1,252 @@
+"""Two real processes on loopback, against one.
+
+A launch is slow, so each backend's cases share one. It runs only the cases that pytest has selected.
+"""
+
+import json
+from contextlib import chdir
+from pathlib import Path
+
+import pytest
+import yaml
+
+import alignkit
+from alignkit.engine.evaluator import flatten
+from tests.support import pages, runs, tiny
+from tests.support.launching import CONFIGS, launch, launch_jobs, strict_zero
+
+pytestmark = pytest.mark.distributed
+
+# The last step has fewer rows than there are ranks, and the budget gives the ranks unequal numbers of passes.
+RECIPE = {
+    "method": {"name": "dpo"},
+    "model": {"name": "model", "dtype": "float32", "lora": {"r": 4, "lora_alpha": 8}},
+    "data": {"train": "nine.jsonl", "eval": "five.jsonl"},
+    "train": {"global_batch_size": 4, "micro_batch_tokens": 70, "save_steps": 1}
+    | {"learning_rate": 5e-3, "adam_epsilon": 1e-4, "weight_decay": 0.1, "max_grad_norm": 0.5},
+}
+REWARD = "rewards.py:count"
+#: With these stop strings, the ranks' completions end at different steps.
+DECODER = {"max_new_tokens": 12, "stop_strings": ["a", "s"]}
+ONLINE = {"decoder": DECODER, "reward": REWARD}
+GANS = (
+    *("selfgan", "gcn", "seqgan", "scratchgan", "rankgan", "coldgan"),
+    *("gumbel_gan", "relgan", "fm_gan", "rebar_gan", "chunked_gan", "reward_gan"),
+)
+DIFFUSIONS = (
+    *("mdlm", "ardm", "d3pm", "multinomial_diffusion", "diffusion_lm", "soft_masked"),
+    *("diffuseq", "genie", "codefusion", "ar_diffusion", "ssd_lm", "tess"),
+)
+
+#: Each method, with options under which it has more to get wrong.
+METHODS = {
+    "sft": {"method": "sft"},
+    "dpo": {"method": "dpo"},
+    "simpo": {"method": "simpo"},
+    "orpo": {"method": "orpo"},
+    "kto": {"method": "kto", "train.activation_checkpointing": True},
+    "reward_model": {"method": "reward_model", "model.name": "start"},
+    "ppo": {"method": {"name": "ppo", "sft_coef": 0.1, "num_mini_batches": 2}, **ONLINE},
+    "grpo": {"method": {"name": "grpo", "num_generations": 3, "beta": 0.1}, **ONLINE},
+    "rloo": {"method": "rloo", **ONLINE},
+    "unlikelihood": {
+        "method": "unlikelihood",
+        "eval": {"metrics": ["seq_rep_1", "perplexity", "kl"], "decoder": DECODER},
+    },
+    "sequence_unlikelihood": {
+        "method": {"name": "sequence_unlikelihood", "ngram_size": 1, "penalize": ["repeats", "random"]},
+        "decoder": DECODER,
+    },
+    "simctg": {"method": "simctg"},
+    "raml": {"method": "raml"},
+    "cont": {"method": "cont", "decoder": DECODER | {"max_new_tokens": 4, "num_beams": 2, "num_beam_groups": 2}},
+    "discriminator": {"method": {"name": "discriminator", "generator": "start"}, "decoder.max_new_tokens": 4},
+    **{name: runs.small_gan(name, REWARD) for name in GANS},
+    **{name: runs.small_diffusion(name) | {"data.max_length": 32} for name in DIFFUSIONS},
+    "rag": {
+        "method": {"name": "rag", "index": "index", "num_passages": 2},
+        "eval": {"metrics": "exact_match", "decoder": {"max_new_tokens": 3}},
+    },
+    "npm": {
+        "method": {"name": "npm", "sequence_tokens": 8},
+        "model.name": "bert",
+        "data.train": "texts.jsonl",
+        "data.eval": "texts.jsonl",
+    },
+}
+# A new discriminator accepts no completion of ColdGAN's, and the generator would learn nothing.
+METHODS["coldgan"]["method"]["discriminator"] = "rm"
+METHODS["coldgan"]["decoder"]["temperature"] = 0.8
+CASES = METHODS | {
+    "own": {"method": "exponential.py:Exponential"},
+    "continued": {"model.name": "start"},
+    "merged": {"model.name": "start", "model.lora": None},
+    "full": {"model.name": "base", "model.lora": None, "model.chat_template": tiny.TEMPLATE},
+    "critic": {"method": {"name": "ppo", "value_model": "rm"}, "decoder": DECODER, "reward": [REWARD, "rm"]},
+    "new_tokens": {"method": "sft", "model.name": "base", "model.chat_template": tiny.TEMPLATE},
+}
+#: Runs that are interrupted or hindered on the way, each with the case whose result it must still reach.
+DISTURBED = {"from_one": "dpo", "to_one": "dpo", "again": "dpo", "short_of_memory": "grpo"}
+
+CORE = ["dpo", "kto", "ppo", "grpo", "full", "critic", "own", "from_one", "to_one", "again"]
+FEW_GANS_AND_DIFFUSIONS = ["selfgan", "seqgan", "fm_gan", "mdlm", "genie", "tess"]
+OTHER_GANS_AND_DIFFUSIONS = [
+    name for name in (*GANS, *DIFFUSIONS) if name not in (*FEW_GANS_AND_DIFFUSIONS, "reward_gan")
+]
+MAIN_CASES = [name for name in CASES if name not in OTHER_GANS_AND_DIFFUSIONS]
+
+#: What `make test-distributed` runs. ZeRO-1 and -2 differ from DDP in nothing that depends on the method.
+QUICK = {
+    "zero3": [*CORE, *FEW_GANS_AND_DIFFUSIONS, "short_of_memory"],
+    "ddp": [*CORE, *(name for name in MAIN_CASES if name not in CORE)],
+    "zero2": CORE,
+}
+#: What `make test-all` adds.
+SLOW = {
+    "zero3": [name for name in MAIN_CASES if name not in QUICK["zero3"]],
+    "ddp": OTHER_GANS_AND_DIFFUSIONS,
+    "zero1": CORE,
+}
+
+
+def on(backend, *values, slow=False):
+    """A test's parameters. Under `--dist loadgroup`, all tests of a backend go to one worker."""
+    marks = [pytest.mark.xdist_group(backend)]
+    if slow:
+        marks.append(pytest.mark.slow)
+    return pytest.param(backend, *values, marks=marks)
+
+
+def write_inputs():
+    tiny.save_model("model")
+    tiny.save_model("base", template=None, tie_word_embeddings=True)
+    tiny.save_encoder("bert")
+    tiny.write_rows("nine.jsonl", tiny.pairs(9))
+    tiny.write_rows("five.jsonl", tiny.pairs(5))
+    texts = [{"text": row["rejected"]} for row in tiny.pairs(9, chat=False)]
+    tiny.write_rows("texts.jsonl", texts)
+    pages.write_examples(Path.cwd())
+    Path("rewards.py").write_text(
+        "def count(completions, **kwargs):\n    return [c[0]['content'].count('e') for c in completions]\n"
+    )
+    alignkit.index(texts, {"encoder": "bert", "passage_tokens": 8}, out="index")
+    alignkit.train(RECIPE, {"method": "sft", "output_dir": "start"})
+    alignkit.train(RECIPE, {"method": "reward_model", "output_dir": "rm"})
+    with runs.stopped_after(2):
+        alignkit.train(RECIPE, {"output_dir": "two/from_one"})
+
+
+def jobs_of(case):
+    overrides = CASES[DISTURBED.get(case, case)] | {"output_dir": f"two/{case}"}
+    job = {"case": case, "recipe": RECIPE, "overrides": overrides}
+    if case == "to_one":
+        return [job | {"stop": 3}]
+    if case == "again":
+        return [job | {"stop": 2}, job]
+    if case == "short_of_memory":
+        return [job | {"short_of_memory": True}]
+    return [job]
+
+
+def selected_cases(session, backend):
+    tests = [item for item in session.items if item.originalname == "test_two_processes_give_the_one_process_result"]
+    return [test.callspec.params["case"] for test in tests if test.callspec.params["backend"] == backend]
+
+
+@pytest.fixture(scope="module")
+def launches():
+    """For each backend that has been launched, its folder and the errors of its cases."""
+    return {}
+
+
+@pytest.fixture
+def errors(backend, launches, request, tmp_path_factory, monkeypatch):
+    """Launch the backend unless an earlier test has, enter its folder, and give each failed case's error."""
+    if backend not in launches:
+        folder = tmp_path_factory.mktemp(backend)
+        cases = selected_cases(request.session, backend) or ["dpo"]
+        jobs = [job for case in cases for job in jobs_of(case)]
+        with chdir(folder):
+            write_inputs()
+            config = CONFIGS / "ddp.yaml" if backend == "ddp" else strict_zero(int(backend[-1]))
+            launches[backend] = folder, launch_jobs(config, jobs, ALIGNKIT_CACHE=str(folder / "cold"))
+    folder, found = launches[backend]
+    monkeypatch.chdir(folder)
+    return found
+
+
+def test_every_method_has_a_case():
+    assert sorted(METHODS) == sorted(entry["name"] for entry in alignkit.list("methods"))
+
+
+@pytest.mark.parametrize(
+    ("backend", "case"),
+    [on(backend, case) for backend in QUICK for case in QUICK[backend]]
+    + [on(backend, case, slow=True) for backend in SLOW for case in SLOW[backend]],
+)
+def test_two_processes_give_the_one_process_result(backend, case, errors):
+    if case in errors:
+        pytest.fail(errors[case], pytrace=False)
+    plain = DISTURBED.get(case, case)
+    one, two = f"one/{plain}", f"two/{case}"
+    if not Path(one, "summary.json").exists():
+        alignkit.train(RECIPE, CASES[plain] | {"output_dir": one})
+    if case == "to_one":
+        alignkit.train(two)
+    else:
+        assert (runs.summary(two)["backend"], runs.summary(two)["world_size"]) == (backend, 2)
+
+    runs.assert_same_run(two, one, all_learn=case not in ("rag", "npm"))
+    expected = flatten(runs.summary(one)["eval"])
+    assert flatten(runs.summary(two)["eval"]) == pytest.approx(expected, abs=1e-3, rel=1e-5)
+    if backend == "zero3":
+        # On a CPU, PEFT cannot read a sharded embedding's rows. A discriminator is never sharded.
+        is_loaded_whole = f"{two} whole" in Path("loaded.txt").read_text().splitlines()
+        assert is_loaded_whole == (case in ("new_tokens", *GANS))
+
+
+@pytest.mark.parametrize("backend", [on("zero3"), on("ddp"), on("zero2"), on("zero1", slow=True)])
+def test_only_the_first_rank_tokenises(backend, errors):
+    tokenised = list(Path("cold/data").glob("*/"))
+    assert Path("tokenised_by.txt").read_text().split() == ["0"] * len(tokenised)
+
+
+@pytest.mark.parametrize(
+    "backend", ["zero1", *(pytest.param(name, marks=pytest.mark.slow) for name in ("ddp", "zero3_offload"))]
+)
+def test_bfloat16_and_quantised_weights_follow_the_one_process_run(backend, recipe, online):
+    recipe["train"] |= {"micro_batch_tokens": 70, "save_steps": 1}
+    half = {"model.dtype": "bfloat16"}
+    cases = {"lora": half, "whole": half | {"method": "sft", "model.lora": None}}
+    cases |= {} if backend == "zero3_offload" else {"nf4": {"model.quantization": "nf4"}}
+    ppo = {key: online[key] for key in ("method", "reward", "decoder")} | half | {"model.lora": None}
+    jobs = [
+        {"overrides": overrides | {"output_dir": f"two/{name}"}} for name, overrides in (cases | {"ppo": ppo}).items()
+    ]
+    jobs.insert(0, jobs[0] | {"stop": 2})
+    Path("jobs.json").write_text(json.dumps([job | {"recipe": recipe} for job in jobs]))
+    launch(CONFIGS / f"{backend}.yaml", "-m", "tests.support.launched", "jobs.json")
+    for name, overrides in cases.items():
+        alignkit.train(recipe, overrides | {"output_dir": f"one/{name}"})
+        assert runs.summary(f"two/{name}")["backend"] == backend.removesuffix("_offload")
+        for key in ("loss", "grad_norm"):
+            one, two = ([line[key] for line in runs.metrics(f"{side}/{name}")] for side in ("one", "two"))
+            assert two == pytest.approx(one, rel=0.1), (name, key)
+    assert runs.metrics("two/ppo")[0]["objective/kl"] == pytest.approx(0, abs=0.05)
+
+
+@pytest.mark.slow
+def test_a_pipeline_runs_under_zero3(recipe, online):
+    label = {"models": ["stage:sft", "stage:ppo"], "prompts": recipe["data"]["train"], "judge": "stage:rm"}
+    stages = {
+        "sft": {"method": "sft"},
+        "rm": {"method": "reward_model"},
+        "ppo": {"model": {"name": "stage:sft"}, "reward": "stage:rm"},
+        "votes": {"label": label | {"decoder": online["decoder"]}},
+    }
+    Path("pipeline.yaml").write_text(yaml.safe_dump(online | {"stages": stages}, sort_keys=False))
+    launch(strict_zero(3), "-m", "alignkit", "train", "pipeline.yaml")
+    alignkit.train("pipeline.yaml", ["output_dir=one"])
+    assert runs.summary("run/ppo")["backend"] == "zero3"
+    runs.assert_same_run("run/ppo", "one/ppo", atol=3e-5)
+    assert runs.summary("run/votes") == runs.summary("one/votes")
