@@ -75,10 +75,10 @@ def audit(options: Audit) -> dict[str, Any]:
             texts.append(json.dumps(record.example.template_arguments, ensure_ascii=False, default=str))
             if found := next(filter(None, map(control.search, texts)), None):
                 ledger.note(record.origin, "control_token", found[0], found.string[max(found.start() - 60, 0) :])
-            for row in outputs(record, NATURAL[record.example.shape], everything, ledger):
+            for row in outputs(record, NATURAL[record.example.format], everything, ledger):
                 counts[split := "test" if row.held_out else "train"] += 1
                 biases[split].add(row)
-                if row.example.shape == "preference":
+                if row.example.format == "preference":
                     cycles.add(row)
                 if (slot := counts[split] - 1) < SAMPLE_ROWS:  # a reservoir sample
                     samples[split].append(row)

@@ -58,7 +58,7 @@ class TokenRuler(Ruler):
     def _sizes(self, row: Record, ledger: Ledger) -> tuple[int, list[int]]:
         from alignkit.data.selection import Dropped, RowNeeds, Selector
 
-        shape = row.example.shape
+        shape = row.example.format
         needs = RowNeeds((shape,), "compared" if shape == "preference" else "all")
         try:
             _, notes = Selector(self._renderer, needs, self._limit)(row.origin, as_row(row, chat=False))

@@ -42,14 +42,14 @@ def as_row(record: Record, chat: bool) -> Row:
     example, arguments = record.example, dict(record.example.template_arguments)
     prompt = as_json(as_turns(example.prompt, "user") if chat else example.prompt)
     answers = [as_json(as_turns(answer, "assistant") if chat else answer) for answer in example.answers]
-    if example.shape in ("messages", "text"):
-        row: Row = {example.shape: as_json(example.answers[0])}
-    elif example.shape == "ranking":
+    if example.format in ("messages", "text"):
+        row: Row = {example.format: as_json(example.answers[0])}
+    elif example.format == "ranking":
         row = {"prompt": prompt, "completions": answers, "scores": list(example.scores or ())}
     else:
-        names = ("chosen", "rejected") if example.shape == "preference" else ("completion",)
+        names = ("chosen", "rejected") if example.format == "preference" else ("completion",)
         row = {"prompt": prompt, **dict(zip(names, answers, strict=False))}
-        row |= {"label": bool(example.scores and example.scores[0])} if example.shape == "unpaired" else {}
+        row |= {"label": bool(example.scores and example.scores[0])} if example.format == "unpaired" else {}
     row |= {"tools": arguments.pop("tools")} if "tools" in arguments else {}
     return row | ({"chat_template_kwargs": arguments} if arguments else {}) | record.columns
 
@@ -63,13 +63,13 @@ def _outputs(record: Record, output: Output, options: Prepare, ledger: Ledger) -
         yield replace(record, example=asked, numbers=record.all_numbers, answer_numbers=[])
     elif isinstance(example.prompt, list) and record.user_turns and not record.user_turns[-1].strip():
         raise Unusable("empty_prompt")
-    elif example.shape in ("preference", "ranking"):
+    elif example.format in ("preference", "ranking"):
         yield from _from_comparison(record, output, options, ledger)
-    elif example.shape == "prompt" or output not in ("sft", NATURAL[example.shape]):
+    elif example.format == "prompt" or output not in ("sft", NATURAL[example.format]):
         raise Unusable("wrong_shape")
     elif _is_blank(example.answers[0]):
         raise Unusable("empty_answer")
-    elif output == "unpaired" or example.shape != "unpaired":
+    elif output == "unpaired" or example.format != "unpaired":
         yield record
     elif example.scores and example.scores[0]:
         yield _with(record, "prompt_completion", [0], [1.0])
@@ -119,7 +119,7 @@ def _from_comparison(record: Record, output: Output, options: Prepare, ledger: L
 
 
 def _with(record: Record, shape: DatasetFormat, places: Sequence[int], scores: list[float]) -> Record:
-    example = replace(record.example, shape=shape, answers=[record.example.answers[i] for i in places], scores=scores)
+    example = replace(record.example, format=shape, answers=[record.example.answers[i] for i in places], scores=scores)
     own = [record.answer_numbers[i] for i in places] if record.answer_numbers else []
     return replace(record, example=example, answer_numbers=own)
 

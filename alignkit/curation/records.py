@@ -117,13 +117,13 @@ class Records:
         """Each shape that occurs, and the place of its first row."""
         found: dict[DatasetFormat, str] = {}
         for record in self._spool:
-            found.setdefault(record.example.shape, record.origin)
+            found.setdefault(record.example.format, record.origin)
         return found
 
     def unused(self) -> Iterator[tuple[str, list[str]]]:
         """For each source, its columns that are neither read nor kept, and the first row that has one of them."""
         for source in self._read_sources():
-            if names := source.column_use.unused(source.shapes(SHAPES), self._read_beside):
+            if names := source.column_use.unused(source.formats(SHAPES), self._read_beside):
                 yield source.column_use.filled[names[0]], names
 
     def column_warnings(self, prompts_only: bool) -> Iterator[str]:
@@ -131,7 +131,7 @@ class Records:
         for source in self._read_sources():
             use = source.column_use
             yield from use.label_warnings(self._keep)
-            names = use.unused(source.shapes(SHAPES), self._read_beside)
+            names = use.unused(source.formats(SHAPES), self._read_beside)
             if prompts_only:
                 kept = set(map(normal, self._keep))
                 names += [n for n in use.filled if looks_like_answer(n) and n not in names and normal(n) not in kept]
@@ -186,9 +186,9 @@ class Records:
             try:
                 example = _parse(row, source)
                 columns = {name: pick(row, name) for name in self._keep}
-                if example.shape == "preference" and not is_blank(row.get("margin")):
+                if example.format == "preference" and not is_blank(row.get("margin")):
                     columns["margin"] = number(row["margin"], "margin")
-                margin = columns.get("margin", _stated_margin(row)) if example.shape == "preference" else None
+                margin = columns.get("margin", _stated_margin(row)) if example.format == "preference" else None
                 if example.scores is None:
                     raise UserError("has `completions` but no `scores`. Add one number for each completion.")
             except UserError as error:
@@ -205,9 +205,9 @@ def looks_like_answer(column: object) -> bool:
 
 def _parse(row: Row, source: DatasetReader) -> Example:
     """A row whose answers are null has empty answers, and is not a row of another kind."""
-    example = parse_row(row, source.shapes(SHAPES))
+    example = parse_row(row, source.formats(SHAPES))
     has_answer_columns = "completion" in row or {"chosen", "rejected"} <= set(row)
-    if example.shape == "prompt" and source.shape is None and has_answer_columns:
+    if example.format == "prompt" and source.format is None and has_answer_columns:
         return parse_row(row, SHAPES[: SHAPES.index("prompt")])
     return example
 
@@ -215,7 +215,7 @@ def _parse(row: Row, source: DatasetReader) -> Example:
 def _votes(row: Row, example: Example) -> Ballots | None:
     if isinstance(votes := row.get("votes"), Ballots):
         return votes
-    if not ({"judge", "models"} <= set(row) and example.shape == "ranking" and len(example.scores or ()) == 2):
+    if not ({"judge", "models"} <= set(row) and example.format == "ranking" and len(example.scores or ()) == 2):
         return None
     first, second = example.scores or ()  # a row of `data label`
     votes = Ballots([0.5 if first == second else float(first > second)])
@@ -234,7 +234,7 @@ def _stated_margin(row: Row) -> float | None:
 def _require_one_verdict(item: Converted, source: DatasetReader) -> None:
     """A method picks the shape that it needs. Here nothing would say which of two verdicts is meant."""
     names = (*COLUMNS["preference"], "completions", "scores")
-    if source.shape is None and all(item.row.get(name) is not None for name in names):
+    if source.format is None and all(item.row.get(name) is not None for name in names):
         raise UserError(
             f"{item.origin}: its columns fit the shapes preference and ranking. Name one, as in format=ranking."
         )

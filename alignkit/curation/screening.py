@@ -32,12 +32,12 @@ def screen(candidates: Iterable[Record], options: ReadingOptions, ledger: Ledger
     seen: dict[int, int] = {}
     for index, record in enumerate(spool):
         example = record.example
-        kind = derive_seed(example.shape, example.scores, example.template_arguments)
+        kind = derive_seed(example.format, example.scores, example.template_arguments)
         if place := excluded.find(record):
             record.reject(ledger, "evaluation_overlap", f"with {place}")
         elif held_out and not record.held_out and record.family in held_out:
             record.reject(ledger, "leak", f"as in {held_out[record.family]}")
-        elif claims[_claim(record, reverse=True)] >= (claims[_claim(record)] if example.shape == "unpaired" else 1):
+        elif claims[_claim(record, reverse=True)] >= (claims[_claim(record)] if example.format == "unpaired" else 1):
             record.reject(ledger, "contradictory")
         elif (first := seen.setdefault(_claim(record), index)) != index:
             record.reject(ledger, "duplicate", f"of {spool[first].origin}")
@@ -52,7 +52,7 @@ def _claim(record: Record, reverse: bool = False) -> int:
     answers, scores = record.answer_keys, list(record.example.scores or ())
     if len(answers) == 2:  # the better one is first
         return hash((record.prompt_key, *(answers[::-1] if reverse else answers)))
-    if record.example.shape == "unpaired":
+    if record.example.format == "unpaired":
         return hash((record.prompt_key, *answers, bool(scores[0]) != reverse))
     return hash((record.prompt_key, *answers, *scores, reverse))
 
@@ -60,7 +60,7 @@ def _claim(record: Record, reverse: bool = False) -> int:
 def _texts(record: Record) -> list[str]:
     """The record's prompt and then its completions, as text."""
     example = record.example
-    if example.shape == "messages":
+    if example.format == "messages":
         conversation = example.answers[0]
         contents = [conversation[:-1], conversation[-1:]]
     else:

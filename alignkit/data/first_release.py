@@ -42,7 +42,7 @@ def first_changed_row(sources: Sequence[DatasetReader], selector: Selector) -> s
         for item in source.converted(source.raw()):
             if item.reason in ("repeated_header", "empty_prompt"):
                 return item.origin
-            if item.reason is None and _has_changed(item.row, source.shape, selector):
+            if item.reason is None and _has_changed(item.row, source.format, selector):
                 return item.origin
     return None
 
@@ -91,7 +91,7 @@ def _was_read_differently(row: Row, example: Example, selector: Selector) -> boo
     if thumb(row.get("label")) is not None and normal(str(row["label"])[:40]) not in _LABELS:
         return True
     trains_answers = selector.needs.answers != "none"
-    if "messages" in example.columns and example.shape != "messages" and (trains_answers or "chosen" in row):
+    if "messages" in example.columns and example.format != "messages" and (trains_answers or "chosen" in row):
         return True
     answers = [message for answer in example.answers if isinstance(answer, list) for message in answer]
     if trains_answers and any(message.role == "assistant" and message.train is False for message in answers):
@@ -136,7 +136,7 @@ class _FirstRenderer:
         if isinstance(self._renderer, ClassifierRenderer):
             return [self._tokens(self._text(messages), None) for messages in conversations]
         turns = [self._turns(messages, len(prompt)) for messages in conversations]
-        if example.shape in self._renderer.scored_whole:
+        if example.format in self._renderer.scored_whole:
             return [self._tokens(texts[-1][0], None) for texts in turns]
 
         texts = [text for own in turns for text in own]

@@ -73,7 +73,7 @@ class Selector:
 
         if is_truncated:
             notes.append("truncated")
-        if not example.prompt and example.shape not in ("text", "messages"):
+        if not example.prompt and example.format not in ("text", "messages"):
             notes.append("no_prompt")
         return fitted, notes
 
@@ -86,21 +86,21 @@ class Selector:
         return example
 
     def _choose_answers(self, example: Example) -> Example:
-        unanswered = example.shape == "messages" and "prompt" in self.needs.shapes and _ends_unanswered(example)
-        if self.needs.answers == "none" or example.shape == "prompt" or unanswered:
+        unanswered = example.format == "messages" and "prompt" in self.needs.shapes and _ends_unanswered(example)
+        if self.needs.answers == "none" or example.format == "prompt" or unanswered:
             return prompt_of(example)
         if example.scores is None:
             raise UserError("has `completions` but no `scores`. Add one number for each completion.")
         if self.needs.answers == "best" and example.answers:
-            good = example.shape != "unpaired" or example.scores[0]
+            good = example.format != "unpaired" or example.scores[0]
             if not (good or self.needs.undesirable):
                 raise Dropped("undesirable")
-            if example.shape in ("unpaired", "preference", "ranking"):
+            if example.format in ("unpaired", "preference", "ranking"):
                 best = example.answers[example.scores.index(max(example.scores))]
-                example = replace(example, shape="prompt_completion", answers=[best], scores=[float(good)])
+                example = replace(example, format="prompt_completion", answers=[best], scores=[float(good)])
             elif self.needs.prompted:
                 example = last_turn_of(example)
-        said = [a[1:] if example.shape == "messages" else a for a in example.answers]  # nothing prompts a first turn
+        said = [a[1:] if example.format == "messages" else a for a in example.answers]  # nothing prompts a first turn
         if not said or not all(text_of(answer).strip() for answer in said):
             raise Dropped("empty_answer")
         if len(said) > 1 and any(isinstance(answer, list) and answer[0].role != "assistant" for answer in said):
@@ -146,10 +146,10 @@ class _ShorterPrompts:
 
     def __init__(self, example: Example) -> None:
         self._example = example
-        turns = example.answers[0] if example.shape == "messages" else example.prompt
+        turns = example.answers[0] if example.format == "messages" else example.prompt
         self._turns: list[Message] = [] if isinstance(turns, str) else turns
         self._starts = [index for index, message in enumerate(self._turns) if message.role == "user"]
-        if example.shape == "messages":  # a trained turn must be left
+        if example.format == "messages":  # a trained turn must be left
             last_trained = max(index for index, message in enumerate(self._turns) if text_of([message]).strip())
             self._starts = [index for index in self._starts if index < last_trained]
         self.most_cuts = max(len(self._starts) - 1, 0)
@@ -159,6 +159,6 @@ class _ShorterPrompts:
             return self._example
         first, kept = self._starts[0], self._starts[cuts]
         rest = self._turns[:first] + self._turns[kept:]
-        if self._example.shape == "messages":
+        if self._example.format == "messages":
             return replace(self._example, answers=[rest])
         return replace(self._example, prompt=rest)

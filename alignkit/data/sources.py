@@ -36,7 +36,7 @@ class DatasetReader:
         self.source, self._group_answers = source, group_answers
         self.label = source.path if isinstance(source.path, str) else "the given rows"
         #: The shape that the source names, if it is one of TRL's.
-        self.shape = next((shape for shape in COLUMNS if shape == source.format), None)
+        self.format = next((shape for shape in COLUMNS if shape == source.format), None)
         #: The last reading's stored rows that became no row, by their reason.
         self.left_out = Counter[str]()
         #: What the last reading saw of the columns.
@@ -83,13 +83,13 @@ class DatasetReader:
                 self.column_use.add_converted(item.row)
             yield item
 
-    def shapes(self, wanted: Sequence[DatasetFormat]) -> Sequence[DatasetFormat]:
+    def formats(self, wanted: Sequence[DatasetFormat]) -> Sequence[DatasetFormat]:
         """The formats to read its rows as: the one that it names, or else those that the reader wants."""
-        return [self.shape] if self.shape else wanted
+        return [self.format] if self.format else wanted
 
     def column_warnings(self, wanted: Sequence[DatasetFormat], read_elsewhere: Collection[str] = ()) -> list[str]:
         """What the last reading found out about columns that do not reach the model."""
-        return list(self.column_use.warnings(self.label, self.shapes(wanted), read_elsewhere))
+        return list(self.column_use.warnings(self.label, self.formats(wanted), read_elsewhere))
 
     @cached_property
     def fingerprint(self) -> str:

@@ -115,7 +115,7 @@ def tokenise(sources: Sequence[DatasetReader], selector: Selector, processes: in
 
 
 def items(sources: Sequence[DatasetReader]) -> Iterator[Item]:
-    return ((origin, row, source.shape) for source in sources for origin, row in source)
+    return ((origin, row, source.format) for source in sources for origin, row in source)
 
 
 def left_out(sources: Sequence[DatasetReader]) -> Counter[str]:

@@ -21,7 +21,7 @@ from alignkit.evaluation import preference, reward_model
 from alignkit.evaluation.intervals import mean_estimate
 from alignkit.models.classifier import Classifier
 
-Figures = Mapping[str, Any]
+MetricValues = Mapping[str, Any]
 
 
 @dataclass(frozen=True)
@@ -47,17 +47,17 @@ class Outcome:
         return self.values[self.margin_term]
 
 
-def _preference_accuracy(outcome: Outcome) -> Figures:
+def _preference_accuracy(outcome: Outcome) -> MetricValues:
     """The share of held-out pairs ranked right, beside the longer-answer baseline."""
     return preference.preference_accuracy(outcome.groups, outcome.margins)
 
 
-def _calibration(outcome: Outcome) -> Figures:
+def _calibration(outcome: Outcome) -> MetricValues:
     """A reward model's confidence, and how far it is from its accuracy."""
     return reward_model.calibration(outcome.margins)
 
 
-def _reward_sensitivity(outcome: Outcome) -> Figures:
+def _reward_sensitivity(outcome: Outcome) -> MetricValues:
     """How a reward model's score moves with length, filler, repetition and an empty answer."""
     run = outcome.run
 
@@ -68,18 +68,18 @@ def _reward_sensitivity(outcome: Outcome) -> Figures:
     return {**reward_model.length_correlation(outcome.groups, outcome.margins), **probes}
 
 
-def _reward(outcome: Outcome) -> Figures:
+def _reward(outcome: Outcome) -> MetricValues:
     """The mean reward of one sampled answer to each held-out prompt."""
     return {"reward": mean_estimate(outcome.values["reward"])}
 
 
-def _kl(outcome: Outcome) -> Figures:
+def _kl(outcome: Outcome) -> MetricValues:
     """The KL divergence of those answers from the starting model, in nats an answer."""
     return {"kl": mean_estimate(outcome.values["kl"])}
 
 
 #: The metrics that come from a method's own terms.
-OWN_METRICS: dict[str, Callable[[Outcome], Figures]] = {
+OWN_METRICS: dict[str, Callable[[Outcome], MetricValues]] = {
     "preference_accuracy": _preference_accuracy,
     "calibration": _calibration,
     "reward_sensitivity": _reward_sensitivity,
@@ -94,7 +94,7 @@ class Evaluator:
     metrics: Sequence[str]
     seed: int
     #: Measures the metrics that any model has.
-    others: Callable[[Run], Figures] | None
+    others: Callable[[Run], MetricValues] | None
 
     def __call__(self, method: Method, run: Run, step: int) -> dict[str, Any]:
         means, values = Means(), defaultdict(list)
@@ -113,6 +113,6 @@ class Evaluator:
         return figures | dict(self.others(run) if self.others else {})
 
 
-def flatten(figures: Figures) -> Metrics:
+def flatten(figures: MetricValues) -> Metrics:
     """An evaluation as plain numbers, named as in `metrics.jsonl`."""
     return {f"eval_{name}": value["value"] if isinstance(value, dict) else value for name, value in figures.items()}

@@ -13,7 +13,7 @@ FEWEST_PROMPTS = 20
 
 
 @dataclass(frozen=True)
-class Figure:
+class MetricValue:
     value: float
     #: The same figure on each resample; NaN where a resample has nothing to measure.
     replicates: np.ndarray
@@ -21,8 +21,8 @@ class Figure:
     #: What the interval includes at least.
     reach: float | None = None
 
-    def __sub__(self, other: "Figure") -> "Figure":
-        return Figure(self.value - other.value, self.replicates - other.replicates, min(self.count, other.count))
+    def __sub__(self, other: "MetricValue") -> "MetricValue":
+        return MetricValue(self.value - other.value, self.replicates - other.replicates, min(self.count, other.count))
 
     def estimate(self) -> Estimate:
         measured = self.replicates[~np.isnan(self.replicates)]
@@ -42,27 +42,27 @@ class Bootstrap:
         #: How often each resample holds each row. [resamples, rows]
         self.weights = np.stack([counts[ranks].astype(np.uint8) for counts in draws])
 
-    def weighted(self, statistic: Callable[[np.ndarray], float], count: int) -> Figure:
+    def weighted(self, statistic: Callable[[np.ndarray], float], count: int) -> MetricValue:
         """Any function of the rows' weights. With a `count` of 0, it is NaN."""
         if not count:
-            return Figure(np.nan, np.full(RESAMPLES, np.nan), 0)
+            return MetricValue(np.nan, np.full(RESAMPLES, np.nan), 0)
         with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
             value = float(statistic(np.ones(self.weights.shape[1])))
-            return Figure(value, np.array([statistic(weights.astype(float)) for weights in self.weights]), count)
+            return MetricValue(value, np.array([statistic(weights.astype(float)) for weights in self.weights]), count)
 
-    def of_totals(self, table: np.ndarray, reduce: Callable[[np.ndarray], float]) -> Figure:
+    def of_totals(self, table: np.ndarray, reduce: Callable[[np.ndarray], float]) -> MetricValue:
         """A function of the columns' sums. A row with a NaN is left out. [rows, columns]"""
         present = ~np.isnan(table).any(1)
         filled = np.where(present[:, None], table, 0)
         return self.weighted(lambda weights: reduce(weights @ filled), int(present.sum()))
 
-    def ratio(self, parts: np.ndarray, wholes: np.ndarray) -> Figure:
+    def ratio(self, parts: np.ndarray, wholes: np.ndarray) -> MetricValue:
         return self.of_totals(np.column_stack([parts, wholes]), lambda totals: totals[0] / totals[1])
 
-    def mean(self, values: np.ndarray) -> Figure:
+    def mean(self, values: np.ndarray) -> MetricValue:
         return self.ratio(values, np.ones(len(values)))
 
-    def share(self, parts: np.ndarray, wholes: np.ndarray | None = None) -> Figure:
+    def share(self, parts: np.ndarray, wholes: np.ndarray | None = None) -> MetricValue:
         """At 0 or 1 all resamples agree, so the interval reaches to Wilson's bound."""
         figure = self.mean(parts) if wholes is None else self.ratio(parts, wholes)
         bound = Z**2 / (min(figure.count, self.prompts) + Z**2)

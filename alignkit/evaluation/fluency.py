@@ -7,7 +7,7 @@ import numpy as np
 
 from alignkit.core.batch import Batch
 from alignkit.core.groups import Answer, Group
-from alignkit.evaluation.cases import Case
+from alignkit.evaluation.examples import EvalExample
 from alignkit.models.loading import Loader
 from alignkit.models.locate import ModelSource
 from alignkit.models.policy import answer_logp
@@ -20,12 +20,12 @@ class Reader:
         files.require_language_model()
         self._files, self._loader, self._tokenizer = files, loader, load_tokenizer(files)
 
-    def __call__(self, answers: Sequence[tuple[Case, str]]) -> np.ndarray:
+    def __call__(self, answers: Sequence[tuple[EvalExample, str]]) -> np.ndarray:
         """Each answer's negative log-likelihood after its prompt, and its tokens. [answers, 2]"""
         batch = Batch([self._group(*answer) for answer in answers])
         return np.column_stack([-self._runner.measure(batch, answer_logp)["logp"].values, batch.lengths])
 
-    def _group(self, case: Case, text: str) -> Group:
+    def _group(self, case: EvalExample, text: str) -> Group:
         """A blank answer is one end token. If the context is short, the prompt's start goes first."""
         tokenizer, lead = self._tokenizer, case.prompt_text + "\n\n" * (not isinstance(case.asked.prompt, str))
         prompt, own = tokenizer([lead, text], add_special_tokens=False, split_special_tokens=True, verbose=False)[

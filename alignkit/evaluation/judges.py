@@ -11,7 +11,7 @@ from alignkit.core.groups import Answer, Group
 from alignkit.data.conversation import Message
 from alignkit.data.formats.parsing import Example
 from alignkit.data.rendering.renderer import Renderer
-from alignkit.evaluation.cases import Case, Splitter
+from alignkit.evaluation.examples import EvalExample, Splitter
 from alignkit.models.loading import Loader
 from alignkit.models.locate import ModelSource
 from alignkit.models.policy import answer_logp
@@ -28,7 +28,7 @@ QUESTION = (
 RESERVE = 160
 
 #: A case, and the two answers to it.
-Match = tuple[Case, Message, Message]
+Match = tuple[EvalExample, Message, Message]
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class ScorerJudge:
     loader: Loader
     split: Splitter
 
-    def scores(self, answers: Sequence[tuple[Case, Message]]) -> np.ndarray:
+    def scores(self, answers: Sequence[tuple[EvalExample, Message]]) -> np.ndarray:
         """NaN where no source applies."""
         self.rewards.load(self.loader)
         samples = [RewardInput(case.row, turn, self.split.ids(turn.text), case.origin) for case, turn in answers]

@@ -10,8 +10,8 @@ from alignkit.core.errors import UserError, require, suggest
 from alignkit.core.registry import Registry, describe_entry
 from alignkit.core.user_code import is_named
 from alignkit.evaluation import alignment, degeneration, quality
-from alignkit.evaluation.bench import Bench, Figures, answered_turns
-from alignkit.evaluation.systems import ModelSystem, ReadyAnswers, System, writes
+from alignkit.evaluation.candidates import Candidate, ModelCandidate, ReadyCompletions, writes
+from alignkit.evaluation.context import EvaluationContext, MetricValues, answered_turns
 
 
 @dataclass(frozen=True)
@@ -20,11 +20,11 @@ class AppliesTo:
 
     #: What a message calls them.
     description: str
-    includes: Callable[[System], bool]
+    includes: Callable[[Candidate], bool]
 
 
-def _knows_endings(system: System) -> bool:
-    return bool(system.finished) if isinstance(system, ReadyAnswers) else writes(system)
+def _knows_endings(system: Candidate) -> bool:
+    return bool(system.finished) if isinstance(system, ReadyCompletions) else writes(system)
 
 
 ANSWERS = AppliesTo("answers", writes)
@@ -34,16 +34,16 @@ CANDIDATES = AppliesTo(
 ENDED = AppliesTo("answers that say whether they `finished`", _knows_endings)
 LANGUAGE_MODEL = AppliesTo(
     "a language model that reads from left to right",
-    lambda system: isinstance(system, ModelSystem) and system.kind.gives_log_probabilities,
+    lambda system: isinstance(system, ModelCandidate) and system.kind.gives_log_probabilities,
 )
 MODEL = AppliesTo(
-    "a model that scores answers", lambda system: isinstance(system, ModelSystem) and system.scores_answers
+    "a model that scores answers", lambda system: isinstance(system, ModelCandidate) and system.scores_answers
 )
 
 
 @dataclass(frozen=True)
 class Metric:
-    measure: Callable[[Any, Bench], Figures]
+    measure: Callable[[Any, EvaluationContext], MetricValues]
     of: AppliesTo = ANSWERS
     #: What the rows must have, and how many of them.
     rows: Literal["prompts", "references", "pairs", "constraints"] = "prompts"
@@ -54,13 +54,13 @@ class Metric:
     #: Whether it compares a model with the one that its training started from.
     needs_start: bool = False
     #: Raises if anything else that it needs is missing.
-    check: Callable[[Bench], None] | None = None
+    check: Callable[[EvaluationContext], None] | None = None
 
     @property
     def description(self) -> str:
         return describe_entry(getattr(self.measure, "func", self.measure))
 
-    def obstacle(self, bench: Bench, systems: Sequence[System]) -> str | None:
+    def obstacle(self, bench: EvaluationContext, systems: Sequence[Candidate]) -> str | None:
         has = {"prompts": "asked", "references": "references", "pairs": "compared"}.get(self.rows, self.rows)
         if (count := sum(bool(getattr(case, has)) for case in bench.cases)) < self.least:
             return f"needs {self.rows} in at least {self.least} of the rows, and {count} have them"
@@ -111,7 +111,7 @@ def metric_named(name: str) -> Metric:
     return METRICS[name]
 
 
-def _users_own(name: str, system: System, bench: Bench) -> Figures:
+def _users_own(name: str, system: Candidate, bench: EvaluationContext) -> MetricValues:
     turns = answered_turns(system)
     scores = bench.function(name).scores([(bench.cases[place], turn) for place, turn in turns.items()])
     return {name.rpartition(":")[2]: bench.bootstrap.mean(bench.spread(list(turns), scores))}
@@ -122,7 +122,7 @@ def implied_metrics(options: Eval) -> list[str]:
     return [name for name, key in (("reward", "reward"), ("win_rate", "judge")) if getattr(options, key)]
 
 
-def check_metrics(names: Sequence[str], bench: Bench, systems: Sequence[System]) -> None:
+def check_metrics(names: Sequence[str], bench: EvaluationContext, systems: Sequence[Candidate]) -> None:
     """Find all that would stop a metric, before anything is generated."""
     for name in names:
         metric = metric_named(name)
@@ -141,8 +141,8 @@ def check_metrics(names: Sequence[str], bench: Bench, systems: Sequence[System])
             raise UserError(f"metrics: `{name}`: {error}") from None
 
 
-def measure(system: System, names: Sequence[str], bench: Bench) -> Figures:
-    figures: Figures = {}
+def measure(system: Candidate, names: Sequence[str], bench: EvaluationContext) -> MetricValues:
+    figures: MetricValues = {}
     for metric in map(metric_named, names):
         figures |= metric.measure(system, bench) if metric.of.includes(system) else {}
     return {name: figure for name, figure in figures.items() if figure.count}

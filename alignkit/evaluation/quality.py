@@ -7,21 +7,21 @@ from unittest.mock import patch
 import numpy as np
 
 from alignkit.evaluation import degeneration, overlap
-from alignkit.evaluation.bench import Bench, Figures, answered
-from alignkit.evaluation.bootstrap import RESAMPLES, Figure
-from alignkit.evaluation.systems import ModelSystem, System
+from alignkit.evaluation.bootstrap import RESAMPLES, MetricValue
+from alignkit.evaluation.candidates import Candidate, ModelCandidate
+from alignkit.evaluation.context import EvaluationContext, MetricValues, answered
 
 #: Each takes a clustering.
 MAUVE_RESAMPLES = 40
 
 
-def perplexity(system: ModelSystem, bench: Bench) -> Figures:
+def perplexity(system: ModelCandidate, bench: EvaluationContext) -> MetricValues:
     """Of the references, a token. It compares only models with one tokenizer."""
     table = np.column_stack([system.predictions["nll"], system.predictions["tokens"]])
     return {"perplexity": bench.bootstrap.of_totals(table, perplexity_of_totals)}
 
 
-def sample_perplexity(system: System, bench: Bench) -> Figures:
+def sample_perplexity(system: Candidate, bench: EvaluationContext) -> MetricValues:
     """Of the answers under `fluency_model`. Loops score well on it, so `diversity` and `distinct_2` come with it."""
     texts = answered(system)
     table = bench.spread(list(texts), bench.reader([(bench.cases[place], text) for place, text in texts.items()]))
@@ -29,12 +29,12 @@ def sample_perplexity(system: System, bench: Bench) -> Figures:
     return figures | degeneration.diversity(system, bench) | degeneration.distinct(2, system, bench)
 
 
-def token_accuracy(system: ModelSystem, bench: Bench) -> Figures:
+def token_accuracy(system: ModelCandidate, bench: EvaluationContext) -> MetricValues:
     """How often the likeliest next token is the reference's."""
     return {"token_accuracy": bench.bootstrap.ratio(system.predictions["right"], system.predictions["tokens"])}
 
 
-def coherence(system: System, bench: Bench) -> Figures:
+def coherence(system: Candidate, bench: EvaluationContext) -> MetricValues:
     """The cosine between the embeddings of prompt and answer; 0 for a blank answer. Loops score well on it."""
     texts = answered(system)
     prompts = bench.sentence_embedder([bench.cases[place].prompt_text for place in texts])
@@ -43,7 +43,7 @@ def coherence(system: System, bench: Bench) -> Figures:
     return {"coherence": bench.bootstrap.mean(bench.spread(list(texts), values))}
 
 
-def mauve(system: System, bench: Bench) -> Figures:
+def mauve(system: Candidate, bench: EvaluationContext) -> MetricValues:
     """How alike the answers and the references are as distributions (Pillutla et al., 2021)."""
     cases = {place: case for place, case in enumerate(bench.cases) if case.references}
     leads = [case.asked.prompt if isinstance(case.asked.prompt, str) else "" for case in cases.values()]
@@ -57,17 +57,17 @@ def mauve(system: System, bench: Bench) -> Figures:
     again = np.array([_mauve(human[rows], written[rows]) for rows in islice(draws, MAUVE_RESAMPLES)])
     # Repeated rows make clusters of their own, which lowers MAUVE. So only the resamples' spread is used.
     replicates = np.pad((again - again.mean() + value).clip(0, 1), (0, RESAMPLES - len(again)), constant_values=np.nan)
-    return {"mauve": Figure(value, replicates, len(cases))}
+    return {"mauve": MetricValue(value, replicates, len(cases))}
 
 
-def bleu(system: System, bench: Bench) -> Figures:
+def bleu(system: Candidate, bench: EvaluationContext) -> MetricValues:
     """sacrebleu's corpus BLEU against the references, from 0 to 1."""
     texts = {place: text for place, text in answered(system).items() if bench.references[place]}
     counts = [overlap.bleu_counts(text, bench.references[place]) for place, text in texts.items()]
     return {"bleu": bench.bootstrap.of_totals(bench.spread(list(texts), counts), overlap.corpus_bleu)}
 
 
-def self_bleu(system: System, bench: Bench) -> Figures:
+def self_bleu(system: Candidate, bench: EvaluationContext) -> MetricValues:
     """Each answer's BLEU against 100 of the others. Lower is more diverse."""
     texts = answered(system)
     if len(texts) < 2:
@@ -75,7 +75,7 @@ def self_bleu(system: System, bench: Bench) -> Figures:
     return {"self_bleu": bench.bootstrap.mean(bench.spread(list(texts), overlap.self_bleu(list(texts.values()))))}
 
 
-def rouge(system: System, bench: Bench) -> Figures:
+def rouge(system: Candidate, bench: EvaluationContext) -> MetricValues:
     """ROUGE-1, -2 and -L against the nearest reference: F-measures, with stemming."""
     texts = {place: text for place, text in answered(system).items() if bench.references[place]}
     figures = {}
@@ -85,7 +85,7 @@ def rouge(system: System, bench: Bench) -> Figures:
     return figures
 
 
-def exact_match(system: System, bench: Bench) -> Figures:
+def exact_match(system: Candidate, bench: EvaluationContext) -> MetricValues:
     """SQuAD's, against any reference; with `word_f1`, and `contains_answer` for answers in whole sentences."""
     texts = {place: text for place, text in answered(system).items() if bench.references[place]}
     scores = bench.spread(
@@ -95,7 +95,7 @@ def exact_match(system: System, bench: Bench) -> Figures:
     return {"exact_match": share(scores[:, 0]), "word_f1": mean(scores[:, 1]), "contains_answer": share(scores[:, 2])}
 
 
-def coverage(system: System, bench: Bench) -> Figures:
+def coverage(system: Candidate, bench: EvaluationContext) -> MetricValues:
     """The share of its row's `constraints` that an answer meets; and `all_met`, of answers that meet them all."""
     texts = answered(system).items()
     met = {place: own.met(text) for place, text in texts if (own := bench.cases[place].constraints)}

@@ -6,11 +6,11 @@ from typing import Any
 
 from alignkit.decoding.sample import Sample
 from alignkit.evaluation import overlap, quality
-from alignkit.evaluation.bench import Bench
-from alignkit.evaluation.systems import ModelSystem
+from alignkit.evaluation.candidates import ModelCandidate
+from alignkit.evaluation.context import EvaluationContext
 
 
-def sweep(system: ModelSystem, temperatures: Sequence[float], bench: Bench) -> list[dict[str, Any]]:
+def sweep(system: ModelCandidate, temperatures: Sequence[float], bench: EvaluationContext) -> list[dict[str, Any]]:
     """A sampler keeps its other options. Any other decoder gives way to plain sampling."""
     assert system.decoder is not None
     limits = system.decoder.model_dump(include={"max_new_tokens", "stop_strings"})

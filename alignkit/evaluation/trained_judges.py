@@ -7,8 +7,8 @@ from typing import ClassVar, Protocol
 
 from alignkit.config.comparison import Comparison
 from alignkit.core.registry import Registry
-from alignkit.evaluation.bench import Bench
-from alignkit.evaluation.systems import System
+from alignkit.evaluation.candidates import Candidate
+from alignkit.evaluation.context import EvaluationContext
 from alignkit.models.locate import ModelSource
 
 
@@ -18,11 +18,13 @@ class TrainedJudges(Protocol):
     #: The metrics that they give. All are measured unless the user names some.
     metrics: ClassVar[tuple[str, ...]]
 
-    def __init__(self, options: Comparison, bench: Bench, systems: Sequence[System], first: ModelSource | None) -> None:
+    def __init__(
+        self, options: Comparison, bench: EvaluationContext, systems: Sequence[Candidate], first: ModelSource | None
+    ) -> None:
         """Check the options and the training rows. `first` is the first model that generates."""
 
     def train(
-        self, metrics: Sequence[str], folder: Path, loaded: Callable[[System], AbstractContextManager[None]]
+        self, metrics: Sequence[str], folder: Path, loaded: Callable[[Candidate], AbstractContextManager[None]]
     ) -> None:
         """Train those that `metrics` need, into `folder`. A model may generate only inside `loaded(system)`."""
 

@@ -77,7 +77,7 @@ class ClassifierScorer:
         """What it reads to score the sample."""
         try:
             asked = parse_row(dict(sample.row), ["prompt"])
-            group, _ = self.renderer.group(replace(asked, shape="prompt_completion", answers=[sample.completion]))
+            group, _ = self.renderer.group(replace(asked, format="prompt_completion", answers=[sample.completion]))
         except UserError as error:
             raise UserError(f"{sample.origin}, for the reward model {self.name}: {error}") from None
         if sample.partial and self.prefixes:

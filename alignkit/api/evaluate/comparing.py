@@ -22,14 +22,14 @@ from alignkit.decoding.choice import with_default_name
 from alignkit.decoding.decoder import Context, Decoder
 from alignkit.distributed.context import default_device
 from alignkit.evaluation import metrics, provenance
-from alignkit.evaluation.bench import Bench, Figures
 from alignkit.evaluation.bootstrap import FEWEST_PROMPTS
-from alignkit.evaluation.cases import SHAPES, Case, Splitter, prefix_length, read_cases
+from alignkit.evaluation.candidates import Candidate, ModelCandidate, ReadyCompletions, writes
+from alignkit.evaluation.context import EvaluationContext, MetricValues
+from alignkit.evaluation.examples import SHAPES, EvalExample, Splitter, prefix_length, read_examples
 from alignkit.evaluation.judges import ScorerJudge
 from alignkit.evaluation.report import REPORT, write_report
 from alignkit.evaluation.results import ANSWERS, FORMAT_VERSION, RESULT
 from alignkit.evaluation.sweep import sweep
-from alignkit.evaluation.systems import ModelSystem, ReadyAnswers, System, writes
 from alignkit.evaluation.trained_judges import TRAINED_JUDGES
 from alignkit.models.kinds import CausalLM
 from alignkit.rewards.combined import Rewards
@@ -51,7 +51,7 @@ def compare(options: Comparison, out: Path) -> dict[str, Any]:
         "data_fingerprint"
     ] != source.fingerprint:
         raise UserError(f"{out} holds an evaluation on other rows, of {earlier['data']}. Choose another folder.")
-    contest = Contest(options, source, out)
+    contest = Evaluation(options, source, out)
     with locked(out):
         if not (out / RESULT).is_file():  # it marks the folder, so that an interrupted evaluation can go on
             write_json(out / RESULT, header | {"rows": 0, "systems": {}, "notes": ["It has not finished."]})
@@ -62,7 +62,7 @@ def compare(options: Comparison, out: Path) -> dict[str, Any]:
     return {"output_dir": str(out), **result}
 
 
-class Contest:
+class Evaluation:
     """Creating it checks the models, the rows and the metrics, without weights."""
 
     def __init__(self, options: Comparison, source: DatasetReader, out: Path) -> None:
@@ -88,7 +88,7 @@ class Contest:
         common_decoder = DECODERS.resolve(common.name).parse(common.options, "decoder")
         longest = common_decoder.max_new_tokens or leading_kind.sequence_length
         prefix = prefix_length(options.prefix_tokens, leading_kind.sequence_length)
-        cases = read_cases([source], split, prefix, longest or 0)
+        cases = read_examples([source], split, prefix, longest or 0)
         kept = [i for i, case in enumerate(cases) if all(model.fits(case) for model in models.values())]
         if not kept:
             raise UserError(
@@ -96,9 +96,9 @@ class Contest:
             )
         self._left_out = [cases[i].origin for i in sorted(set(range(len(cases))) - set(kept))]
         trusted = any(inference_model.source.trust_remote_code for inference_model in self._inference_models.values())
-        self.bench = bench = Bench([cases[i] for i in kept], split, options, default_device(), trusted)
+        self.bench = bench = EvaluationContext([cases[i] for i in kept], split, options, default_device(), trusted)
 
-        self.systems: list[System] = [
+        self.systems: list[Candidate] = [
             replace(models[name], cases=bench.cases) if name in models else self._ready(name, cases, kept)
             for name in options.models
         ]
@@ -115,7 +115,7 @@ class Contest:
         self.metrics = list(dict.fromkeys(named))
         metrics.check_metrics(self.metrics, bench, self.systems)
         for system in self.systems:
-            if isinstance(system, ModelSystem) and system.decoder and system.context:
+            if isinstance(system, ModelCandidate) and system.decoder and system.context:
                 try:
                     system.decoder.check_evaluation_rows([case.row for case in bench.cases])
                 except UserError as error:
@@ -131,10 +131,10 @@ class Contest:
             raise UserError("temperatures: the sweep needs a model, and at least two rows with references.")
         if opponent and any(case.references for case in bench.cases):
             turns = [Message("assistant", case.references[0]) if case.references else None for case in bench.cases]
-            self.systems.append(ReadyAnswers(REFERENCES, turns, is_reference=True))
+            self.systems.append(ReadyCompletions(REFERENCES, turns, is_reference=True))
         self._warn_of_unused_input(source, list(models.values()))
 
-    def _warn_of_unused_input(self, source: DatasetReader, models: list[ModelSystem]) -> None:
+    def _warn_of_unused_input(self, source: DatasetReader, models: list[ModelCandidate]) -> None:
         """Say once what the rows hold that does not reach a model."""
         decoder_columns = {column for model in models if model.decoder for column in model.decoder.reads}
         warnings = source.column_warnings(SHAPES, {"constraints", *self.bench.columns, *decoder_columns})
@@ -142,23 +142,23 @@ class Contest:
         for model in models:
             warnings += model.tally.warnings()
         plain = next((case for case in self.bench.cases if isinstance(case.row["prompt"], str)), None)
-        if plain and not (plain.gold and plain.gold.shape == "text"):
+        if plain and not (plain.gold and plain.gold.format == "text"):
             for inference_model in self._writers.values():
                 warnings += inference_model.plain_prompt_warnings(plain.origin, plain.row["prompt"])
         for warning in dict.fromkeys(warnings):
             logger.warning("%s", warning)
 
     def run(self) -> dict[str, Any]:
-        measured: dict[str, Figures] = {}
+        measured: dict[str, MetricValues] = {}
         for judges in self._judges:
             judges.train(self.metrics, self._out / "judges", self._alone_in_memory)
         for system in self.systems:
             logger.info("Measuring %s.", system.name)
             with self._alone_in_memory(system):
                 measured[system.name] = metrics.measure(system, self.metrics, self.bench)
-                if isinstance(system, ModelSystem) and system.has_written and system.completions[0].seconds:
+                if isinstance(system, ModelCandidate) and system.has_written and system.completions[0].seconds:
                     self._about[system.name]["seconds"] = system.completions[0].seconds * len(system.cases)
-                if self._options.temperatures and isinstance(system, ModelSystem) and system.decoder:
+                if self._options.temperatures and isinstance(system, ModelCandidate) and system.decoder:
                     self._about[system.name]["sweep"] = sweep(system, self._options.temperatures, self.bench)
         first, prompts = self.systems[0].name, self.bench.bootstrap.prompts
         systems = {
@@ -170,12 +170,12 @@ class Contest:
 
     def answers(self) -> Iterator[dict[str, Any]]:
         """Each prompt with the answers of all systems that wrote any."""
-        texts = {s.name: s.texts for s in self.systems if isinstance(s, ReadyAnswers) or s.has_written}
+        texts = {s.name: s.texts for s in self.systems if isinstance(s, ReadyCompletions) or s.has_written}
         for i, case in enumerate(self.bench.cases):
             yield {"prompt": case.row["prompt"], "answers": {name: own[i] for name, own in texts.items()}}
 
     @contextmanager
-    def _alone_in_memory(self, system: System) -> Iterator[None]:
+    def _alone_in_memory(self, system: Candidate) -> Iterator[None]:
         if guide := self._guides.get(system.name):
             guide.rewards.load(guide.loader)
         yield
@@ -211,7 +211,7 @@ class Contest:
         named = ComponentConfig.parse(limits | merge(common, change, "decoder"), "decoder")
         return named.name, inference_model.decoder(named, f"models.{name}.decoder" if own else f"{name}: decoder")
 
-    def _model(self, name: str, inference_model: InferenceModel) -> ModelSystem:
+    def _model(self, name: str, inference_model: InferenceModel) -> ModelCandidate:
         options = self._options
         limit = min(
             filter(
@@ -223,7 +223,7 @@ class Contest:
                 ],
             )
         )
-        system = ModelSystem(
+        system = ModelCandidate(
             name,
             [],
             inference_model.kind,
@@ -265,14 +265,16 @@ class Contest:
             keep=keep,
         )
 
-    def _ready(self, name: str, cases: list[Case], kept: list[int]) -> ReadyAnswers:
+    def _ready(self, name: str, cases: list[EvalExample], kept: list[int]) -> ReadyCompletions:
         if self._options.models[name].decoder:
             raise UserError(f"models.{name}.decoder: a file's answers are written already. Remove it.")
         rows = read_ready(self._files[name], cases)
         finished = [rows[i][1] for i in kept]
-        return ReadyAnswers(name, [rows[i][0] for i in kept], None if None in finished else list(map(bool, finished)))
+        return ReadyCompletions(
+            name, [rows[i][0] for i in kept], None if None in finished else list(map(bool, finished))
+        )
 
-    def _start(self, system: ModelSystem) -> ModelSystem:
+    def _start(self, system: ModelCandidate) -> ModelCandidate:
         inference_model, named = self._inference_models[system.name], self._options.starting_model
         first = next(
             self._options.models[n].name
@@ -294,7 +296,7 @@ class Contest:
             return system
         return replace(system, running=lambda: nullcontext(start.runner))
 
-    def _notes(self, measured: dict[str, Figures]) -> Iterator[str]:
+    def _notes(self, measured: dict[str, MetricValues]) -> Iterator[str]:
         options = self._options
         if self._left_out:
             yield f"{len(self._left_out)} rows are left out, their prompts being too long. First: {self._left_out[0]}."
@@ -310,10 +312,10 @@ class Contest:
         elif len({len(inference_model.renderer.tokenizer) for inference_model in self._writers.values()}) > 1:
             yield f"Tokens are those of {next(iter(self._writers))}. Perplexities on other tokenizers do not compare."
         for system in self.systems:
-            has_texts = isinstance(system, ReadyAnswers) or system.has_written
+            has_texts = isinstance(system, ReadyCompletions) or system.has_written
             if blank := has_texts and sum(text is not None and not text.strip() for text in system.texts):
                 yield f"{system.name} has {blank} blank answers. They count, and a blank answer repeats nothing."
-            if isinstance(system, ModelSystem) and system.decoder:
+            if isinstance(system, ModelCandidate) and system.decoder:
                 yield from system.decoder.evaluation_notes(system.name, measured[system.name])
             if not measured[system.name] and not system.is_reference:
                 yield f"None of the metrics applies to {system.name}."
@@ -330,7 +332,7 @@ def _names_file(name: str) -> bool:
     return Path(name).is_file()
 
 
-def _estimates(figures: Figures, baseline: Figures, prompts: int) -> dict[str, Any]:
+def _estimates(figures: MetricValues, baseline: MetricValues, prompts: int) -> dict[str, Any]:
     """Figures over different rows, as where only some have a reference, have no paired difference."""
     paired = (name for name in figures if name in baseline and figures[name].count == baseline[name].count)
     differences = {name: (figures[name] - baseline[name]).estimate() for name in paired}

@@ -19,7 +19,7 @@ from alignkit.data.formats.parsing import PROMPT_FORMATS, parse_row, prompt_of
 from alignkit.data.formats.values import as_text
 from alignkit.data.reading.files import Row, read_file
 from alignkit.decoding.decoder import Completion, Decoder, Request
-from alignkit.evaluation.cases import Case
+from alignkit.evaluation.examples import EvalExample
 
 logger = logging.getLogger(__name__)
 
@@ -68,7 +68,7 @@ def _stored_completion(row: Row) -> Completion:
     )
 
 
-def read_ready(path: Path, cases: Sequence[Case]) -> list[tuple[Message, float | None]]:
+def read_ready(path: Path, cases: Sequence[EvalExample]) -> list[tuple[Message, float | None]]:
     """A `completion` for each case, in order, and whether it `finished`, if the file says."""
     rows = [(origin, {normal(name): value for name, value in row.items()}) for origin, row in read_file(path)]
     if len(rows) != len(cases):
@@ -85,12 +85,12 @@ def read_ready(path: Path, cases: Sequence[Case]) -> list[tuple[Message, float |
     return answers
 
 
-def _answer(row: Row, case: Case) -> Message:
+def _answer(row: Row, case: EvalExample) -> Message:
     if "completion" not in row:
         raise UserError(f"has the columns {', '.join(row)}, but needs `completion`, as `alignkit generate` writes it.")
     if {"prompt", "messages", "text", "chosen"} & set(row):
         theirs, ours = _words(prompt_of(parse_row(row, PROMPT_FORMATS)).prompt), _words(case.asked.prompt)
-        if theirs != ours and case.gold and case.gold.shape == "text":
+        if theirs != ours and case.gold and case.gold.format == "text":
             raise UserError(
                 f"continues other text than the first prefix_tokens of {case.origin}. To compare files of "
                 "generations, cut the data's `text` into the columns `prompt` and `completion`, and generate anew."

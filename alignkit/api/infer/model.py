@@ -148,7 +148,7 @@ class InferenceModel:
         first_plain: list[str] = []
 
         def request(origin: str, row: Row, example: Example) -> tuple[Request, list[str]]:
-            if not first_plain and isinstance(example.prompt, str) and example.shape != "text":
+            if not first_plain and isinstance(example.prompt, str) and example.format != "text":
                 first_plain.extend(self.plain_prompt_warnings(origin, example.prompt))
             return self._request(decoder, origin, row, example)
 
@@ -197,7 +197,7 @@ class InferenceModel:
         def encoded(tally: Tally) -> Iterator[tuple[Row, T]]:
             for origin, row in source:
                 try:
-                    result, notes = encode(origin, row, parse_row(row, source.shapes(shapes)))
+                    result, notes = encode(origin, row, parse_row(row, source.formats(shapes)))
                 except UserError as error:
                     raise UserError(f"{origin}: {error}") from None
                 tally.add(origin, None, notes)

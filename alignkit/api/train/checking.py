@@ -11,7 +11,7 @@ from peft.utils import ModulesToSaveWrapper
 from transformers import PreTrainedTokenizerBase
 
 from alignkit.api.publish.publishing import check_push
-from alignkit.api.train.memory_estimate import Memory, estimate_memory
+from alignkit.api.train.memory_estimate import MemoryEstimate, estimate_memory
 from alignkit.api.train.resolved_recipe import ResolvedRecipe
 from alignkit.api.train.training_rows import overlap_warnings
 from alignkit.config.hardware import Hardware
@@ -44,7 +44,7 @@ class CheckReport:
     data: dict[str, RowsReport]
     #: The first training row, rendered, with its trained tokens marked.
     example: str
-    memory: Memory
+    memory: MemoryEstimate
     warnings: list[str]
 
     def __str__(self) -> str:
@@ -96,7 +96,7 @@ def check_training(resolved: ResolvedRecipe, hardware: Hardware) -> CheckReport:
 
 
 def _warnings(
-    resolved: ResolvedRecipe, model: Any, new_tokens: list[int], memory: Memory, hardware: Hardware
+    resolved: ResolvedRecipe, model: Any, new_tokens: list[int], memory: MemoryEstimate, hardware: Hardware
 ) -> Iterator[str]:
     if memory.capacity_mb and memory.total_mb > 0.9 * memory.capacity_mb:
         yield (

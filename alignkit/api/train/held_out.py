@@ -15,12 +15,12 @@ from alignkit.decoding.choice import decoder_for
 from alignkit.decoding.decoder import Context
 from alignkit.distributed.context import DistributedContext
 from alignkit.engine.run import Run
-from alignkit.evaluation.bench import Bench
-from alignkit.evaluation.cases import Splitter, prefix_length, read_cases
+from alignkit.evaluation.candidates import ModelCandidate
+from alignkit.evaluation.context import EvaluationContext
+from alignkit.evaluation.examples import Splitter, prefix_length, read_examples
 from alignkit.evaluation.intervals import Estimate
 from alignkit.evaluation.metrics import check_metrics, measure, metric_named
 from alignkit.evaluation.provenance import shared_sources, training_rewards
-from alignkit.evaluation.systems import ModelSystem
 from alignkit.models.kinds import ModelKind
 from alignkit.models.locate import ModelSource
 from alignkit.models.runner import ModelRunner
@@ -51,7 +51,7 @@ class HeldOut:
             raise UserError(f"eval.decoder: `{options.decoder.name}` is for `alignkit eval`, not for a run.")
         self._names = names
         self.needs_reference = any(metric.needs_start or metric.tool == "judge" for metric in map(metric_named, names))
-        self._model = ModelSystem(
+        self._model = ModelCandidate(
             "the model",
             cases=[],
             kind=kind,
@@ -63,12 +63,12 @@ class HeldOut:
             seed=recipe.train.seed,
         )
         prefix = prefix_length(options.prefix_tokens, kind.sequence_length)
-        cases = read_cases(sources, split, prefix, decoder.max_new_tokens)
+        cases = read_examples(sources, split, prefix, decoder.max_new_tokens)
         self._model.cases = list(filter(self._model.fits, cases))
-        self._bench = Bench(
+        self._bench = EvaluationContext(
             self._model.cases, split, options, DistributedContext().device, recipe.model.trust_remote_code
         )
-        self._start: ModelSystem | None = None
+        self._start: ModelCandidate | None = None
         try:
             check_metrics(names, self._bench, [self._model])
         except UserError as error:

@@ -33,7 +33,7 @@ LOGIT_COPIES = 4
 
 
 @dataclass(frozen=True)
-class Memory:
+class MemoryEstimate:
     """Resident memory on a CPU and allocated memory on a GPU, like `peak_memory_mb` in a run's summary."""
 
     setting: str
@@ -50,7 +50,9 @@ class Memory:
         return "\n".join([f"memory: about {self.total_mb:,} MB a process ({self.setting})", *parts])
 
 
-def estimate_memory(resolved: ResolvedRecipe, model: nn.Module, groups: Sequence[Group], hardware: Hardware) -> Memory:
+def estimate_memory(
+    resolved: ResolvedRecipe, model: nn.Module, groups: Sequence[Group], hardware: Hardware
+) -> MemoryEstimate:
     """`model` is the job's skeleton, and `groups` are a sample of its rows."""
     recipe, ranks, stage = resolved.recipe, hardware.num_processes, hardware.zero_stage
     refuse_quantised(recipe, stage)
@@ -116,7 +118,9 @@ def estimate_memory(resolved: ResolvedRecipe, model: nn.Module, groups: Sequence
     parts["Python and libraries"] = 0 if capacity else PROCESS
     device = f"{capacity / (1 << 30):g} GiB GPU" if capacity else "CPU"
     setting = f"{hardware.name}, {ranks} x {device}, {str(dtype).removeprefix('torch.')}, {round(tokens)} tokens a pass"
-    return Memory(setting, {name: round(size / MB) for name, size in parts.items()}, capacity and capacity // MB)
+    return MemoryEstimate(
+        setting, {name: round(size / MB) for name, size in parts.items()}, capacity and capacity // MB
+    )
 
 
 def _own_gpu() -> int | None:

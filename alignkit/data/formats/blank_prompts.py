@@ -43,7 +43,7 @@ def _lacks_prompt(item: Converted) -> bool:
         example = parse_row(item.row, ["preference", "ranking", "prompt_completion", "messages", "text"])
     except UserError:
         return False  # whoever reads the row reports that
-    if example.shape in ("messages", "text"):
+    if example.format in ("messages", "text"):
         return False
     conversations = [answer for answer in example.answers if isinstance(answer, list)]
     asked = [text for content in (example.prompt, *conversations) for text in user_turns(content)]

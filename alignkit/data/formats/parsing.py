@@ -36,7 +36,7 @@ MEDIA_COLUMNS = ("image", "images", "video", "videos", "audio", "audios")
 class Example:
     """A row as text. The prompt and the completions are all plain text, or all conversations."""
 
-    shape: DatasetFormat
+    format: DatasetFormat
     prompt: Content
     answers: Sequence[Content]
     #: None if the row does not say which completions are better.
@@ -70,22 +70,22 @@ def parse_row(row: Mapping[str, Any], shapes: Sequence[DatasetFormat]) -> Exampl
 def prompt_of(example: Example) -> Example:
     """The example without its completions: a `text` whole, and `messages` without the assistant's closing turn."""
     prompt = example.prompt
-    if example.shape in ("text", "messages"):
+    if example.format in ("text", "messages"):
         (prompt,) = example.answers
         if isinstance(prompt, list) and prompt and prompt[-1].role == "assistant":
             prompt = prompt[:-1]
-    return replace(example, shape="prompt", prompt=prompt, answers=[], scores=[])
+    return replace(example, format="prompt", prompt=prompt, answers=[], scores=[])
 
 
 def last_turn_of(example: Example) -> Example:
     """A `messages` row as a prompt, with its last trained turn as the completion. Other rows stay as they are."""
-    if example.shape != "messages":
+    if example.format != "messages":
         return example
     (conversation,) = example.answers
     assert isinstance(conversation, list)
     trained = [index for index, message in enumerate(conversation) if message.is_trained]
     last = trained[-1] if trained else len(conversation) - 1
-    return replace(example, shape="prompt_completion", prompt=conversation[:last], answers=[conversation[last:]])
+    return replace(example, format="prompt_completion", prompt=conversation[:last], answers=[conversation[last:]])
 
 
 def _refuse_media(row: Mapping[str, Any]) -> None:
@@ -175,7 +175,7 @@ def _with_system_turn(example: Example, row: Mapping[str, Any]) -> Example:
         return turns if system.content.strip() in instructions else [system, *turns]
 
     answers = [as_turns(answer, "assistant") for answer in example.answers]
-    if example.shape == "messages":
+    if example.format == "messages":
         return replace(example, answers=[with_system(answers[0])])
     return replace(example, prompt=with_system(as_turns(example.prompt, "user")), answers=answers)
 
@@ -196,7 +196,7 @@ def _with_template_arguments(example: Example, row: Mapping[str, Any]) -> Exampl
     # Beside plain text, a column `functions` is more likely a part of a coding task than OpenAI's key.
     for column in TOOL_COLUMNS[:1] if is_plain else TOOL_COLUMNS:
         if tools := read_tools(row, column):
-            if is_plain and example.shape != "text":
+            if is_plain and example.format != "text":
                 raise UserError("has `tools`, which only a chat template can show. Give the row as a conversation.")
             arguments = arguments | {"tools": tools}
             example = replace(example, columns=example.columns | {column})

@@ -108,11 +108,11 @@ class Renderer:
             return [], notes
         messages, adapting_notes = self._adapt(messages, arguments)
         builder = SequenceBuilder(self.chat, self._verifier, arguments, limit)
-        if example.shape in self.scored_whole:
+        if example.format in self.scored_whole:
             sequences = [_trained_whole(builder, messages, [*example.prompt, *answer])]
         else:
             sequences = builder.build(messages)
-        if len(sequences) > 1 and example.shape not in ("messages", "prompt_completion"):
+        if len(sequences) > 1 and example.format not in ("messages", "prompt_completion"):
             raise self._needs_one_sequence(messages, arguments, limit)
         return sequences, notes | adapting_notes | builder.notes
 
@@ -130,7 +130,7 @@ class Renderer:
 
     def _prompt_size(self, example: Example, sequences: list[TokenSequence], limit: int | None) -> int:
         """How many tokens all sequences share as their prompt. Each keeps at least one as its completion."""
-        if (example.shape == "text" and not self.whole_texts) or example.shape in self.scored_whole:
+        if (example.format == "text" and not self.whole_texts) or example.format in self.scored_whole:
             prompt_tokens = sequences[0].tokens[:1]  # nothing predicts the first token
         elif isinstance(example.prompt, str):
             # A token may merge across the prompt's end in one completion only. The prompt then ends sooner for all.

@@ -47,7 +47,7 @@ class CrossAttender(nn.Module):
         return output.float()
 
 
-class Table(nn.Module):
+class LookupTable(nn.Module):
     """Values that are worked out before training, and saved with the weights."""
 
     values: Tensor

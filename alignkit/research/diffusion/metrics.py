@@ -9,22 +9,22 @@ from alignkit.core.batch import Batch
 from alignkit.core.hashing import derive_seed
 from alignkit.core.terms import rows, tokens
 from alignkit.data.formats.parsing import last_turn_of
-from alignkit.evaluation.bench import Bench, Figures
+from alignkit.evaluation.candidates import Candidate, ModelCandidate
+from alignkit.evaluation.context import EvaluationContext, MetricValues
 from alignkit.evaluation.metrics import AppliesTo, Metric
 from alignkit.evaluation.quality import perplexity_of_totals
-from alignkit.evaluation.systems import ModelSystem, System
 from alignkit.research.diffusion.kind import DiffusionModel
 
 #: How often each reference is noised.
 DRAWS = 8
 
 
-def perplexity_bound(system: ModelSystem, bench: Bench) -> Figures:
+def perplexity_bound(system: ModelCandidate, bench: EvaluationContext) -> MetricValues:
     """An upper bound on a diffusion model's `perplexity`, from 8 noisings of each reference."""
     return {"perplexity_bound": bench.bootstrap.of_totals(_bounds(system), perplexity_of_totals)}
 
 
-def _bounds(system: ModelSystem) -> np.ndarray:
+def _bounds(system: ModelCandidate) -> np.ndarray:
     """The bound on each reference's negative log-likelihood, and its number of tokens. [examples, 2]"""
     assert isinstance(system.kind, DiffusionModel) and system.context is not None
     process = system.kind.config.process
@@ -48,8 +48,8 @@ def _bounds(system: ModelSystem) -> np.ndarray:
     return table
 
 
-def _has_bound(system: System) -> bool:
-    if not isinstance(system, ModelSystem) or not isinstance(system.kind, DiffusionModel):
+def _has_bound(system: Candidate) -> bool:
+    if not isinstance(system, ModelCandidate) or not isinstance(system.kind, DiffusionModel):
         return False
     return system.kind.config.process.has_bound
 

@@ -16,10 +16,10 @@ from alignkit.core.files import json_line, write_text
 from alignkit.core.hashing import fingerprint
 from alignkit.data.conversation import Message, as_json
 from alignkit.data.sources import DatasetReader
-from alignkit.evaluation.bench import Bench, Figures, answered_turns
-from alignkit.evaluation.cases import Case, read_cases
+from alignkit.evaluation.candidates import Candidate, ModelCandidate
+from alignkit.evaluation.context import EvaluationContext, MetricValues, answered_turns
+from alignkit.evaluation.examples import EvalExample, read_examples
 from alignkit.evaluation.metrics import Metric
-from alignkit.evaluation.systems import ModelSystem, System
 from alignkit.models.locate import ModelSource, locate
 from alignkit.models.tokenizer import load_tokenizer
 from alignkit.rewards.scorer import RewardInput
@@ -32,15 +32,17 @@ class BaseJudges:
 
     metrics: ClassVar[tuple[str, ...]] = ("base", "base_plus")
 
-    def __init__(self, options: Comparison, bench: Bench, systems: Sequence[System], first: ModelSource | None) -> None:
+    def __init__(
+        self, options: Comparison, bench: EvaluationContext, systems: Sequence[Candidate], first: ModelSource | None
+    ) -> None:
         assert options.base_judge is not None
         self._bench = bench
-        self._systems = [system for system in systems if isinstance(system, ModelSystem) and system.decoder]
+        self._systems = [system for system in systems if isinstance(system, ModelCandidate) and system.decoder]
         if first is None or systems[0] is not self._systems[0]:
             raise UserError("base_judge: the first system must be a model, since it writes the judge's training rows.")
         assert self._systems[0].decoder is not None
         source, tested = DatasetReader(options.base_judge.data, "train"), set(map(_identity, bench.cases))
-        cases = read_cases([source], bench.split, options.prefix_tokens, self._systems[0].decoder.max_new_tokens)
+        cases = read_examples([source], bench.split, options.prefix_tokens, self._systems[0].decoder.max_new_tokens)
         usable = (case for case in cases if case.references and _identity(case) not in tested)
         self._cases = [case for case in usable if all(system.fits(case) for system in self._systems)]
         if len(self._cases) < len(self._systems):
@@ -73,7 +75,7 @@ class BaseJudges:
         return f"The judges of base and base_plus were trained on {len(self._cases)} other rows."
 
     def train(
-        self, metrics: Sequence[str], folder: Path, loaded: Callable[[System], AbstractContextManager[None]]
+        self, metrics: Sequence[str], folder: Path, loaded: Callable[[Candidate], AbstractContextManager[None]]
     ) -> None:
         for name in self.metrics:
             if name not in metrics:
@@ -85,7 +87,7 @@ class BaseJudges:
             logger.info("Training the judge of %s.", name)
             self._bench.trained_judges[name] = self._bench.scorer([self._train_one(name, rows, folder)], name)
 
-    def rows(self, name: str) -> list[tuple[ModelSystem, list[Case]]]:
+    def rows(self, name: str) -> list[tuple[ModelCandidate, list[EvalExample]]]:
         """Who answers which cases. For `base_plus` the models take turns, so that both judges see as much."""
         systems = self._systems[:1] if name == "base" else self._systems
         return [(system, self._cases[i :: len(systems)]) for i, system in enumerate(systems)]
@@ -103,7 +105,7 @@ class BaseJudges:
         return Recipe.parse(self._recipe | {"data": self._recipe["data"] | {"train": file}, "output_dir": run})
 
 
-def labelled(system: ModelSystem, cases: list[Case]) -> list[dict[str, Any]]:
+def labelled(system: ModelCandidate, cases: list[EvalExample]) -> list[dict[str, Any]]:
     """For each case, its reference and the system's answer. A blank answer needs no judge."""
     rows = []
     for case, written in zip(cases, replace(system, cases=cases).texts, strict=True):
@@ -115,24 +117,24 @@ def labelled(system: ModelSystem, cases: list[Case]) -> list[dict[str, Any]]:
     return rows
 
 
-def base(system: System, bench: Bench) -> Figures:
+def base(system: Candidate, bench: EvaluationContext) -> MetricValues:
     """The mean probability of "human" from a judge that was trained against the first system (Scialom et al., 2021)."""
     return _humanness("base", system, bench)
 
 
-def base_plus(system: System, bench: Bench) -> Figures:
+def base_plus(system: Candidate, bench: EvaluationContext) -> MetricValues:
     """The same from a judge that was trained against all the models compared."""
     return _humanness("base_plus", system, bench)
 
 
-def _humanness(name: str, system: System, bench: Bench) -> Figures:
+def _humanness(name: str, system: Candidate, bench: EvaluationContext) -> MetricValues:
     turns = answered_turns(system)
     scores = bench.trained_judges[name].scores([(bench.cases[place], turn) for place, turn in turns.items()])
     scores = scores * [bool(turn.text.strip()) for turn in turns.values()]  # no reference is blank
     return {name: bench.bootstrap.mean(bench.spread(list(turns), scores))}
 
 
-def _require_training_rows(bench: Bench) -> None:
+def _require_training_rows(bench: EvaluationContext) -> None:
     if not isinstance(bench.options, Comparison) or bench.options.base_judge is None:
         raise UserError("its judge is trained by `alignkit eval`, on the rows of base_judge=FILE. Set that there.")
 
@@ -141,5 +143,5 @@ BASE = Metric(base, check=_require_training_rows)
 BASE_PLUS = Metric(base_plus, check=_require_training_rows)
 
 
-def _identity(case: Case) -> str:
+def _identity(case: EvalExample) -> str:
     return fingerprint(case.row["prompt"] or case.references)

@@ -16,7 +16,7 @@ from alignkit.core.files import atomic, read_versioned, remove, write_json
 from alignkit.core.hashing import file_fingerprint, fingerprint
 from alignkit.models.locate import ModelSource, locate
 from alignkit.research.retrieval.corpus import Passage
-from alignkit.research.retrieval.options import Layout
+from alignkit.research.retrieval.options import IndexLayout
 
 FORMAT_VERSION = 1
 RECORD, VECTORS, PASSAGES = "index.json", "vectors.faiss", "passages.parquet"
@@ -36,7 +36,7 @@ class Index:
         require("faiss", "retrieval", "An index")
         record = read_versioned(self.folder / RECORD, FORMAT_VERSION)
         try:
-            self.layout = Layout.parse(record["layout"])
+            self.layout = IndexLayout.parse(record["layout"])
             #: Follows its passages, its layout and its encoder.
             self.fingerprint, self.home = str(record["fingerprint"]), Path(record["home"])
             self.encoder_name, self.encoder_fingerprint = (str(record["encoder"][k]) for k in ("name", "fingerprint"))
@@ -112,7 +112,11 @@ class Index:
 
 
 def write_index(
-    folder: Path, layout: Layout, encoder: dict[str, Any], passages: Sequence[Passage], embedded: Sequence[Embedded]
+    folder: Path,
+    layout: IndexLayout,
+    encoder: dict[str, Any],
+    passages: Sequence[Passage],
+    embedded: Sequence[Embedded],
 ) -> None:
     """The old data goes only once the record names the new."""
     import faiss

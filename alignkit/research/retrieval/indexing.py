@@ -18,7 +18,7 @@ from alignkit.models.loading import Loader
 from alignkit.models.locate import ModelSource, locate
 from alignkit.research.retrieval.corpus import Cutter, Passage, files_under, roots_of, whole_path
 from alignkit.research.retrieval.index import DATA, RECORD, Embedded, Index, write_index
-from alignkit.research.retrieval.options import Indexing, Layout
+from alignkit.research.retrieval.options import Indexing, IndexLayout
 
 #: Passages that are sorted and batched together.
 WINDOW = 256
@@ -61,11 +61,11 @@ def update_index(names: Sequence[str], rows: Iterable[Any] | None, options: Inde
     return {"output_dir": str(out), "encoder": encoder["name"], **counts, "removed": len(numbers.keys() - texts.keys())}
 
 
-def _layout(options: Indexing, old: Index | None) -> Layout:
-    asked = Layout(**options.model_dump(include=set(Layout.model_fields)))
+def _layout(options: Indexing, old: Index | None) -> IndexLayout:
+    asked = IndexLayout(**options.model_dump(include=set(IndexLayout.model_fields)))
     if old is None:
         return asked
-    for key in sorted(options.model_fields_set & set(Layout.model_fields)):
+    for key in sorted(options.model_fields_set & set(IndexLayout.model_fields)):
         if getattr(asked, key) != (own := getattr(old.layout, key)):
             raise UserError(f"{key}: {old.folder} was built with {own}. Remove the key, or choose a new folder.")
     return old.layout
@@ -112,7 +112,7 @@ def _cut(cutter: Cutter, roots: list[Path], gone: list[Path], rows: Iterable[Any
     return passages
 
 
-def _embedded(embedder: Embedder, layout: Layout, texts: list[str]) -> dict[str, Embedded]:
+def _embedded(embedder: Embedder, layout: IndexLayout, texts: list[str]) -> dict[str, Embedded]:
     embedded: list[Embedded] = []
     for window in counted((texts[i : i + WINDOW] for i in range(0, len(texts), WINDOW)), len(texts)):
         if layout.unit == "token":

@@ -8,7 +8,7 @@ from alignkit.config.fields import Location, OneOrMore
 from alignkit.config.options import Options
 
 
-class Layout(Options):
+class IndexLayout(Options):
     """What an index is built with, and keeps for good."""
 
     unit: Literal["passage", "token"] = "passage"
@@ -19,7 +19,7 @@ class Layout(Options):
     """The most tokens of a passage. Text is cut at headings, else paragraphs, else sentences, else words."""
 
 
-class Indexing(Layout):
+class Indexing(IndexLayout):
     encoder: Location = "sentence-transformers/all-MiniLM-L6-v2"
     """The model that embeds. An index that exists keeps its own, and so for the three keys above."""
     remove: Annotated[list[Location], OneOrMore] = Field(default_factory=list)

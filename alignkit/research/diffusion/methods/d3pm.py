@@ -17,7 +17,7 @@ from alignkit.models.kinds import ModelKind
 from alignkit.models.locate import ModelSource
 from alignkit.research.diffusion.decoder import Sampling
 from alignkit.research.diffusion.denoiser import Denoiser
-from alignkit.research.diffusion.layers import Table, mask_embedding
+from alignkit.research.diffusion.layers import LookupTable, mask_embedding
 from alignkit.research.diffusion.losses import cosine_level
 from alignkit.research.diffusion.methods import masking
 from alignkit.research.diffusion.methods.categorical import Categorical
@@ -68,7 +68,7 @@ class D3PM(Categorical):
             return {"mask": mask_embedding(model.embedding_size)}
         parts = super().parts(model, rows)
         if self.transition == "nearest_neighbor":
-            parts["nearest"] = Table(nearest_tokens(model.embedding_table(), self.num_neighbors))
+            parts["nearest"] = LookupTable(nearest_tokens(model.embedding_table(), self.num_neighbors))
         return parts
 
     def transitions(self, model: Denoiser) -> Transitions:

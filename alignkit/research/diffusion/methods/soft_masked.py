@@ -11,7 +11,7 @@ from alignkit.core.noise import Noise
 from alignkit.core.terms import Loss, Terms, tokens
 from alignkit.research.diffusion.decoder import Sampling
 from alignkit.research.diffusion.denoiser import Denoiser
-from alignkit.research.diffusion.layers import Table, TimestepEmbedding
+from alignkit.research.diffusion.layers import LookupTable, TimestepEmbedding
 from alignkit.research.diffusion.losses import noised, sqrt_level
 from alignkit.research.diffusion.methods.base import WARPING, DiffusionMethod
 
@@ -46,7 +46,7 @@ class SoftMasked(DiffusionMethod):
             "clock": TimestepEmbedding(width),
             "up": up,
             "hidden": hidden,
-            "counts": Table(counts),
+            "counts": LookupTable(counts),
         }
 
     def onsets(self, counts: Tensor, batch: Batch, ids: Tensor) -> Tensor:

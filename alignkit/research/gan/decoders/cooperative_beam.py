@@ -23,7 +23,7 @@ from alignkit.decoding.guide import Draft, Guide
 from alignkit.decoding.sampler import LocalSampler
 from alignkit.models.policy import Policy
 from alignkit.models.runner import ModelRunner
-from alignkit.research.gan.decoders.guided_beam import Candidate, GuidedBeam
+from alignkit.research.gan.decoders.guided_beam import BeamCandidate, GuidedBeam
 from alignkit.rewards.combined import Rewards
 
 logger = logging.getLogger(__name__)
@@ -53,7 +53,7 @@ class CooperativeBeam(GuidedBeam):
     def bonus(self, guide: Guide, drafts: Sequence[Draft]) -> Tensor:
         return guide.logits(drafts) @ (guide.weights if self.weights is None else torch.tensor(self.weights))
 
-    def priority(self, candidate: Candidate, request: Request) -> float:
+    def priority(self, candidate: BeamCandidate, request: Request) -> float:
         # The largest values under Gumbel noise are a sample without replacement.
         noise = -math.log(Random(derive_seed(request.seed, candidate.tokens)).expovariate(1))
         return super().priority(candidate, request) + self.temperature * noise

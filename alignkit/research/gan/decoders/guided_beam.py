@@ -17,7 +17,7 @@ from alignkit.decoding.session import Session
 from alignkit.models.policy import Policy
 
 
-class Candidate(NamedTuple):
+class BeamCandidate(NamedTuple):
     request: int
     tokens: Tokens = ()
     logp: float = 0.0
@@ -49,7 +49,7 @@ class GuidedBeam(Decoder):
     def bonus(self, guide: Guide, drafts: Sequence[Draft]) -> Tensor:
         """What is added to each draft's log-probability. [drafts]"""
 
-    def priority(self, candidate: Candidate, request: Request) -> float:
+    def priority(self, candidate: BeamCandidate, request: Request) -> float:
         return candidate.logp + candidate.bonus
 
     def likelihood(self, logp: float, tokens: Tokens) -> float:
@@ -57,16 +57,16 @@ class GuidedBeam(Decoder):
         return float(logp / len(tokens) ** self.length_penalty)
 
     def decode(self, policy: Policy, context: Context, requests: Sequence[Request]) -> list[Completion]:
-        live = [Candidate(i) for i in range(len(requests))]
+        live = [BeamCandidate(i) for i in range(len(requests))]
         session, guide = Session(policy, [request.prompt for request in requests]), Guide(self, context, requests)
-        done: list[list[Candidate]] = [[] for _ in requests]
+        done: list[list[BeamCandidate]] = [[] for _ in requests]
         while live:
             proposed = self._propose(session, live, requests)
             bonuses = self.bonus(guide, [candidate.draft for candidate in proposed]).tolist()
             scored = (candidate._replace(bonus=bonus) for candidate, bonus in zip(proposed, bonuses, strict=True))
             live = []
             for i, own in groupby(scored, key=lambda candidate: candidate.request):
-                going: list[Candidate] = []
+                going: list[BeamCandidate] = []
                 for new in sorted(own, key=lambda c: -self.priority(c, requests[c.request]))[: self.num_beams]:
                     (done[i] if self.ended(context, requests[i], new.tokens) else going).append(new)
                 live += going if len(done[i]) < self.num_beams else []
@@ -80,7 +80,7 @@ class GuidedBeam(Decoder):
             for request, winner, found in zip(requests, best, done, strict=True)
         ]
 
-    def _propose(self, session: Session, live: list[Candidate], requests: Sequence[Request]) -> list[Candidate]:
+    def _propose(self, session: Session, live: list[BeamCandidate], requests: Sequence[Request]) -> list[BeamCandidate]:
         logp = self.penalised(session.logits.log_softmax(-1), (requests[c.request].prompt + c.tokens for c in live))
         totals = logp + torch.tensor([candidate.logp for candidate in live], device=logp.device)[:, None]
         proposed = []
@@ -89,7 +89,7 @@ class GuidedBeam(Decoder):
             values, indices = totals[rows].flatten().topk(min(self.num_candidates, len(rows) * logp.shape[1]))
             for value, index in zip(values.tolist(), indices.tolist(), strict=True):
                 row, token = rows[index // logp.shape[1]], index % logp.shape[1]
-                proposed.append(Candidate(i, (*live[row].tokens, token), value, row))
+                proposed.append(BeamCandidate(i, (*live[row].tokens, token), value, row))
         return proposed
 
     @model_validator(mode="after")

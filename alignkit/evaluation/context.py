@@ -9,29 +9,34 @@ import torch
 from alignkit.config.schema import Eval, Model, Reward, Rewards
 from alignkit.core.errors import UserError
 from alignkit.data.conversation import Message
-from alignkit.evaluation.bootstrap import Bootstrap, Figure
-from alignkit.evaluation.cases import Case, Splitter, clusters
+from alignkit.evaluation.bootstrap import Bootstrap, MetricValue
+from alignkit.evaluation.candidates import Candidate
 from alignkit.evaluation.embeddings import Embeddings
+from alignkit.evaluation.examples import EvalExample, Splitter, clusters
 from alignkit.evaluation.fluency import Reader
 from alignkit.evaluation.judges import ModelJudge, ScorerJudge
-from alignkit.evaluation.systems import System
 from alignkit.models.embedder import Embedder
 from alignkit.models.loading import Loader
 from alignkit.models.locate import ModelSource, locate
 from alignkit.rewards import combined
 from alignkit.rewards.functions import names_function
 
-Figures = dict[str, Figure]
+MetricValues = dict[str, MetricValue]
 
 
-class Bench:
+class EvaluationContext:
     """Asking for a judge or an embedder checks it. Its weights load when it is first used."""
 
     #: The system that the others play against.
-    opponent: System
+    opponent: Candidate
 
     def __init__(
-        self, cases: Sequence[Case], split: Splitter, options: Eval, device: torch.device, trust_remote_code: bool
+        self,
+        cases: Sequence[EvalExample],
+        split: Splitter,
+        options: Eval,
+        device: torch.device,
+        trust_remote_code: bool,
     ) -> None:
         self.cases, self.split, self.options = cases, split, options
         self._trusted = trust_remote_code
@@ -79,7 +84,7 @@ class Bench:
     def mauve_embedder(self) -> Embeddings:
         return Embeddings(Embedder(self._locate(self.options.mauve_model), self._loader, "last"))
 
-    def each(self, system: System, measure: Callable[[str], float]) -> np.ndarray:
+    def each(self, system: Candidate, measure: Callable[[str], float]) -> np.ndarray:
         """A number for each of the system's answers; NaN for a row that has no reference to stand as one."""
         return np.array([np.nan if text is None else measure(text) for text in system.texts], dtype=float)
 
@@ -110,11 +115,11 @@ class Bench:
         return self.models[-1]
 
 
-def answered(system: System) -> dict[int, str]:
+def answered(system: Candidate) -> dict[int, str]:
     """The system's answers, by their case's place."""
     return {place: text for place, text in enumerate(system.texts) if text is not None}
 
 
-def answered_turns(system: System) -> dict[int, Message]:
+def answered_turns(system: Candidate) -> dict[int, Message]:
     """The system's answers with their reasoning and tool calls apart, by their case's index."""
     return {index: turn for index, turn in enumerate(system.turns) if turn is not None}

@@ -55,7 +55,7 @@ class Splitter:
 
 
 @dataclass(frozen=True)
-class Case:
+class EvalExample:
     origin: str
     #: The source's row, with its `prompt` made explicit.
     row: Row
@@ -89,7 +89,9 @@ def prefix_length(prefix_tokens: int, sequence_length: int | None) -> int:
     return min(prefix_tokens, sequence_length // 2)
 
 
-def read_cases(sources: Sequence[DatasetReader], split: Splitter, prefix_tokens: int, new_tokens: int) -> list[Case]:
+def read_examples(
+    sources: Sequence[DatasetReader], split: Splitter, prefix_tokens: int, new_tokens: int
+) -> list[EvalExample]:
     """A `text` row is cut into a prompt of `prefix_tokens`, and a reference of the next `new_tokens`."""
     cases = []
     for origin, row, shape in items(sources):
@@ -100,11 +102,11 @@ def read_cases(sources: Sequence[DatasetReader], split: Splitter, prefix_tokens:
         asked = prompt_of(example)
         scores = example.scores or [1.0] * len(example.answers)
         best = [answer for answer, score in zip(example.answers, scores, strict=True) if score == max(scores)]
-        best = [] if example.shape == "unpaired" and not scores[0] else best
+        best = [] if example.format == "unpaired" and not scores[0] else best
         references = [
-            text_of(answer[len(asked.prompt) :] if example.shape == "messages" else answer) for answer in best
+            text_of(answer[len(asked.prompt) :] if example.format == "messages" else answer) for answer in best
         ]
-        if example.shape == "text":
+        if example.format == "text":
             (text,) = references
             ends = [0, *(end for _, end in split.with_ends(text, prefix_tokens + new_tokens))]
             cut = prefix_tokens if len(ends) - 1 > prefix_tokens else (len(ends) - 1) // 2
@@ -113,15 +115,17 @@ def read_cases(sources: Sequence[DatasetReader], split: Splitter, prefix_tokens:
                 [text[ends[cut] : ends[: cut + new_tokens + 1][-1]]],
             )
         references = [text for text in references if text.strip()]
-        shape = example.shape if example.shape in ("text", "messages") else "prompt_completion"
-        gold = replace(example, shape=shape, answers=best[:1], scores=None) if references else None
+        shape = example.format if example.format in ("text", "messages") else "prompt_completion"
+        gold = replace(example, format=shape, answers=best[:1], scores=None) if references else None
         is_compared = len(set(scores)) > 1 and all(text_of(answer).strip() for answer in example.answers)
         compared = example if is_compared else None
-        cases.append(Case(origin, row | {"prompt": as_json(asked.prompt)}, asked, tuple(references), gold, compared))
+        cases.append(
+            EvalExample(origin, row | {"prompt": as_json(asked.prompt)}, asked, tuple(references), gold, compared)
+        )
     return cases
 
 
-def clusters(cases: Sequence[Case]) -> list[int]:
+def clusters(cases: Sequence[EvalExample]) -> list[int]:
     """Equal for rows with one prompt, unless that prompt is empty or too common to make them alike."""
     keys = [derive_seed(case.row["prompt"]) for case in cases]
     counts = Counter(key for key, case in zip(keys, cases, strict=True) if case.asked.prompt)

@@ -20,7 +20,7 @@ from alignkit.data.tally import Tally
 from alignkit.decoding.decoder import Completion, Context, Decoder, Request
 from alignkit.decoding.sample import Sample
 from alignkit.decoding.sampler import LocalSampler
-from alignkit.evaluation.cases import Case
+from alignkit.evaluation.examples import EvalExample
 from alignkit.evaluation.repetition import repeated_predictions
 from alignkit.models.head import LogProbQuery, likeliest
 from alignkit.models.kinds import ModelKind
@@ -32,7 +32,7 @@ Keeper = Callable[[Decoder, Sequence[Request], Callable[[], list[Completion]]], 
 
 
 @dataclass
-class ReadyAnswers:
+class ReadyCompletions:
     name: str
     #: One a case; None where a row has no reference.
     turns: Sequence[Message | None]
@@ -46,9 +46,9 @@ class ReadyAnswers:
 
 
 @dataclass
-class ModelSystem:
+class ModelCandidate:
     name: str
-    cases: Sequence[Case]
+    cases: Sequence[EvalExample]
     kind: ModelKind
     renderer: Renderer
     #: Gives the loaded network.
@@ -59,7 +59,7 @@ class ModelSystem:
     context: Context | None = None
     seed: int = 0
     #: The model that its training started from, on the same vocabulary.
-    start: "ModelSystem | None" = field(default=None, repr=False)
+    start: "ModelCandidate | None" = field(default=None, repr=False)
     keep: Keeper = lambda decoder, requests, decode: decode()
     is_reference: bool = field(default=False, init=False)
     #: What `fits` has noted about the rows.
@@ -70,7 +70,7 @@ class ModelSystem:
         """Whether it gives a completion a number: its log-probability, or a reward."""
         return self.kind.gives_log_probabilities or self.kind.gives_scores
 
-    def fits(self, case: Case) -> bool:
+    def fits(self, case: EvalExample) -> bool:
         """Whether the prompt leaves room for an answer. A row that cannot be rendered is an error."""
         try:
             examples = [example for example in (case.gold, case.compared) if example]
@@ -135,7 +135,7 @@ class ModelSystem:
         objective = answer_logp if self.decoder else lambda model, part: {"logp": Term(model.reward(part), answers)}
         return self._measure(batch, objective)["logp"].values.numpy() if batch else np.empty(0)
 
-    def as_written(self, case: Case) -> str:
+    def as_written(self, case: EvalExample) -> str:
         """The case's reference, tokenised and cut as the model's own answer would be."""
         assert self.decoder is not None and self.context is not None
         request = Request(self.renderer.prompt(case.asked), 0, self.max_length)
@@ -182,11 +182,11 @@ class ModelSystem:
             return runner.measure(batch, objective)
 
 
-System = ReadyAnswers | ModelSystem
+Candidate = ReadyCompletions | ModelCandidate
 
 
-def writes(system: System) -> bool:
-    return isinstance(system, ReadyAnswers) or system.decoder is not None
+def writes(system: Candidate) -> bool:
+    return isinstance(system, ReadyCompletions) or system.decoder is not None
 
 
 def _predict(policy: Policy, batch: Batch) -> Terms:
