@@ -19,7 +19,7 @@ from alignkit.curation.outputs import NATURAL, outputs
 from alignkit.curation.records import Record, Records, looks_like_answer, whole_text
 from alignkit.curation.screening import screen
 from alignkit.curation.splits import with_test_sources
-from alignkit.curation.voting import Poll
+from alignkit.curation.voting import Agreement
 from alignkit.data.formats.columns import normal
 from alignkit.data.reasons import LOSSES, NOTES
 from alignkit.evaluation.intervals import Estimate, win_rate
@@ -61,7 +61,7 @@ MEANINGS = {
 
 def audit(options: Audit) -> dict[str, Any]:
     options = with_test_sources(options)
-    ledger, poll, cycles = Ledger(), Poll(), Cycles()
+    ledger, agreement, cycles = Ledger(), Agreement(), Cycles()
     records, ruler = Records(options, ledger), TokenRuler(options) if options.model else Ruler()
     control = re.compile("|".join([CONTROL_TOKENS, *map(re.escape, ruler.control_tokens)]))
     everything = Prepare.model_construct(sources=options.sources, pairs="all")
@@ -70,7 +70,7 @@ def audit(options: Audit) -> dict[str, Any]:
 
     def candidates() -> Iterator[Record]:
         for record in records:
-            poll.add(record)
+            agreement.add(record)
             texts = [whole_text(content) for content in (record.example.prompt, *record.example.answers)]
             texts.append(json.dumps(record.example.template_arguments, ensure_ascii=False, default=str))
             if found := next(filter(None, map(control.search, texts)), None):
@@ -111,7 +111,7 @@ def audit(options: Audit) -> dict[str, Any]:
         {"name": name, "count": count, "meaning": MEANINGS[name], "examples": ledger.examples[name]}
         for name, count in ledger.counts.most_common()
     ]
-    decided = np.repeat([1, -1], [poll.votes[1.0], poll.votes[0.0]])
+    decided = np.repeat([1, -1], [agreement.votes[1.0], agreement.votes[0.0]])
     first_wins = win_rate(decided, np.arange(len(decided))) if len(decided) else None
     findings += _bias("position_bias", "the first answer", "all votes", first_wins)
     for split, figures in splits.items():
@@ -123,7 +123,7 @@ def audit(options: Audit) -> dict[str, Any]:
         "unit": ruler.unit,
         "splits": splits,
         "first_position_wins": first_wins,
-        "votes": poll.summary(),
+        "votes": agreement.summary(),
         "findings": [finding for finding in findings if finding["name"] not in HARMLESS],
         "notes": [finding for finding in findings if finding["name"] in HARMLESS],
     }

@@ -20,7 +20,7 @@ from alignkit.curation.outputs import NATURAL, as_row, outputs
 from alignkit.curation.records import Record, Records, looks_like_answer
 from alignkit.curation.screening import screen
 from alignkit.curation.splits import with_test_sources
-from alignkit.curation.voting import Poll
+from alignkit.curation.voting import Agreement
 from alignkit.data.formats.columns import normal
 from alignkit.data.reading.files import Row
 from alignkit.data.sources import DatasetReader
@@ -40,7 +40,7 @@ class Preparation:
     def __init__(self, options: Prepare, out: Path) -> None:
         options = with_test_sources(options)
         self.options, self.path = options, out
-        self._ledger, self._poll = Ledger(), Poll()
+        self._ledger, self._agreement = Ledger(), Agreement()
         self._records = Records(options, self._ledger, options.mask, options.keep_columns)
         self._output: Output | None = options.output
         self._chat = options.chat
@@ -95,8 +95,8 @@ class Preparation:
             )
         self._warn_of_large_losses()
         _write_lines(folder / "rejected.jsonl", self._rejected())
-        if votes := self._poll.summary():
-            _write_lines(folder / "ratings.jsonl", self._poll.answer_ratings(iter(self._records)))
+        if votes := self._agreement.summary():
+            _write_lines(folder / "ratings.jsonl", self._agreement.answer_ratings(iter(self._records)))
         manifest = {
             "format_version": FORMAT_VERSION,
             "fingerprint": self._fingerprint,
@@ -133,7 +133,7 @@ class Preparation:
         for warning in self._records.column_warnings(prompts_only=self._output == "prompts"):
             logger.warning("%s", warning)
         for record in self._records:
-            self._poll.add(record)
+            self._agreement.add(record)
             for candidate in outputs(record, self._output, self.options, self._ledger):
                 self._chat |= not isinstance(candidate.example.prompt, str)  # Arrow cannot load a mix
                 yield candidate
@@ -172,7 +172,7 @@ class Preparation:
         for reason, count in ledger.rejected().items():
             first = "".join(f"\n    {e['place']}: {e['detail']}".rstrip(": ") for e in ledger.examples[reason][:1])
             lines.append(f"\n  {count} {reason}: {REASONS[reason]}{first}")
-        if self._poll.votes and "empty_answer" in ledger.counts:
+        if self._agreement.votes and "empty_answer" in ledger.counts:
             lines.append("\nIf the texts are in another file, add them with join={path: FILE, key: COLUMN}.")
         if {"single_answer", "wrong_shape"} & set(ledger.counts):
             lines.append("\nFor rows that compare nothing, set output=sft or output=prompts.")

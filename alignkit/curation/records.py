@@ -15,7 +15,7 @@ from alignkit.curation.ledger import Ledger
 from alignkit.curation.masking import masked
 from alignkit.curation.spool import Spool
 from alignkit.data.conversation import Content, as_json, user_turns
-from alignkit.data.formats.annotations import Ballots, majority, named_models
+from alignkit.data.formats.annotations import Annotations, majority, named_models
 from alignkit.data.formats.column_use import listed
 from alignkit.data.formats.columns import ANSWERS, is_blank, normal, number, pick
 from alignkit.data.formats.parsing import COLUMNS, Example, parse_row, prompt_of
@@ -47,7 +47,7 @@ class Record:
     answer_numbers: list[list[int]] = field(default_factory=list)
     #: What is carried over.
     columns: Row = field(default_factory=dict)
-    votes: Ballots | None = None
+    votes: Annotations | None = None
     #: Of a pair that states it, or its two scores.
     margin: float | None = None
 
@@ -212,13 +212,13 @@ def _parse(row: Row, source: DatasetReader) -> Example:
     return example
 
 
-def _votes(row: Row, example: Example) -> Ballots | None:
-    if isinstance(votes := row.get("votes"), Ballots):
+def _votes(row: Row, example: Example) -> Annotations | None:
+    if isinstance(votes := row.get("votes"), Annotations):
         return votes
     if not ({"judge", "models"} <= set(row) and example.format == "ranking" and len(example.scores or ()) == 2):
         return None
     first, second = example.scores or ()  # a row of `data label`
-    votes = Ballots([0.5 if first == second else float(first > second)])
+    votes = Annotations([0.5 if first == second else float(first > second)])
     votes.models = named_models(row)
     return votes
 

@@ -12,7 +12,7 @@ from alignkit.data.reading.files import Row
 from alignkit.evaluation.elo import Vote, elo_ratings
 
 
-class Poll:
+class Agreement:
     """It counts every vote, also on rows that are dropped later."""
 
     def __init__(self) -> None:

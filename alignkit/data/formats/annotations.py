@@ -28,7 +28,7 @@ BARE = re.compile(r"[\d.]+|yes|no|true|false", re.IGNORECASE)
 Meanings = Mapping[Any, Sequence[str]]
 
 
-class Ballots(list[float]):
+class Annotations(list[float]):
     """Each annotator's result for the first answer: 1, 0, or 0.5 for a tie."""
 
     #: The models that wrote the two answers, if the row says.
@@ -168,11 +168,11 @@ def _voted(row: Row, given: Sequence[Any], meanings: Meanings) -> Row:
             f"has the vote {unknown[0]!r:.40}, which names no side. Say what the values mean in the source, as in "
             "vote_values: {first: 0, second: 1, tie: 2}."
         )
-    ballots = Ballots(known[word] for word in words)
-    ballots.models, ballots.numbers = models, frozenset(filter(str.isdigit, [] if meanings else words))
-    result = majority(ballots)
+    annotations = Annotations(known[word] for word in words)
+    annotations.models, annotations.numbers = models, frozenset(filter(str.isdigit, [] if meanings else words))
+    result = majority(annotations)
     prompt = prompt_in(row) if answers else ""
-    return {"prompt": prompt, "completions": answers or ["", ""], "scores": [result, 1 - result], "votes": ballots}
+    return {"prompt": prompt, "completions": answers or ["", ""], "scores": [result, 1 - result], "votes": annotations}
 
 
 def _word(vote: Any) -> str:

@@ -9,9 +9,8 @@ from typing import Any
 from alignkit.config.source import Source
 from alignkit.core import user_code
 from alignkit.core.errors import UserError, suggest
-from alignkit.data.formats import annotations as ballots
+from alignkit.data.formats import annotations, threads
 from alignkit.data.formats import converters as dialects
-from alignkit.data.formats import threads
 from alignkit.data.formats.column_use import ColumnUse, TrackedRow
 from alignkit.data.formats.columns import ANSWERS, OWN, PROMPTS, Row, column, first_of, normal, numbered, pick, thumb
 from alignkit.data.formats.filters import sieve
@@ -31,7 +30,7 @@ SUSPICIOUS_VOTES = 10
 class Dialect:
     #: How much the row says if it is of this dialect, and else 0.
     fit: Callable[[Row], int]
-    convert: Callable[[Row, ballots.Meanings], Row]
+    convert: Callable[[Row, annotations.Meanings], Row]
 
 
 def _has(row: Row, *names: str) -> bool:
@@ -86,10 +85,12 @@ DIALECTS = {
     ),
     "question": Dialect(_question_fit, lambda r, _: dialects.question(r)),
     "scored": Dialect(lambda row: _is_scored(row) * COMPARED, lambda r, _: dialects.scored(r)),
-    "votes": Dialect(lambda row: ballots.has_votes(row) * COMPARED, ballots.votes),
+    "votes": Dialect(lambda row: annotations.has_votes(row) * COMPARED, annotations.votes),
     "thumbs": Dialect(lambda row: _is_thumbs(row) * LABELLED, lambda r, _: dialects.thumbs(r)),
-    "label_studio": Dialect(lambda row: ({"data", "annotations"} <= set(row)) * (COMPARED + 1), ballots.label_studio),
-    "argilla": Dialect(lambda row: ballots.is_argilla(row) * (COMPARED + 1), ballots.argilla),
+    "label_studio": Dialect(
+        lambda row: ({"data", "annotations"} <= set(row)) * (COMPARED + 1), annotations.label_studio
+    ),
+    "argilla": Dialect(lambda row: annotations.is_argilla(row) * (COMPARED + 1), annotations.argilla),
 }
 #: TRL's shapes, each of which wins over a dialect that says no more.
 OWN_LEVELS = {
@@ -192,7 +193,7 @@ def _one_by_one(items: Iterable[Converted], source: Source, use: ColumnUse) -> I
         except (LookupError, TypeError, AttributeError) as error:  # exports nest too deeply to check each level
             yield replace(item, reason="malformed", detail=f"is not laid out as `{name}` rows are ({error!r}).")
         else:
-            votes = converted.get("votes", ballots.Ballots())
+            votes = converted.get("votes", annotations.Annotations())
             numbers, count = numbers | votes.numbers, count + len(votes)
             others = {key: value for key, value in item.row.items() if key not in SHAPING}
             yield replace(item, row=others | converted)
