@@ -56,6 +56,8 @@ class Message:
     extra: Mapping[str, Any] = field(default_factory=dict)
     #: The message as the row spells it.
     original: Mapping[str, Any] | None = field(default=None, compare=False, repr=False)
+    #: For a generated turn that was parsed: its text as the model wrote it, if reward functions get that instead.
+    raw_text: str | None = field(default=None, compare=False, repr=False)
 
     @property
     def is_trained(self) -> bool:

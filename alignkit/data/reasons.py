@@ -16,10 +16,11 @@ DROP_REASONS = {
 LOSSES = {
     "reasoning_dropped": (
         "the chat template leaves out the turn's reasoning; if the model has a thinking mode, turn it on in "
-        "chat_template_kwargs (enable_thinking: true for most), or else put the reasoning into the content"
+        "chat_template_kwargs (enable_thinking: true for most), or else put the reasoning into the content, without "
+        "<think> tags"
     ),
     "text_beside_call_dropped": "the chat template leaves out the text of a turn that has a tool call",
-    "tools_dropped": "the chat template writes calls but does not list `tools`; describe them in the system turn",
+    "tools_dropped": "no chat template lists the `tools` for the model; describe them in the system turn",
     "text_altered": "the chat template cuts or changes the text of a turn",
     "empty_turn": "a turn of the assistant's is empty, and is not trained",
     "marked_turn_not_trained": "a turn that is not the assistant's is marked to be trained, and stays context",

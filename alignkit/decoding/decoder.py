@@ -78,10 +78,12 @@ class Completion:
     seconds: float | None = None
     reasoning: str = ""
     tool_calls: tuple[ToolCall, ...] = ()
+    #: The text before it was parsed, if reward functions get that in place of the fields.
+    raw_text: str | None = None
 
     @property
     def message(self) -> Message:
-        return Message("assistant", self.text, self.reasoning, self.tool_calls)
+        return Message("assistant", self.text, self.reasoning, self.tool_calls, raw_text=self.raw_text)
 
     def as_reward_input(self, request: Request, partial: bool = False) -> RewardInput:
         """What a reward is given for it. `partial` says that a search may yet add to it."""
@@ -263,6 +265,7 @@ class Decoder(Options):
             self.finished(context, request, answer),
             reasoning=message.reasoning[: self._stop_at(message.reasoning)],
             tool_calls=message.tool_calls,
+            raw_text=message.raw_text and message.raw_text[: self._stop_at(message.raw_text)],
         )
 
     def penalised(self, scores: Tensor, sequences: Iterable[Sequence[int]]) -> Tensor:

@@ -116,7 +116,7 @@ class Rewards:
 
     def unload(self) -> None:
         for scorer in self.scorers.values():
-            vars(scorer).pop("executor", None)
+            vars(scorer).pop("runner", None)
         self._connected = False
 
     def connect(self, executor_of: Callable[[str], ModelRunner], ranks: Ranks) -> None:

@@ -17,7 +17,6 @@ from alignkit.core import user_code
 from alignkit.core.errors import UserError
 from alignkit.core.hashing import file_fingerprint, fingerprint
 from alignkit.core.ranks import Ranks
-from alignkit.data.conversation import as_json
 from alignkit.rewards.scorer import RewardInput
 
 #: What every call passes, beside the rows' columns.
@@ -88,7 +87,7 @@ class FunctionScorer:
         arguments: dict[str, Any] = {column: [sample.row.get(column) for sample in samples] for column in columns}
         arguments |= {
             "prompts": [sample.row["prompt"] for sample in samples],
-            "completions": [as_json(sample.completion) for sample in samples],
+            "completions": [sample.completion_for_function for sample in samples],
             "completion_ids": [list(sample.tokens) for sample in samples],
             "trainer_state": SimpleNamespace(global_step=step),
         }

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from alignkit.core.groups import Tokens
-from alignkit.data.conversation import Content, Message
+from alignkit.data.conversation import Content, Message, as_json
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,13 @@ class RewardInput:
     def completion(self) -> Content:
         """In the prompt's form: plain text, or a conversation of one turn."""
         return self.text if isinstance(self.row["prompt"], str) else [self.message]
+
+    @property
+    def completion_for_function(self) -> str | list[dict[str, Any]]:
+        """The completion as TRL gives it to a reward function: unparsed, unless the turn has no such text."""
+        if self.message.raw_text is None or isinstance(self.row["prompt"], str):
+            return as_json(self.completion)
+        return [{"role": "assistant", "content": self.message.raw_text}]
 
     def __str__(self) -> str:
         return f"the answer {self.text[:80]!r} to {self.origin}"

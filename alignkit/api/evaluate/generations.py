@@ -65,6 +65,7 @@ def _stored_completion(row: Row) -> Completion:
         seconds=row.get("seconds"),
         reasoning=turn.reasoning,
         tool_calls=turn.tool_calls,
+        raw_text=turn.raw_text,
     )
 
 

@@ -177,7 +177,7 @@ class InferenceModel:
         return Context(self.renderer.tokenizer, frozenset(stop_tokens(self.source, self.renderer.tokenizer)))
 
     def unload(self) -> None:
-        vars(self).pop("executor", None)
+        vars(self).pop("runner", None)
         self._loader.forget()
 
     @cached_property

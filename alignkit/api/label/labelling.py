@@ -4,6 +4,7 @@ import json
 import logging
 import random
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property
 from getpass import getuser
 from itertools import combinations
@@ -35,6 +36,8 @@ logger = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 #: Comparisons that a scorer judges, and that are saved, at once.
 JUDGED_AT_ONCE = 32
+#: Columns of `samples.jsonl` that only a judge needs. They are left out of the votes.
+_JUDGE_COLUMNS = ("completion_ids", "raw_completions")
 
 
 class Labelling:
@@ -128,7 +131,7 @@ class Labelling:
         pending = [row for row in comparisons if row["comparison"] not in done]
         judge = self._who_judges()
         for row, verdict in self._ask_scorer(pending) if self._judge else ask_person(pending, len(comparisons)):
-            vote = {column: value for column, value in row.items() if column != "completion_ids"} | {"judge": judge}
+            vote = {column: value for column, value in row.items() if column not in _JUDGE_COLUMNS} | {"judge": judge}
             if verdict is None:
                 append_lines(files["skipped"], [vote])
             else:
@@ -167,11 +170,20 @@ class Labelling:
                 is_plain_text = not answer.reasoning and not answer.tool_calls
                 row["completions"][side] = answer.text if is_plain_text else as_json([answer.message])
                 row["completion_ids"][side] = answer.tokens
+                if answer.raw_text is not None:
+                    row.setdefault("raw_completions", [None, None])[side] = answer.raw_text
         return comparisons
 
     def _source_row(self, comparison: Row) -> Row:
         """With all its columns, which a judging function may need."""
         return self.rows[int(comparison["comparison"]) // self.options.pairs_per_prompt]
+
+    def _reward_input(self, comparison: Row, side: int) -> RewardInput:
+        """What a judging model or function is given for one of a comparison's two completions."""
+        raw_text = comparison.get("raw_completions", [None, None])[side]
+        turn = replace(stored_turn(comparison["completions"][side]), raw_text=raw_text)
+        tokens = tuple(comparison["completion_ids"][side])
+        return RewardInput(self._source_row(comparison), turn, tokens, f"comparison {comparison['comparison']}")
 
     def _who_judges(self) -> dict[str, str]:
         if self._judge is None:
@@ -183,13 +195,7 @@ class Labelling:
         self._judge.load(Loader(self._model_options("-"), default_device()), self.options.micro_batch_tokens)
         for start in range(0, len(pending), JUDGED_AT_ONCE):
             rows = pending[start : start + JUDGED_AT_ONCE]
-            samples = [
-                RewardInput(
-                    self._source_row(row), stored_turn(completion), tuple(tokens), f"comparison {row['comparison']}"
-                )
-                for row in rows
-                for completion, tokens in zip(row["completions"], row["completion_ids"], strict=True)
-            ]
+            samples = [self._reward_input(row, side) for row in rows for side in (0, 1)]
             rewarded = self._judge(samples)
             for row, (first, second), applies in zip(
                 rows, rewarded.total.view(-1, 2).tolist(), rewarded.applies.view(-1, 2), strict=True

@@ -122,7 +122,10 @@ class RunFolder:
         else:
             changed = first_changed_row(self._resolved.datasets["train"], self._resolved.selector)
             if self._resolved.method.online and self._resolved.context.responses.response_template is not None:
-                logger.warning("From here on, rewards get reasoning and tool calls apart from the content.")
+                logger.warning(
+                    "From here on, reward models get reasoning and tool calls apart from the content. So do reward "
+                    "functions, if the rows have `tools` or the model writes channels, as gpt-oss does."
+                )
         if changed is None:
             return bool(record.get("tokens_changed"))
         if not self._resolved.recipe.data.allow_changed_tokens:

@@ -8,11 +8,13 @@ from alignkit.data.formats.tool_calls import read_tool_calls
 from alignkit.data.formats.values import as_text
 
 #: The fields of a turn that stand beside its content.
-FURTHER_COLUMNS = ("reasoning_content", "tool_calls")
+FURTHER_COLUMNS = ("reasoning_content", "tool_calls", "raw_completion")
 
 
 def as_columns(turn: Message) -> dict[str, Any]:
     fields = turn.as_dict()
+    if turn.raw_text is not None:
+        fields["raw_completion"] = turn.raw_text
     return {"completion": turn.content} | {name: fields[name] for name in FURTHER_COLUMNS if name in fields}
 
 
@@ -20,4 +22,7 @@ def from_columns(content: str, row: Mapping[str, Any]) -> Message:
     """The assistant's turn with this content, and with the row's reasoning and tool calls."""
     reasoning = as_text(row.get("reasoning_content"), "reasoning_content")
     calls = read_tool_calls(row.get("tool_calls"), "tool_calls")
-    return Message("assistant", content, reasoning, tuple(calls))
+    raw_text = as_text(row.get("raw_completion"), "raw_completion")
+    # If someone has edited the content since it was generated, the raw text no longer stands for it.
+    is_current = bool(raw_text) and all(word in raw_text for word in content.split())
+    return Message("assistant", content, reasoning, tuple(calls), raw_text=raw_text if is_current else None)
