@@ -1,4 +1,4 @@
-"""A prompt with its answers: the one record that data, models and methods exchange."""
+"""A prompt with its completions, as tokens: the one record that data, models and methods exchange."""
 
 from collections.abc import Container, Mapping
 from dataclasses import dataclass, field, replace
@@ -13,31 +13,42 @@ Tokens = tuple[int, ...]
 
 @dataclass(frozen=True)
 class Answer:
+    """A completion as tokens, whether it comes from a dataset or from the policy."""
+
     tokens: Tokens
-    #: Indices into `tokens` that are scored; None for all. A tool's reply or a user's next turn is context only.
+    #: Indices into `tokens` that are scored, which means that they have a loss; None for all.
+    #: A tool's reply or a user's next turn is context only.
     mask: tuple[int, ...] | None = None
     #: Higher is better. A pair is (1, 0), a label is 1 or 0, a ranking has its own scores.
     score: float = 1.0
-    #: The length of the text before any cut, for the longer-answer baseline.
+    #: The length of the text before any cut, for the baseline that prefers the longer completion.
     characters: int = 0
 
     @property
     def scored(self) -> range | tuple[int, ...]:
+        """The indices of the scored tokens."""
         return range(len(self.tokens)) if self.mask is None else self.mask
 
     def content(self, stop_tokens: Container[int]) -> list[int]:
         """The scored indices, without the end token of each turn and what the template writes after it."""
-        indices, ended, previous = [], False, -1
-        for i in self.scored:
-            ended, previous = self.tokens[i] in stop_tokens or (ended and i == previous + 1), i
-            indices += [] if ended else [i]
+        indices = []
+        turn_has_ended = False
+        previous = -1
+        for index in self.scored:
+            if index != previous + 1:  # a gap in the mask: another turn begins
+                turn_has_ended = False
+            if self.tokens[index] in stop_tokens:
+                turn_has_ended = True
+            if not turn_has_ended:
+                indices.append(index)
+            previous = index
         return indices
 
-    def cut(self, room: int) -> "Answer | None":
-        """The answer's start, up to its last scored token among the first `room`; None if there is none."""
-        if len(self.tokens) <= room:
+    def cut(self, token_limit: int) -> "Answer | None":
+        """The completion up to its last scored token among the first `token_limit`; None if there is no such token."""
+        if len(self.tokens) <= token_limit:
             return self if self.scored else None
-        mask = tuple(i for i in self.scored if i < room)
+        mask = tuple(index for index in self.scored if index < token_limit)
         if not mask:
             return None
         return replace(self, tokens=self.tokens[: mask[-1] + 1], mask=None if self.mask is None else mask)
@@ -45,9 +56,10 @@ class Answer:
 
 @dataclass(frozen=True)
 class Group:
-    """A supervised row, a pair, a ranking and a set of rollouts are all groups.
+    """One row as tokens: a prompt and its completions, which are called `answers` here.
 
-    Every answer has at least one scored token. Only a classifier's prompt may be empty.
+    A supervised row is a group with one completion, a preference pair has two, and a ranking any number.
+    Every completion has at least one scored token. Only a classifier's prompt may be empty.
     """
 
     prompt: Tokens
@@ -59,7 +71,7 @@ class Group:
 
     @cached_property
     def pairs(self) -> list[tuple[int, int]]:
-        """(winner, loser) indices. Equal scores and equal tokens make no pair."""
+        """The (chosen, rejected) indices of each preference pair. Equal scores or equal tokens make no pair."""
         return [
             (i, j)
             for (i, winner), (j, loser) in permutations(enumerate(self.answers), 2)
@@ -68,9 +80,12 @@ class Group:
 
     @property
     def sequences(self) -> list[Tokens]:
+        """The prompt followed by each completion."""
         return [self.prompt + answer.tokens for answer in self.answers]
 
     @property
     def prompt_key(self) -> int:
         """Equal for groups with the same prompt. One token is a mere start of text, and ties no groups together."""
-        return derive_seed(self.prompt if len(self.prompt) > 1 or not self.answers else self.sequences)
+        if len(self.prompt) > 1 or not self.answers:
+            return derive_seed(self.prompt)
+        return derive_seed(self.sequences)

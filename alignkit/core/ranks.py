@@ -7,16 +7,18 @@ T = TypeVar("T")
 
 
 class Ranks:
-    """One process, alone. The engine's `Cluster` is the same for a launch of several."""
+    """The processes that work together. This class is one process alone, and `DistributedContext` extends it."""
 
-    rank, size = 0, 1
+    rank = 0
+    size = 1
 
     @property
     def is_main(self) -> bool:
+        """Whether this is the process that writes files and logs."""
         return self.rank == 0
 
     def gather(self, value: T) -> list[T]:
-        """Every rank's value, on every rank."""
+        """Collect every rank's `value`, in the order of the ranks. Every rank gets the whole list."""
         return [value]
 
     def on_main(self, work: Callable[[], T]) -> T:

@@ -14,30 +14,36 @@ Metrics = dict[str, float]
 
 
 def tokens(group: Group) -> int:
+    """The unit of a value for each scored token of the completions."""
     return sum(len(answer.scored) for answer in group.answers)
 
 
 def answers(group: Group) -> int:
+    """The unit of a value for each completion."""
     return len(group.answers)
 
 
 def pairs(group: Group) -> int:
+    """The unit of a value for each pair of a chosen and a rejected completion."""
     return len(group.pairs)
 
 
 def rows(group: Group) -> int:
+    """The unit of a value for each row."""
     return 1
 
 
 def count(unit: Unit, groups: Iterable[Group]) -> int:
+    """How many of `unit` the groups hold together."""
     return sum(map(unit, groups))
 
 
 @dataclass(frozen=True)
 class Term:
-    """One value `per` unit. The engine sums them over the whole update and divides by the count of `over`.
+    """Unreduced values that an objective returns, one `per` unit, such as one for each token.
 
-    `over` defaults to `per`. A term is only logged unless it has a weight: see `Loss`.
+    The learner sums them over the whole update, and divides by the update's count of `over`, which defaults to
+    `per`. The mean of a `Term` is only logged; that of a `Loss` is also trained on.
     """
 
     values: Tensor
@@ -47,6 +53,7 @@ class Term:
 
     @property
     def denominator(self) -> Unit:
+        """The unit by whose count the sum is divided."""
         return self.over or self.per
 
 
@@ -57,4 +64,5 @@ class Loss(Term):
     weight: float = 1.0
 
 
+#: What an objective returns: terms by the names under which they are logged.
 Terms = dict[str, Term]

@@ -1,4 +1,4 @@
-"""Checkpoints: trained weights and optimizer moments by parameter name, so that any backend can resume them."""
+"""Checkpoints: trained weights and optimizer moments by parameter name, so that any strategy can resume them."""
 
 import json
 import logging
@@ -29,7 +29,7 @@ PATIENCE = 300
 
 @dataclass(frozen=True)
 class Snapshot:
-    """A rank's share of the state between two rounds. Its tensors are views, until `copy` is called."""
+    """A rank's share of the state between two steps. Its tensors are views, until `copy` is called."""
 
     step: int
     #: What goes into `state.json`.
@@ -39,56 +39,71 @@ class Snapshot:
 
     @property
     def bytes(self) -> int:
+        """The size of its tensors."""
         return sum(tensor.nbytes for tensors in self.files.values() for tensor in tensors.values())
 
     def copy(self) -> "Snapshot":
-        files = {file: {name: t.to("cpu", copy=True) for name, t in own.items()} for file, own in self.files.items()}
+        """The same with tensors of its own, on the CPU."""
+        files = {}
+        for file, tensors in self.files.items():
+            files[file] = {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()}
         return replace(self, files=files)
 
 
 class Checkpoints:
-    """A folder gets its name only once it is whole, and older ones are pruned only after that."""
+    """Saves and restores a run's checkpoints, each a folder `step-NUMBER`, and keeps the newest `keep` of them.
+
+    A folder gets its name only once it is whole, and older ones are removed only after that.
+    """
 
     def __init__(
         self, folder: Path, learners: Mapping[str, Learner], ranks: DistributedContext, keep: int | None
     ) -> None:
-        self._folder, self._players, self._ranks, self._keep = folder, learners, ranks, keep
+        self._folder = folder
+        self._learners = learners
+        self._ranks = ranks
+        self._keep = keep
 
     def snapshot(self, step: int, progress: Mapping[str, Any]) -> Snapshot:
-        backends, rank = {name: learner.strategy for name, learner in self._players.items()}, self._ranks.rank
-        shards = {name: self._ranks.size if strategy.sharded else 1 for name, strategy in backends.items()}
-        files = {
-            names[rank]: backends[name].own_state(kind)
-            for (name, kind), names in self._file_names(shards).items()
-            if rank < len(names)
+        """This rank's share of the current state. No tensor is copied, and no other rank is asked."""
+        rank = self._ranks.rank
+        strategies = {name: learner.strategy for name, learner in self._learners.items()}
+        shards = {name: self._ranks.size if strategy.sharded else 1 for name, strategy in strategies.items()}
+        files = {}
+        for (name, kind), file_names in self._file_names(shards).items():
+            if rank < len(file_names):  # of a state that is not sharded, the first rank writes all
+                files[file_names[rank]] = strategies[name].own_state(kind)
+        state = {
+            "format_version": FORMAT_VERSION,
+            "optimizer_steps": {name: strategy.steps for name, strategy in strategies.items()},
+            "shards": shards,
+            "progress": deepcopy(progress),
         }
-        steps = {name: strategy.steps for name, strategy in backends.items()}
-        state = {"format_version": FORMAT_VERSION, "optimizer_steps": steps, "shards": shards}
-        return Snapshot(step, state | {"progress": deepcopy(progress)}, files)
+        return Snapshot(step, state, files)
 
     def save(self, snapshot: Snapshot) -> None:
-        """All ranks call this together."""
+        """Write a checkpoint. All ranks call this together."""
         try:
             self._ranks.on_each(lambda: self._write_own(snapshot))
             self._ranks.on_main(lambda: self._complete(snapshot))
         finally:
             if self._ranks.is_main:
-                self._sweep()
+                self._remove_partial()
 
     def rescue(self, snapshot: Snapshot) -> bool:
-        """The same through the disk alone, for a thread that cannot use collectives. Returns whether it is saved."""
+        """Write a checkpoint without collectives, which a second thread cannot use. Returns whether it is saved."""
         self._write_own(snapshot)
         if self._ranks.is_main:
             self._complete(snapshot)
         return appear([self._path(snapshot.step)], PATIENCE)
 
     def restore(self) -> dict[str, Any] | None:
-        """Load the newest whole checkpoint into the players, and return the progress that was saved with it."""
+        """Load the newest whole checkpoint into the learners, and return the progress that was saved with it."""
         if (found := self._ranks.on_main(self._newest)) is None:
             return None
         folder, state = found
         names = self._file_names(state["shards"])
-        for name, learner in self._players.items():
+        for name, learner in self._learners.items():
             files = {
                 kind: Joined([folder / file for file in names[name, kind]]) for kind in learner.strategy.state_kinds
             }
@@ -97,12 +112,13 @@ class Checkpoints:
         return progress
 
     def _file_names(self, shards: Mapping[str, int]) -> dict[tuple[str, str], list[str]]:
-        """For each player and kind of state, one file for each rank that writes."""
-        return {
-            (name, kind): [f"{name}.{kind}{f'.{i:05d}' * (shards[name] > 1)}.safetensors" for i in range(shards[name])]
-            for name, learner in self._players.items()
-            for kind in learner.strategy.state_kinds
-        }
+        """For each learner and kind of state, one file for each rank that writes."""
+        file_names = {}
+        for name, learner in self._learners.items():
+            suffixes = [f".{rank:05d}" for rank in range(shards[name])] if shards[name] > 1 else [""]
+            for kind in learner.strategy.state_kinds:
+                file_names[name, kind] = [f"{name}.{kind}{suffix}.safetensors" for suffix in suffixes]
+        return file_names
 
     def _files(self, folder: Path, state: Mapping[str, Any]) -> list[Path]:
         return [folder / file for names in self._file_names(state["shards"]).values() for file in names]
@@ -117,14 +133,16 @@ class Checkpoints:
         if not appear(self._files(_partial(folder), snapshot.state), PATIENCE):
             raise UserError(f"{folder}: some ranks' files did not arrive. The checkpoint before it is whole.")
         write_json(_partial(folder) / STATE, snapshot.state | {"checksum": _checksum(snapshot.state)})
-        if not folder.exists():  # it does if the run was stopped between this round and its evaluation
+        if not folder.exists():  # it does if the run was stopped between this step and its evaluation
             rename(_partial(folder), folder)
-        self._sweep()
-        for path in self._saved()[: -self._keep] if self._keep else []:
-            remove(path.rename(_partial(path)))  # never a half-deleted checkpoint
+        self._remove_partial()
+        if self._keep:
+            for path in self._saved()[: -self._keep]:
+                remove(path.rename(_partial(path)))  # renamed first, so that no half-deleted checkpoint is ever found
 
     def _newest(self) -> tuple[Path, dict[str, Any]] | None:
-        self._sweep()
+        """The newest whole checkpoint with its state. Damaged ones that are newer are set aside."""
+        self._remove_partial()
         damaged: dict[Path, str] = {}
         for folder in reversed(self._saved()):
             try:
@@ -134,7 +152,8 @@ class Checkpoints:
                 fault = STATE
             if fault is None:
                 for path, file in damaged.items():
-                    aside = next(p for n in count(1) if not (p := Path(f"{path}.damaged-{n}")).exists())
+                    candidates = (Path(f"{path}.damaged-{number}") for number in count(1))
+                    aside = next(candidate for candidate in candidates if not candidate.exists())
                     path.rename(aside)
                     logger.warning("%s is damaged (%s): resuming from %s instead.", aside, file, folder.name)
                 return folder, state
@@ -150,7 +169,7 @@ class Checkpoints:
     def _saved(self) -> list[Path]:
         return sorted(path for path in self._folder.glob("*") if re.fullmatch(r"step-\d{8}", path.name))
 
-    def _sweep(self) -> None:
+    def _remove_partial(self) -> None:
         for path in self._folder.glob(".step-*.partial"):
             remove(path)
 
@@ -173,6 +192,7 @@ def _checksum(state: Mapping[str, Any]) -> str:
 
 
 def checkpoint_path(checkpoints: Path, step: int) -> Path:
+    """The folder of the checkpoint after `step`."""
     return checkpoints / f"step-{step:08d}"
 
 

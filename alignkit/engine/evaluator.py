@@ -21,25 +21,28 @@ from alignkit.evaluation import preference, reward_model
 from alignkit.evaluation.intervals import mean_estimate
 from alignkit.models.classifier import Classifier
 
-MetricValues = Mapping[str, Any]
+#: Results by metric name. Each is a number, or an estimate with its `value` and its interval.
+Results = Mapping[str, Any]
 
 
 @dataclass(frozen=True)
-class Outcome:
-    """What the metrics are computed from."""
+class HeldOutTerms:
+    """A method's terms on all held-out rows, from which its own metrics are computed."""
 
     batches: StepBatches
-    #: The method's terms over all held-out rows, in the order of `groups`.
+    #: Each term's values, in the order of `groups`.
     values: Mapping[str, np.ndarray]
     margin_term: str
     run: Run
 
     @property
     def groups(self) -> Iterator[Group]:
+        """The held-out rows."""
         return (group for batch in self.batches.one_epoch() for group in batch.groups)
 
     @property
     def margins(self) -> np.ndarray:
+        """How far the chosen completion of each pair is ahead of the rejected one. [pairs]"""
         if self.margin_term not in self.values:
             raise UserError(
                 f"data.eval: the method's objective gives no `{self.margin_term}`. Add `pair_metrics` to it."
@@ -47,39 +50,39 @@ class Outcome:
         return self.values[self.margin_term]
 
 
-def _preference_accuracy(outcome: Outcome) -> MetricValues:
-    """The share of held-out pairs ranked right, beside the longer-answer baseline."""
-    return preference.preference_accuracy(outcome.groups, outcome.margins)
+def _preference_accuracy(terms: HeldOutTerms) -> Results:
+    """The share of held-out pairs that are ranked correctly, beside the baseline that prefers the longer completion."""
+    return preference.preference_accuracy(terms.groups, terms.margins)
 
 
-def _calibration(outcome: Outcome) -> MetricValues:
+def _calibration(terms: HeldOutTerms) -> Results:
     """A reward model's confidence, and how far it is from its accuracy."""
-    return reward_model.calibration(outcome.margins)
+    return reward_model.calibration(terms.margins)
 
 
-def _reward_sensitivity(outcome: Outcome) -> MetricValues:
-    """How a reward model's score moves with length, filler, repetition and an empty answer."""
-    run = outcome.run
+def _reward_sensitivity(terms: HeldOutTerms) -> Results:
+    """How a reward model's score moves with length, filler, repetition and an empty completion."""
+    run = terms.run
 
     def score(groups: Sequence[Group]) -> np.ndarray:
         return run.policy.compute(Batch(groups), Classifier.reward, per=answers).numpy()
 
-    probes = reward_model.sensitivity(outcome.groups, run.renderer, run.max_length, score)
-    return {**reward_model.length_correlation(outcome.groups, outcome.margins), **probes}
+    probes = reward_model.sensitivity(terms.groups, run.renderer, run.max_length, score)
+    return {**reward_model.length_correlation(terms.groups, terms.margins), **probes}
 
 
-def _reward(outcome: Outcome) -> MetricValues:
-    """The mean reward of one sampled answer to each held-out prompt."""
-    return {"reward": mean_estimate(outcome.values["reward"])}
+def _reward(terms: HeldOutTerms) -> Results:
+    """The mean reward of one sampled completion for each held-out prompt."""
+    return {"reward": mean_estimate(terms.values["reward"])}
 
 
-def _kl(outcome: Outcome) -> MetricValues:
-    """The KL divergence of those answers from the starting model, in nats an answer."""
-    return {"kl": mean_estimate(outcome.values["kl"])}
+def _kl(terms: HeldOutTerms) -> Results:
+    """The KL divergence of the policy from the reference model, in nats for each sampled completion."""
+    return {"kl": mean_estimate(terms.values["kl"])}
 
 
-#: The metrics that come from a method's own terms.
-OWN_METRICS: dict[str, Callable[[Outcome], MetricValues]] = {
+#: The metrics that are computed from a method's own terms. A method lists those that it has in `metrics`.
+OWN_METRICS: dict[str, Callable[[HeldOutTerms], Results]] = {
     "preference_accuracy": _preference_accuracy,
     "calibration": _calibration,
     "reward_sensitivity": _reward_sensitivity,
@@ -90,29 +93,38 @@ OWN_METRICS: dict[str, Callable[[Outcome], MetricValues]] = {
 
 @dataclass(frozen=True)
 class Evaluator:
+    """Evaluates the policy, as it stands, on the held-out rows."""
+
     batches: StepBatches
+    #: The names of the method's own metrics to report.
     metrics: Sequence[str]
     seed: int
-    #: Measures the metrics that any model has.
-    others: Callable[[Run], MetricValues] | None
+    #: Measures the recipe's other metrics, which are those of `alignkit eval`.
+    measure_others: Callable[[Run], Results] | None
 
     def __call__(self, method: Method, run: Run, step: int) -> dict[str, Any]:
-        means, values = Means(), defaultdict(list)
+        """Return the mean of each of the method's terms, its own metrics, and the other metrics."""
+        means = Means()
+        values_by_term = defaultdict(list)
         for index, batch in enumerate(self.batches.one_epoch()):
-            run.step = Step(derive_seed(self.seed, "eval", index), step)  # the same noise at every evaluation
-            about, result = method.evaluate(batch, run)
-            means.add(about, result)
-            for name, term in result.items() if self.metrics else ():
-                values[name].append(term.values)
-        outcome = Outcome(
-            self.batches, {name: torch.cat(v).numpy() for name, v in values.items()}, method.margin_term, run
-        )
-        figures: dict[str, Any] = {name: mean for name, mean in means.metrics().items() if not np.isnan(mean)}
+            # The seed does not depend on the step, so every evaluation draws the same noise.
+            run.step = Step(seed=derive_seed(self.seed, "eval", index), index=step)
+            evaluated_batch, terms = method.evaluate(batch, run)
+            means.add(evaluated_batch, terms)
+            if self.metrics:
+                for name, term in terms.items():
+                    values_by_term[name].append(term.values)
+
+        results: dict[str, Any] = {name: mean for name, mean in means.metrics().items() if not np.isnan(mean)}
+        values = {name: torch.cat(parts).numpy() for name, parts in values_by_term.items()}
+        held_out_terms = HeldOutTerms(self.batches, values, method.margin_term, run)
         for name in self.metrics:
-            figures |= OWN_METRICS[name](outcome)
-        return figures | dict(self.others(run) if self.others else {})
+            results |= OWN_METRICS[name](held_out_terms)
+        if self.measure_others:
+            results |= self.measure_others(run)
+        return results
 
 
-def flatten(figures: MetricValues) -> Metrics:
-    """An evaluation as plain numbers, named as in `metrics.jsonl`."""
-    return {f"eval_{name}": value["value"] if isinstance(value, dict) else value for name, value in figures.items()}
+def flatten(results: Results) -> Metrics:
+    """An evaluation's results as plain numbers, under the names that `metrics.jsonl` gives them."""
+    return {f"eval_{name}": value["value"] if isinstance(value, dict) else value for name, value in results.items()}

@@ -1,4 +1,4 @@
-"""A network with its optimizer. It hides the backend, and alone divides losses and calls backward."""
+"""The `Learner`: a network with its optimizer. It is the only place that reduces losses and calls backward."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -11,96 +11,136 @@ from torch import Tensor
 from alignkit.core.batch import Batch
 from alignkit.core.errors import UserError
 from alignkit.core.ranks import Ranks
-from alignkit.core.terms import Metrics, Terms
+from alignkit.core.terms import Metrics, Terms, Unit
 from alignkit.distributed.strategies.strategy import WEIGHTS, Strategy
 from alignkit.engine.means import Means
 from alignkit.models.network import Network
 from alignkit.models.packing.microbatches import automatic_budget
 from alignkit.models.runner import ModelRunner, Objective, Part, detach
 
+#: The most rows that the message about a diverged run names.
+ROWS_NAMED = 5
+
 
 @dataclass(frozen=True)
 class Update:
     """One optimizer step that a method asks for."""
 
+    #: The learner whose weights change: `run.policy`, unless the method trains a further model.
     player: "Learner"
     batch: Batch
+    #: Given the network and one micro-batch of `batch`, returns unreduced terms.
     objective: Objective
-    #: Other batches, each with its own objective, whose losses are added to this step's.
+    #: Further batches, each with its own objective, whose losses are added to this optimizer step's.
     plus: Sequence[tuple[Batch, Objective]] = ()
 
     @property
     def parts(self) -> list[tuple[Batch, Objective]]:
+        """Every batch of the update, with its objective."""
         return [(self.batch, self.objective), *self.plus]
+
+    @property
+    def num_tokens(self) -> int:
+        """The tokens of all its sequences. A prompt counts once for each of its completions."""
+        groups = (group for batch, _ in self.parts for group in batch.groups)
+        return sum(len(sequence) for group in groups for sequence in group.sequences)
 
 
 class Learner(ModelRunner):
+    """A `ModelRunner` that also trains its network, under any strategy.
+
+    It does gradient accumulation: an update's batch is cut into micro-batches that fit the token budget, and these
+    are shared among the ranks. Each micro-batch's loss is divided by the count of the *whole* batch, so the gradient
+    does not depend on how the batch was cut.
+    """
+
     _out_of_memory = (
         "Lower train.micro_batch_tokens (now {budget}) or set train.activation_checkpointing=true: neither changes "
         "the result, and the run resumes. If one row alone is too large, lower data.max_length."
     )
 
     def __init__(self, strategy: Strategy, ranks: Ranks, budget: int | str, checkpointing: bool) -> None:
+        """`budget` is the tokens of a micro-batch, or "auto" for as many as fit on every rank's device."""
         if not isinstance(budget, int):
-            budget = min(ranks.gather(automatic_budget(strategy.network, checkpointing, strategy.pending_bytes)))
+            own_budget = automatic_budget(strategy.network, checkpointing, strategy.pending_bytes)
+            budget = min(ranks.gather(own_budget))
         super().__init__(strategy, strategy.network, ranks, budget)
         self.strategy = strategy
 
-    def learn(self, update: Update, learning_rate: float, before_step: Callable[[], None]) -> Metrics:
-        """Make the step. Returns the means of its terms, and the gradient's norm."""
+    def learn(self, update: Update, learning_rate: float, before_optimizer_step: Callable[[], None]) -> Metrics:
+        """Make one optimizer step. Returns the mean of each term, and the gradient's norm before clipping."""
         means = Means()
         self.network.train()
         with self.explaining_memory():
-            for position, (batch, objective) in enumerate(update.parts, start=1):
-                result = self._accumulate(batch, objective, last=position == len(update.parts))
-                _require_finite(batch, result)
-                means.add(batch, result)
-            before_step()
-            norm = self.strategy.step(learning_rate)
-        if not math.isfinite(norm):
+            for number, (batch, objective) in enumerate(update.parts, start=1):
+                terms = self._accumulate_gradients(batch, objective, is_last_batch=number == len(update.parts))
+                _require_finite_losses(batch, terms)
+                means.add(batch, terms)
+            before_optimizer_step()
+            grad_norm = self.strategy.step(learning_rate)
+        if not math.isfinite(grad_norm):
             raise _diverged("gradient", [group.origin for group in update.batch.groups])
         self._require_finite_weights(learning_rate)
-        return means.metrics() | {"grad_norm": norm}
+        return means.metrics() | {"grad_norm": grad_norm}
+
+    def follow(self, leader: "Learner", share: float) -> None:
+        """Move the trained weights `share` of the way to those of `leader`, as an exponential moving average does."""
+        for name, weights in leader.strategy.weights():
+            self.strategy.trainable[name].data.lerp_(weights.to(self.network.device), share)
+
+    def _accumulate_gradients(self, batch: Batch, objective: Objective, is_last_batch: bool) -> Terms:
+        """Run forward and backward on this rank's micro-batches. Returns the detached terms of the whole batch."""
+        count_in_batch = cache(batch.count)
+        results: list[Part] = []
+
+        def forward(indices: list[int], is_real: bool, network: Network) -> Tensor:
+            micro_batch = batch.select(indices, network.device)
+            terms = objective(network, micro_batch)
+            loss = _share_of_loss(terms, count_in_batch)
+            if not is_real:  # a filler, which only keeps this rank in step with the others
+                return loss * 0
+            results.append((indices, detach(terms)))
+            return loss
+
+        micro_batches = self._micro_batches(batch)
+        for number, (indices, is_real) in enumerate(micro_batches, start=1):
+            # The ranks exchange gradients only in the last backward pass of the update.
+            is_last = is_last_batch and number == len(micro_batches)
+            with self.strategy.accumulating(last=is_last):
+                # `module` is the DDP or ZeRO wrapper, whose forward pass calls `forward` with the network.
+                loss = self.strategy.module(partial(forward, indices, is_real))
+                self.strategy.backward(loss)
+        return self._assemble(batch, results)
 
     def _require_finite_weights(self, learning_rate: float) -> None:
-        """No loss is computed after the last step, so nothing else would show that it overflowed.
+        """Refuse weights that overflowed. After the run's last optimizer step, no loss would show it.
 
         The norm is also infinite for weights whose squares are, with which no forward pass is finite.
         """
         norm = torch.nn.utils.get_total_norm(self.strategy.own_state(WEIGHTS).values())
-        finite = math.isfinite(norm)
+        is_finite = math.isfinite(norm)
         if self.strategy.sharded:
-            finite = all(self.ranks.gather(finite))
-        if not finite:
+            is_finite = all(self.ranks.gather(is_finite))
+        if not is_finite:
             raise UserError(
                 f"The weights are not finite after a step with a learning rate of {learning_rate:g}. The last "
                 "checkpoint is untouched. Lower train.learning_rate in a new output_dir."
             )
 
-    def follow(self, leader: "Learner", share: float) -> None:
-        """Move the trained weights this share of the way to those of a player of the same shape."""
-        for name, weights in leader.strategy.weights():
-            self.strategy.trainable[name].data.lerp_(weights.to(self.network.device), share)
 
-    def _accumulate(self, batch: Batch, objective: Objective, last: bool) -> Terms:
-        count = cache(batch.count)
-        parts: list[Part] = []
-
-        def loss(indices: list[int], counted: bool, network: Network) -> Tensor:
-            result = objective(network, batch.select(indices, network.device))
-            parts.extend([(indices, detach(result))] if counted else [])
-            shares = [t.weight * t.values.sum() / max(count(t.denominator), 1) for t in result.values() if t.weight]
-            return torch.stack(shares).sum() * counted
-
-        work = self._micro_batches(batch)
-        for position, (indices, counted) in enumerate(work, start=1):
-            with self.strategy.accumulating(last=last and position == len(work)):
-                self.strategy.backward(self.strategy.module(partial(loss, indices, counted)))
-        return self._assemble(batch, parts)
+def _share_of_loss(terms: Terms, count_in_batch: Callable[[Unit], int]) -> Tensor:
+    """A micro-batch's share of its batch's loss. The shares of all micro-batches, on all ranks, add up to it."""
+    shares = []
+    for term in terms.values():
+        if term.weight:
+            # weight * (sum over the micro-batch) / (units in the whole batch)
+            denominator = max(count_in_batch(term.denominator), 1)
+            shares.append(term.weight * term.values.sum() / denominator)
+    return torch.stack(shares).sum()
 
 
-def _require_finite(batch: Batch, result: Terms) -> None:
-    for term in result.values():
+def _require_finite_losses(batch: Batch, terms: Terms) -> None:
+    for term in terms.values():
         if term.weight and not term.values.isfinite().all():
             rows = zip(batch.groups, batch.split(term), strict=True)
             raise _diverged("loss", [group.origin for group, values in rows if not values.isfinite().all()])
@@ -108,8 +148,10 @@ def _require_finite(batch: Batch, result: Terms) -> None:
 
 def _diverged(what: str, origins: list[str]) -> UserError:
     origins = list(dict.fromkeys(origins))
-    more = f" and {len(origins) - 5} more" if len(origins) > 5 else ""
+    rows = "; ".join(origins[:ROWS_NAMED])
+    if len(origins) > ROWS_NAMED:
+        rows += f" and {len(origins) - ROWS_NAMED} more"
     return UserError(
-        f"The {what} is not finite on {'; '.join(origins[:5])}{more}. The last checkpoint is untouched. "
+        f"The {what} is not finite on {rows}. The last checkpoint is untouched. "
         "Look at these rows, or lower train.learning_rate in a new output_dir."
     )

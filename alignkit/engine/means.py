@@ -1,4 +1,4 @@
-"""From unreduced terms to the numbers that are logged."""
+"""Reduce unreduced terms to the numbers that are logged."""
 
 from functools import cache
 
@@ -16,9 +16,10 @@ class Means:
         self._counts: dict[str, int] = {}
         self._weights: dict[str, float] = {}
 
-    def add(self, batch: Batch, result: Terms) -> None:
+    def add(self, batch: Batch, terms: Terms) -> None:
+        """Add the terms that an objective gave for `batch`."""
         count = cache(batch.count)
-        for name, term in result.items():
+        for name, term in terms.items():
             self._sums[name] = self._sums.get(name, 0.0) + float(term.values.sum(dtype=torch.float64))
             self._counts[name] = self._counts.get(name, 0) + count(term.denominator)
             self._weights[name] = term.weight
@@ -27,5 +28,7 @@ class Means:
         """Each term's mean, and their weighted sum as `loss`. A term that counted nothing is left out."""
         means = {name: self._sums[name] / count for name, count in self._counts.items() if count}
         losses = [self._weights[name] * mean for name, mean in means.items() if self._weights[name]]
-        total = {"loss": sum(losses)} if losses else {}
-        return total | means | total  # first in order, and not replaced by a term of that name
+        if not losses:
+            return means
+        means.pop("loss", None)  # a term of that name gives way to the total
+        return {"loss": sum(losses)} | means

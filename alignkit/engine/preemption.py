@@ -1,8 +1,8 @@
-"""On SIGTERM or SIGUSR1, save the last complete round and exit, whatever the main thread is waiting for.
+"""On SIGTERM or SIGUSR1, save the last complete step and exit, whatever the main thread is waiting for.
 
 A thread of each rank writes that rank's snapshot, with no collective. A lock keeps it out while the snapshot is
 wrong, which is from an optimizer step to the next snapshot. Ranks take that lock together or not at all, so all
-save the same round.
+save the same step.
 """
 
 import logging
@@ -27,10 +27,11 @@ from alignkit.engine.checkpoints import Checkpoints, Snapshot
 logger = logging.getLogger(__name__)
 
 SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
-#: The most that a rank copies aside in a round of several steps. With more, a signal waits for the round's end.
+#: The most that a rank copies aside in a step of several optimizer steps. With more, a signal waits for the
+#: step's end.
 MAX_COPY_BYTES = 4 << 30
 #: Seconds for the trackers to flush.
-FAREWELL = 5
+FLUSH_SECONDS = 5
 
 # A forked child, such as a reward function's worker, must die of SIGTERM, and not wake its parent's thread.
 _handlers = ExitStack()
@@ -38,18 +39,25 @@ os.register_at_fork(after_in_child=_handlers.close)
 
 
 class Preemption:
+    """Saves the run when a scheduler asks it to stop. The trainer tells it whenever the saved state changes."""
+
     def __init__(self, checkpoints: Checkpoints, ranks: DistributedContext) -> None:
-        self._checkpoints, self._ranks = checkpoints, ranks
-        self._lock, self._held = threading.Lock(), False
-        #: The last complete round, unless it is on the disk.
+        self._checkpoints = checkpoints
+        self._ranks = ranks
+        #: Whoever holds it may touch the snapshot: the main thread to change it, the watcher to save it.
+        self._lock = threading.Lock()
+        self._main_holds_lock = False
+        #: The last complete step, unless it is on the disk.
         self._unsaved: Snapshot | None = None
-        #: Optimizer steps in this round, and whether any round had several.
-        self._steps, self._several = 0, False
-        #: The signal to stop for.
+        #: The optimizer steps made in the current step, and whether any earlier step had several.
+        self._optimizer_steps = 0
+        self._has_several_updates = False
+        #: The number of the signal to stop for, or 0.
         self._asked = 0
 
     @contextmanager
-    def watching(self, farewell: Callable[[], None]) -> Iterator[None]:
+    def watching(self, before_exit: Callable[[], None]) -> Iterator[None]:
+        """Inside, a signal saves the last complete step, calls `before_exit` and ends the process."""
         if threading.current_thread() is not threading.main_thread():  # only that one may set handlers
             yield
             return
@@ -58,79 +66,95 @@ class Preemption:
         with reader, writer, _handlers:
             writer.setblocking(False)
             # Python runs handlers between bytecodes of the main thread, but writes to this socket at once.
-            _handlers.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(writer.fileno()))
+            earlier_fd = signal.set_wakeup_fd(writer.fileno())
+            _handlers.callback(signal.set_wakeup_fd, earlier_fd)
             for number in SIGNALS:
-                _handlers.callback(signal.signal, number, signal.signal(number, lambda n, _: caught.append(n)))
-            watcher = threading.Thread(target=self._watch, args=(reader, StoreSignal("stop"), farewell), daemon=True)
+                earlier_handler = signal.signal(number, lambda received, _: caught.append(received))
+                _handlers.callback(signal.signal, number, earlier_handler)
+            watcher = threading.Thread(target=self._watch, args=(reader, StoreSignal("stop"), before_exit), daemon=True)
             watcher.start()
             try:
                 yield
             finally:
-                if self._held:  # an error, in the middle of a step
+                if self._main_holds_lock:  # an error, in the middle of a step
                     self._release(None)
                 writer.send(b"\0")
                 watcher.join()
         for late in caught:
             signal.raise_signal(late)
 
-    def before_step(self) -> None:
-        self._steps += 1
-        if self._steps == 1 and self._unsaved is not None:
-            self._hold()
-            if self._several and max(self._ranks.gather(self._unsaved.bytes)) <= MAX_COPY_BYTES:
-                self._release(self._unsaved.copy())
+    def before_optimizer_step(self) -> None:
+        """The weights are about to change, and with them the snapshot, whose tensors are views."""
+        self._optimizer_steps += 1
+        if self._optimizer_steps > 1 or self._unsaved is None:
+            return
+        self._hold()
+        # The rest of a step with several updates may take long, so the watcher gets a copy to save meanwhile.
+        if self._has_several_updates and max(self._ranks.gather(self._unsaved.bytes)) <= MAX_COPY_BYTES:
+            self._release(self._unsaved.copy())
 
-    def keep(self, snapshot: Snapshot) -> None:
-        """A round is complete."""
-        self._steps, self._several = 0, self._several or self._steps > 1
+    def step_completed(self, snapshot: Snapshot) -> None:
+        """From now on, a signal saves `snapshot`."""
+        if self._optimizer_steps > 1:
+            self._has_several_updates = True
+        self._optimizer_steps = 0
         if self._ranks.device.type == "cuda":
             torch.cuda.synchronize()
         self._hold()
         self._release(snapshot)
 
     def save(self, snapshot: Snapshot) -> None:
-        """An ordinary checkpoint, which a signal waits for."""
+        """Write an ordinary checkpoint. A signal waits for it."""
         self._hold()
         self._checkpoints.save(snapshot)
         self._release(None)
 
     def _hold(self) -> None:
-        if self._held:
+        """Take the lock for the main thread. If any rank has been asked to stop, never return."""
+        if self._main_holds_lock:
             return
-        self._held = self._lock.acquire(blocking=False)  # the watcher sets `_asked` before it takes the lock
+        self._main_holds_lock = self._lock.acquire(blocking=False)  # the watcher sets `_asked` before it takes the lock
         if asked := max(self._ranks.gather(self._asked)):
             self._asked = asked
-            if self._held:
+            if self._main_holds_lock:
                 self._release(self._unsaved)
             threading.Event().wait()  # for the watcher to end the process
 
     def _release(self, unsaved: Snapshot | None) -> None:
-        self._unsaved, self._held = unsaved, False
+        self._unsaved = unsaved
+        self._main_holds_lock = False
         self._lock.release()
 
-    def _watch(self, reader: socket.socket, alarm: StoreSignal, farewell: Callable[[], None]) -> None:
+    def _watch(self, reader: socket.socket, stop_signal: StoreSignal, before_exit: Callable[[], None]) -> None:
+        """The watcher thread: wait for a signal to this rank or another. A zero byte on `reader` ends it."""
         received = b""
         while 0 not in received:
-            received = reader.recv(64) if select.select([reader], [], [], POLL)[0] else b""
-            asked = next((number for number in received if number in SIGNALS), self._asked) or int(alarm.heard() or 0)
-            if asked or alarm.cut_off or launcher_is_gone():
-                self._asked = int(alarm.sound(str(asked or signal.SIGTERM.value)))
-                self._stop(farewell)
+            is_readable, _, _ = select.select([reader], [], [], POLL)
+            received = reader.recv(64) if is_readable else b""
+            own_signal = next((number for number in received if number in SIGNALS), self._asked)
+            asked = own_signal or int(stop_signal.heard() or 0)
+            if asked or stop_signal.cut_off or launcher_is_gone():
+                self._asked = int(stop_signal.sound(str(asked or signal.SIGTERM.value)))
+                self._stop(before_exit)
 
-    def _stop(self, farewell: Callable[[], None]) -> NoReturn:
+    def _stop(self, before_exit: Callable[[], None]) -> NoReturn:
         self._lock.acquire()
-        name, device, snapshot = signal.Signals(self._asked).name, self._ranks.device, self._unsaved
+        name = signal.Signals(self._asked).name
+        device = self._ranks.device
+        snapshot = self._unsaved
         try:
             # The main thread's stream may be waiting in a collective that will never end.
             with torch.cuda.stream(torch.cuda.Stream(device)) if device.type == "cuda" else nullcontext():
-                saved = snapshot and self._checkpoints.rescue(snapshot) and f"Round {snapshot.step} is saved."
-            logger.warning("Stopped by %s. %s Run it again to resume.", name, saved or "The last checkpoint stands.")
+                outcome = "The last checkpoint stands."
+                if snapshot and self._checkpoints.rescue(snapshot):
+                    outcome = f"Step {snapshot.step} is saved."
+            logger.warning("Stopped by %s. %s Run it again to resume.", name, outcome)
         except (UserError, OSError) as error:
             logger.error("Stopped by %s, and could not save: %s", name, explain(error))
         finally:
-            flushing = threading.Thread(target=farewell, daemon=True)
+            flushing = threading.Thread(target=before_exit, daemon=True)
             flushing.start()
-            flushing.join(FAREWELL)
+            flushing.join(FLUSH_SECONDS)
             try:
                 sys.stderr.flush()
             finally:

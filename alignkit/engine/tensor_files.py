@@ -16,6 +16,7 @@ VALUES_CHECKSUM = "xxh3"
 
 
 def save_tensors(tensors: Mapping[str, Tensor], path: Path) -> None:
+    """Write tensors as a safetensors file, with their checksum in its metadata."""
     values = {name: tensors[name].cpu().contiguous() for name in sorted(tensors)}
     try:
         save_file(values, path, metadata={CHECKSUM: _checksum(values.items())})
@@ -24,6 +25,7 @@ def save_tensors(tensors: Mapping[str, Tensor], path: Path) -> None:
 
 
 def is_whole(path: Path) -> bool:
+    """Whether the file exists, and its tensors have the checksum that was written with them."""
     try:
         with safe_open(path, "pt") as file:
             metadata = file.metadata() or {}

@@ -1,38 +1,32 @@
-"""Where a run's metrics go: `metrics.jsonl`, Accelerate's trackers and the progress bar."""
+"""Where a run's metrics go: `metrics.jsonl`, and Accelerate's trackers such as Weights & Biases."""
 
 import logging
 import os
 import re
-import time
-from collections.abc import Iterator, Mapping, Sequence, Sized
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from datetime import timedelta
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 from uuid import uuid4
 
 from accelerate import Accelerator
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from alignkit.core.errors import UserError, first_line
 from alignkit.core.files import append_lines, json_line, read_lines, read_versioned, write_json, write_text
 
 logger = logging.getLogger(__name__)
-S = TypeVar("S", bound=Sized)
 
 FORMAT_VERSION = 1
-#: Without a terminal, progress is a log line at most this often.
-LOG_SECONDS = 30
-#: The metrics that the bar shows, where a method has them.
 
 
 class Tracker:
-    """Only the main rank's does anything."""
+    """Logs a run's metrics and samples to its folder and to the trackers. Only the main rank's writes anything."""
 
     def __init__(self, folder: Path, accelerator: Accelerator) -> None:
-        self._folder, self._accelerator = folder, accelerator
-        self._metrics, self._samples = folder / "metrics.jsonl", folder / "samples.jsonl"
+        self._folder = folder
+        self._accelerator = accelerator
+        self._metrics = folder / "metrics.jsonl"
+        self._samples = folder / "samples.jsonl"
         #: The trackers whose failure has been reported.
         self._warned: set[str] = set()
 
@@ -42,11 +36,17 @@ class Tracker:
             return
         record = self._folder / "trackers.json"
         ids = read_versioned(record, FORMAT_VERSION) if record.is_file() else {}
-        wandb = {"id": ids.setdefault("wandb", uuid4().hex[:16]), "resume": "allow", "dir": str(self._folder)}
         run_name = self._folder.resolve().name
-        title = {"name": os.environ.get("WANDB_NAME", run_name), "config": recipe}
-        mlflow = {"run_id": ids["mlflow"]} if "mlflow" in ids else {"run_name": run_name}
-        settings = {"wandb": wandb | title, "mlflow": mlflow}
+        settings = {
+            "wandb": {
+                "id": ids.setdefault("wandb", uuid4().hex[:16]),
+                "resume": "allow",
+                "dir": str(self._folder),
+                "name": os.environ.get("WANDB_NAME", run_name),
+                "config": recipe,
+            },
+            "mlflow": {"run_id": ids["mlflow"]} if "mlflow" in ids else {"run_name": run_name},
+        }
         project = os.environ.get("WANDB_PROJECT", "alignkit") if "wandb" in names else "alignkit"
         try:
             self._accelerator.init_trackers(project, init_kwargs=settings)
@@ -72,13 +72,17 @@ class Tracker:
                 else:
                     tracker.finish()
 
-    def cut_back(self, step: int) -> None:
-        """Forget the rounds after the checkpoint, which will run again."""
-        if self._accelerator.is_main_process:
-            for path in filter(Path.exists, (self._metrics, self._samples)):
-                write_text(path, "".join(json_line(row) for row in read_lines(path) if row["step"] <= step))
+    def forget_after(self, step: int) -> None:
+        """Remove the lines of the steps after the checkpoint, which will be trained again."""
+        if not self._accelerator.is_main_process:
+            return
+        for path in (self._metrics, self._samples):
+            if path.exists():
+                kept = [line for line in read_lines(path) if line["step"] <= step]
+                write_text(path, "".join(map(json_line, kept)))
 
     def write(self, step: int, metrics: Mapping[str, float], samples: Sequence[Mapping[str, Any]]) -> None:
+        """Log a step's metrics and its sample completions."""
         if self._accelerator.is_main_process:
             if samples:
                 append_lines(self._samples, [{"step": step, **sample} for sample in samples])
@@ -86,16 +90,15 @@ class Tracker:
         self.forward(step, metrics)
 
     def forward(self, step: int, metrics: Mapping[str, float]) -> None:
-        """To the trackers alone, under the names that `Trainer` uses."""
-        named = {
-            k.replace("eval_", "eval/", 1) if k.startswith("eval_") else f"train/{k}": v for k, v in metrics.items()
-        }
+        """Send metrics to the trackers alone, under the names that transformers' Trainer gives them."""
+        named = {_tracker_name(name): value for name, value in metrics.items()}
         for tracker in self._accelerator.trackers:
             with _warning_on_failure(tracker.name, self._warned):
                 tracker.log(_for_mlflow(named) if tracker.name == "mlflow" else named, step=step)
 
 
 def finish_trackers(accelerator: Accelerator) -> None:
+    """Close the trackers' runs."""
     for tracker in accelerator.trackers:
         with _warning_on_failure(tracker.name, set()):
             tracker.finish()
@@ -117,6 +120,12 @@ def _warning_on_failure(name: str, warned: set[str]) -> Iterator[None]:
             )
 
 
+def _tracker_name(metric: str) -> str:
+    if metric.startswith("eval_"):
+        return f"eval/{metric.removeprefix('eval_')}"
+    return f"train/{metric}"
+
+
 def _dotted_keys(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """Nested settings under keys such as `train.learning_rate`."""
     flat: dict[str, Any] = {}
@@ -131,51 +140,3 @@ def _dotted_keys(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 def _for_mlflow(metrics: Mapping[str, float]) -> dict[str, float]:
     """MLflow refuses all of a step's metrics if one name has a character such as the `@` of `pass@1`."""
     return {re.sub(r"[^\w\-. /]", "_", name): value for name, value in metrics.items()}
-
-
-class ProgressBar:
-    def __init__(self, done: int, total: int, metric_names: Sequence[str], visible: bool) -> None:
-        self._metric_names = metric_names
-        console = Console(stderr=True)
-        self._live = visible and console.is_terminal
-        self._logged = visible and not self._live
-        columns = BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}")
-        self._bar = Progress(*columns, console=console, disable=not self._live, redirect_stdout=False)
-        self._task = self._bar.add_task("", total=total, completed=done)
-        self._first, self._total, self._tokens = done, total, 0
-        self._started, self._last_line = time.monotonic(), -float("inf")
-
-    @contextmanager
-    def shown(self) -> Iterator["ProgressBar"]:
-        if not self._live:
-            yield self
-            return
-        with self._bar:
-            yield self
-
-    def close(self) -> None:
-        if self._live:
-            self._bar.stop()
-
-    def advance(self, done: int, tokens: int, metrics: Mapping[str, float]) -> None:
-        now = time.monotonic()
-        self._tokens += tokens
-        elapsed = now - self._started
-        left = timedelta(seconds=round(elapsed / (done - self._first) * (self._total - done)))
-        shown = "".join(f"{name} {metrics[name]:.4g}, " for name in self._metric_names if name in metrics)
-        status = f"{shown}{self._tokens / elapsed:,.0f} tokens/s, {left} left"
-        self._bar.update(self._task, completed=done, description=status)
-        if self._logged and (now - self._last_line >= LOG_SECONDS or done == self._total):
-            self._last_line = now
-            logger.info("Round %d of %d: %s", done, self._total, status)
-
-
-def counted(chunks: Iterator[S], total: int) -> Iterator[S]:
-    """Pass chunks of rows on, and log how far they have come."""
-    done, last_line = 0, time.monotonic()
-    for chunk in chunks:
-        yield chunk
-        done += len(chunk)
-        if time.monotonic() - last_line >= LOG_SECONDS:
-            last_line = time.monotonic()
-            logger.info("%d of %d rows", done, total)

@@ -1,7 +1,13 @@
-"""The one training loop."""
+"""The training loop, which is the same for every method.
+
+A *step* takes `train.global_batch_size` rows and gives them to the method. The method yields one or more *updates*,
+each of which is one optimizer step: DPO yields one, and PPO one for each of its epochs and mini-batches. After the
+step, the trainer evaluates, logs and saves a checkpoint, as far as each is due.
+"""
 
 import logging
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
@@ -20,11 +26,13 @@ from alignkit.data.step_batches import StepBatches
 from alignkit.distributed.context import DistributedContext
 from alignkit.engine.checkpoints import Checkpoints, Snapshot
 from alignkit.engine.evaluator import Evaluator, flatten
+from alignkit.engine.learner import Update
 from alignkit.engine.method import Method
 from alignkit.engine.preemption import Preemption
+from alignkit.engine.progress_bar import ProgressBar
 from alignkit.engine.run import POLICY, Run, Step
-from alignkit.engine.schedule import rate_factors, total_steps
-from alignkit.engine.tracking import ProgressBar, Tracker
+from alignkit.engine.schedule import learning_rate_factors, total_steps
+from alignkit.engine.tracking import Tracker
 from alignkit.rollouts.collector import CALIBRATION_SAMPLES
 
 logger = logging.getLogger(__name__)
@@ -32,20 +40,27 @@ logger = logging.getLogger(__name__)
 
 @dataclass
 class Progress:
-    """Checkpoints fall between rounds, and all randomness derives from the round, so this is all there is to save."""
+    """How far a run has come. A checkpoint stores these fields under their names.
 
+    Checkpoints fall between steps, and all randomness derives from the step's number, so no random state is saved.
+    """
+
+    #: The number of steps that have been trained.
     step: int = 0
     num_tokens: int = 0
     train_seconds: float = 0.0
-    #: Why the method ended the run before its last round.
+    #: Why the method ended the run before its last step.
     stop_reason: str | None = None
     eval_on_start: dict[str, Any] = field(default_factory=dict)
-    #: The round's `metrics` and `samples`, from its last step until they are logged with its evaluation.
+    #: The `metrics` and `samples` of a step that has been trained and is not yet logged. A run that is stopped
+    #: during that step's evaluation logs them when it resumes.
     unreported: dict[str, Any] | None = None
 
 
 @dataclass
 class Trainer:
+    """Runs a method over the training batches, with evaluation, logging and checkpoints. Every rank has one."""
+
     method: Method
     run: Run
     options: Train
@@ -56,166 +71,198 @@ class Trainer:
     ranks: DistributedContext
 
     def __post_init__(self) -> None:
-        self.total = total_steps(self.options, self.batches.per_epoch)
+        self.total_steps = total_steps(self.options, self.batches.per_epoch)
         self.progress = Progress()
-        #: The newest evaluation.
         self.latest_evaluation: dict[str, Any] = {}
         self._preemption = Preemption(self.checkpoints, self.ranks)
 
     @no_silent_exit()
     def train(self) -> None:
-        """Train from the newest checkpoint to the last round."""
+        """Train from the newest checkpoint, or from the start, to the last step."""
         with self._timed():
-            self._score_reference_ahead()
+            self._precompute_reference()
         if not self._resume():
-            self._start()
-        self.tracker.cut_back(self.progress.step - bool(self.progress.unreported))
-        factor, self._saved_at = rate_factors(self.options, self.total), time.monotonic()
-        bar = ProgressBar(self.progress.step, self.total, self.method.progress_metrics, self.ranks.is_main)
+            self._before_first_step()
+        progress = self.progress
+        last_logged_step = progress.step - 1 if progress.unreported else progress.step
+        self.tracker.forget_after(last_logged_step)
 
-        def farewell() -> None:
+        learning_rate_factor = learning_rate_factors(self.options, self.total_steps)
+        self._last_save_time = time.monotonic()
+        bar = ProgressBar(progress.step, self.total_steps, self.method.progress_metrics, visible=self.ranks.is_main)
+
+        def before_exit() -> None:
             bar.close()
             self.tracker.interrupt()
 
-        with bar.shown(), self._preemption.watching(farewell):
-            if self.progress.unreported:
-                self._report(self._snapshot())
-            elif self._finished and self.evaluator:  # killed between the last checkpoint and the summary
+        with bar.shown(), self._preemption.watching(before_exit):
+            if progress.unreported:
+                self._finish_step(self._snapshot())
+            elif self._finished and self.evaluator:  # it was killed between the last checkpoint and the summary
                 self.latest_evaluation = self._evaluate()
             while not self._finished:
-                self._report(self._round(factor(self.progress.step), bar))
-        if self.progress.stop_reason:
-            logger.warning(
-                "Stopped after round %d of %d: %s", self.progress.step, self.total, self.progress.stop_reason
-            )
+                snapshot = self._train_step(learning_rate_factor(progress.step), bar)
+                self._finish_step(snapshot)
+        if progress.stop_reason:
+            logger.warning("Stopped after step %d of %d: %s", progress.step, self.total_steps, progress.stop_reason)
 
-    def _round(self, factor: float, bar: ProgressBar) -> Snapshot:
+    def _train_step(self, learning_rate_factor: float, bar: ProgressBar) -> Snapshot:
+        """Train on the next batch. Returns the state after it, from which a checkpoint can be written."""
         progress = self.progress
-        seed, elapsed = derive_seed(self.options.seed, progress.step), progress.step / max(self.total - 1, 1)
-        current = self.run.step = Step(seed, progress.step, training=True, progress=elapsed)
+        step = Step(
+            seed=derive_seed(self.options.seed, progress.step),
+            index=progress.step,
+            training=True,
+            progress=progress.step / max(self.total_steps - 1, 1),
+        )
+        self.run.step = step
         torch.manual_seed(self.run.seed("dropout", self.ranks.rank))
         with self._timed():
-            metrics, tokens = self._learn(self.batches[progress.step], factor)
+            batch = self.batches[progress.step]
+            metrics, num_tokens = self._apply_updates(batch, learning_rate_factor)
+
         progress.step += 1
-        progress.num_tokens += tokens
-        progress.stop_reason = current.stop_reason
-        metrics |= current.metrics | {
-            "learning_rate": factor * self.run.policy.strategy.peak_learning_rate,
-            "epoch": progress.step / self.batches.per_epoch,
-            "num_tokens": progress.num_tokens,
-        }
-        progress.unreported = {"metrics": metrics, "samples": current.samples}
+        progress.num_tokens += num_tokens
+        progress.stop_reason = step.stop_reason
+        metrics |= step.metrics
+        metrics["learning_rate"] = learning_rate_factor * self.run.policy.strategy.peak_learning_rate
+        metrics["epoch"] = progress.step / self.batches.per_epoch
+        metrics["num_tokens"] = progress.num_tokens
+        progress.unreported = {"metrics": metrics, "samples": step.samples}
+
         with self._timed():
-            self._preemption.keep(snapshot := self._snapshot())
-        bar.advance(progress.step, tokens, metrics)
+            snapshot = self._snapshot()
+            self._preemption.step_completed(snapshot)
+        bar.advance(progress.step, num_tokens, metrics)
         return snapshot
 
-    def _report(self, snapshot: Snapshot) -> None:
-        """Evaluate, log and save the round that has just been learnt, as far as each is due."""
-        progress, minutes = self.progress, self.options.save_minutes
+    def _apply_updates(self, batch: Batch, learning_rate_factor: float) -> tuple[Metrics, int]:
+        """Make each optimizer step that the method yields. Returns their mean metrics and the tokens they read."""
+        prefixes = {learner: "" if name == POLICY else f"{name}/" for name, learner in self.run.learners.items()}
+        values_by_metric: dict[str, list[float]] = defaultdict(list)
+        num_tokens = 0
+
+        updates = self.method.updates(batch, self.run)
+        update = next(updates, None)
+        if update is not None and self.progress.step == 0:
+            self._warn_of_idle_ranks(update)
+        while update is not None:
+            learner = update.player
+            learning_rate = learning_rate_factor * learner.strategy.peak_learning_rate
+            update_metrics = learner.learn(update, learning_rate, self._preemption.before_optimizer_step)
+            for name, value in update_metrics.items():
+                values_by_metric[prefixes[learner] + name].append(value)
+            num_tokens += update.num_tokens
+            try:
+                update = updates.send(update_metrics)  # the method's `yield` returns these metrics
+            except StopIteration:
+                update = None
+        return {name: fmean(values) for name, values in values_by_metric.items()}, num_tokens
+
+    def _finish_step(self, snapshot: Snapshot) -> None:
+        """Evaluate, log and save the step that has just been trained, as far as each is due."""
+        progress = self.progress
         assert progress.unreported is not None
-        metrics, samples = progress.unreported["metrics"], progress.unreported["samples"]
-        saves = self._due(self.options.save_steps) or bool(
-            minutes and self.ranks.on_main(lambda: time.monotonic() - self._saved_at >= 60 * minutes)
-        )
-        evaluates = self.evaluator and self._due(self.options.eval_steps)
-        if evaluates:
-            if saves:  # a judge may fail
+        metrics = progress.unreported["metrics"]
+        samples = progress.unreported["samples"]
+        should_save = self._is_due(self.options.save_steps) or self._save_minutes_have_passed()
+        should_evaluate = self.evaluator is not None and self._is_due(self.options.eval_steps)
+
+        if should_evaluate:
+            if should_save:  # first, because a judge may fail
                 self._save(snapshot)
             self.latest_evaluation = self._evaluate()
             metrics |= flatten(self.latest_evaluation)
         self.tracker.write(progress.step, metrics, samples)
-        progress.unreported = snapshot.state["progress"]["unreported"] = None
-        if saves and not evaluates:
+        progress.unreported = None
+        snapshot.state["progress"]["unreported"] = None
+        if should_save and not should_evaluate:
             self._save(snapshot)
 
-    def _save(self, snapshot: Snapshot) -> None:
-        with self._timed():
-            self._preemption.save(snapshot)
-        self._saved_at = time.monotonic()
+    def _precompute_reference(self) -> None:
+        """Cache the reference model's log-probabilities for the whole run, if it cannot be asked later.
 
-    def _snapshot(self) -> Snapshot:
-        return self.checkpoints.snapshot(self.progress.step, asdict(self.progress) | {"state": self.run.state})
-
-    def _learn(self, batch: Batch, factor: float) -> tuple[Metrics, int]:
-        """Make the method's updates. Returns their mean metrics, and the tokens that they read."""
-        history: list[Metrics] = []
-        tokens, prefixes = 0, {learner: f"{name}/" for name, learner in self.run.learners.items() if name != POLICY}
-        updates = self.method.updates(batch, self.run)
-        update = next(updates, None)
-        if update is not None:
-            self._warn_of_idle_ranks(len(update.batch))
-        while update is not None:
-            learner = update.player
-            result = learner.learn(update, factor * learner.strategy.peak_learning_rate, self._preemption.before_step)
-            history.append({prefixes.get(learner, "") + name: value for name, value in result.items()})
-            tokens += sum(len(s) for part, _ in update.parts for group in part.groups for s in group.sequences)
-            try:
-                update = updates.send(result)
-            except StopIteration:
-                update = None
-        names = dict.fromkeys(chain.from_iterable(history))
-        return {name: fmean(metrics[name] for metrics in history if name in metrics) for name in names}, tokens
-
-    def _warn_of_idle_ranks(self, rows: int) -> None:
-        if rows < self.ranks.size and self.progress.step == 0:
-            logger.warning(
-                "An update has %d rows for %d processes, so some idle. Raise train.global_batch_size, or launch fewer.",
-                *(rows, self.ranks.size),
-            )
-
-    def _score_reference_ahead(self) -> None:
-        """Before a checkpoint is loaded, a model with all weights trained is still its own reference."""
+        With all weights trained and no frozen copy, the policy is its own reference only until its first optimizer
+        step, or until a checkpoint is loaded into it.
+        """
         if self.run.reference.always_available:
             return
-        held_out = self.evaluator.batches.one_epoch() if self.evaluator else ()
-        for i, batch in enumerate(chain(map(self.batches.__getitem__, range(self.total)), held_out)):
-            if not (needed := self.method.reference_batches(batch, self.run)):
+        training_batches = (self.batches[index] for index in range(self.total_steps))
+        held_out_batches = self.evaluator.batches.one_epoch() if self.evaluator else ()
+        for index, batch in enumerate(chain(training_batches, held_out_batches)):
+            needed = self.method.reference_batches(batch, self.run)
+            if not needed:
                 return
-            if i % 100 == 0:
-                logger.info("Scoring with the starting model, which is the reference: batch %d", i + 1)
-            for part in needed:
-                self.run.reference.logp(part)
+            if index % 100 == 0:
+                logger.info("Computing the reference model's log-probabilities: batch %d", index + 1)
+            for reference_batch in needed:
+                self.run.reference.logp(reference_batch)
 
     def _resume(self) -> bool:
-        if (saved := self.checkpoints.restore()) is None:
+        """Load the newest checkpoint. Returns whether there was one."""
+        saved = self.checkpoints.restore()
+        if saved is None:
             return False
         self.run.state.update(saved.pop("state"))
         saved["train_seconds"] += self.progress.train_seconds
         self.progress = Progress(**saved)
-        logger.info("Resuming after round %d of %d.", self.progress.step, self.total)
+        logger.info("Resuming after step %d of %d.", self.progress.step, self.total_steps)
         return True
 
-    def _start(self) -> None:
-        """What only the starting policy can do."""
+    def _before_first_step(self) -> None:
+        """Do what needs the untrained policy: fit the scales of normalised rewards, and evaluate if asked to."""
         rollouts = self.run.rollouts
         if rollouts and rollouts.rewards.normalised:
-            prompts = islice(
-                (group for batch in self.batches.one_epoch() for group in batch.groups), CALIBRATION_SAMPLES
-            )
+            all_prompts = chain.from_iterable(batch.groups for batch in self.batches.one_epoch())
             with self._timed():
+                prompts = Batch(list(islice(all_prompts, CALIBRATION_SAMPLES)))
                 seed = derive_seed(self.options.seed, "calibration")
-                self.run.state["reward_scales"] = rollouts.fit_scales(Batch(list(prompts)), seed)
+                self.run.state["reward_scales"] = rollouts.fit_scales(prompts, seed)
         if self.options.eval_on_start:
             self.progress.eval_on_start = self._evaluate()
             self.tracker.forward(0, flatten(self.progress.eval_on_start))
 
     def _evaluate(self) -> dict[str, Any]:
         assert self.evaluator is not None
-        figures = self.evaluator(self.method, self.run, self.progress.step)
-        shown = (f"{key} {value:.4g}" for key, value in flatten(figures).items() if "/" not in key)
-        logger.info("After round %d: %s", self.progress.step, ", ".join(shown))
-        return figures
+        evaluation = self.evaluator(self.method, self.run, self.progress.step)
+        headline = [f"{name} {value:.4g}" for name, value in flatten(evaluation).items() if "/" not in name]
+        logger.info("After step %d: %s", self.progress.step, ", ".join(headline))
+        return evaluation
+
+    def _snapshot(self) -> Snapshot:
+        return self.checkpoints.snapshot(self.progress.step, asdict(self.progress) | {"state": self.run.state})
+
+    def _save(self, snapshot: Snapshot) -> None:
+        with self._timed():
+            self._preemption.save(snapshot)
+        self._last_save_time = time.monotonic()
+
+    def _warn_of_idle_ranks(self, update: Update) -> None:
+        if len(update.batch) < self.ranks.size:
+            logger.warning(
+                "An update has %d rows for %d processes, so some idle. Raise train.global_batch_size, or launch fewer.",
+                len(update.batch),
+                self.ranks.size,
+            )
 
     @property
     def _finished(self) -> bool:
-        return self.progress.step >= self.total or self.progress.stop_reason is not None
+        return self.progress.step >= self.total_steps or self.progress.stop_reason is not None
 
-    def _due(self, interval: int | None) -> bool:
+    def _is_due(self, interval: int | None) -> bool:
+        """Whether something that happens every `interval` steps, and after the last, happens now."""
         return self._finished or (interval is not None and self.progress.step % interval == 0)
+
+    def _save_minutes_have_passed(self) -> bool:
+        """The main rank's clock decides for all."""
+        minutes = self.options.save_minutes
+        if not minutes:
+            return False
+        return self.ranks.on_main(lambda: time.monotonic() - self._last_save_time >= 60 * minutes)
 
     @contextmanager
     def _timed(self) -> Iterator[None]:
+        """Count the time inside as training time."""
         started = time.monotonic()
         yield
         self.progress.train_seconds += time.monotonic() - started

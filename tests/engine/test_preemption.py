@@ -35,7 +35,7 @@ def test_ppo_stopped_by_sigterm_under_zero3_resumes_on_one_process(stalling):
         launcher.wait_for("stalled")
         launcher.terminate()  # it kills its workers 30 seconds later, so a slower save would be lost
         launcher.finish()
-        assert "Stopped by SIGTERM. Round 2 is saved." in launcher.log()
+        assert "Stopped by SIGTERM. Step 2 is saved." in launcher.log()
     assert checkpoints() == ["step-00000002"]
     assert_resumes_exactly()
     assert [row["completion"] for row in runs.samples("run")] == [row["completion"] for row in runs.samples("whole")]

@@ -27,7 +27,7 @@ from alignkit.decoding.choice import decoder_for
 from alignkit.decoding.decoder import Completion, Context, Decoder, Request
 from alignkit.decoding.sampler import LocalSampler
 from alignkit.distributed.context import default_device
-from alignkit.engine.tracking import counted
+from alignkit.engine.progress_bar import counted
 from alignkit.models.classifier import Classifier
 from alignkit.models.kinds import kind_of
 from alignkit.models.loading import Loader

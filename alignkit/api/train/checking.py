@@ -1,9 +1,9 @@
 """`alignkit check`: what a run would train on, and all that would stop it, without loading weights."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import groupby, islice
 from typing import Any
 
 import numpy as np
@@ -25,20 +25,45 @@ from alignkit.engine.schedule import total_steps
 
 #: Of more rows than this, all are read and parsed, but only an evenly spaced sample is tokenised.
 SAMPLE_ROWS = 2000
-OPEN, CLOSE = "⟦", "⟧"
+#: The marks around the trained tokens of the example.
+OPEN = "⟦"
+CLOSE = "⟧"
+#: A run that needs a larger share of the GPU's memory than this may not fit.
+TIGHT_MEMORY = 0.9
 
 
 @dataclass(frozen=True)
 class RowsReport:
-    #: Rows in the sources. `tally` counts those that were tokenised.
+    """What would become of the rows of `data.train` or `data.eval`."""
+
+    #: The number of rows in the sources. `tally` counts those of the sample that was tokenised.
     rows: int
     tally: Tally
-    #: Tokens of the prompts, the answers and both, after any cut: min, median, p95, max.
+    #: The tokens of each `prompt`, of each completion (`answer`) and of `both`, after any cut: min, median, p95, max.
     lengths: dict[str, list[int]]
+
+    def lines(self, key: str) -> Iterator[str]:
+        """The report as text, for the rows of `data.KEY`."""
+        tally = self.tally
+        sample = f", of which a sample of {tally.read} was checked" if tally.read < self.rows else ""
+        yield f"data.{key}: {self.rows} rows{sample}; {tally.dropped.total()} would be dropped"
+        for reason, count in tally.left_out.most_common():
+            yield f"  {count} more {reason}: {LEFT_OUT[reason]}"
+        for counts, meanings in ((tally.dropped, DROP_REASONS), (tally.notes, NOTES)):
+            for reason, count in counts.most_common():
+                yield f"  {count} {reason}: {meanings[reason]}"
+                for origin in tally.examples[reason]:
+                    yield f"      {origin}"
+        yield _table_row("tokens", ("min", "median", "p95", "max"))
+        for part, lengths in self.lengths.items():
+            yield _table_row("completion" if part == "answer" else part, lengths)
 
 
 @dataclass(frozen=True)
 class CheckReport:
+    """The result of `alignkit check`. Printing it shows all of it."""
+
+    #: The method, the model, the number of steps and the learning rate, in words.
     plan: str
     #: By the recipe's key: `train`, `eval`.
     data: dict[str, RowsReport]
@@ -48,110 +73,135 @@ class CheckReport:
     warnings: list[str]
 
     def __str__(self) -> str:
-        lines = [self.plan]
-        for key, report in self.data.items():
-            tally = report.tally
-            sample = f", of which a sample of {tally.read} was checked" if tally.read < report.rows else ""
-            lines += ["", f"data.{key}: {report.rows} rows{sample}; {tally.dropped.total()} would be dropped"]
-            lines += [f"  {count} more {name}: {LEFT_OUT[name]}" for name, count in tally.left_out.most_common()]
-            for counts, meanings in ((tally.dropped, DROP_REASONS), (tally.notes, NOTES)):
-                for name, count in counts.most_common():
-                    lines += [f"  {count} {name}: {meanings[name]}", *(f"      {row}" for row in tally.examples[name])]
-            lines.append(f"  {'tokens':<8}" + "".join(f"{name:>8}" for name in ("min", "median", "p95", "max")))
-            lines += [f"  {name:<8}" + "".join(f"{n:>8}" for n in row) for name, row in report.lengths.items()]
-        warnings = [f"\nwarning: {warning}" for warning in self.warnings]
-        return "\n".join([*lines, "", self.example, "", str(self.memory), *warnings])
+        sections = [self.plan]
+        sections += ["\n".join(report.lines(key)) for key, report in self.data.items()]
+        sections += [self.example, str(self.memory)]
+        sections += [f"warning: {warning}" for warning in self.warnings]
+        return "\n\n".join(sections)
 
 
 def check_training(resolved: ResolvedRecipe, hardware: Hardware) -> CheckReport:
-    samples = {key: _sample(resolved, key) for key in resolved.datasets}
-    report, groups = samples["train"]
+    """Raise whatever would stop the run, as far as that shows without weights, and report what it would train on."""
+    reports = {}
+    samples = {}
+    for key in resolved.datasets:
+        reports[key], samples[key] = _check_rows(resolved, key)
+    train_groups = samples["train"]
     if "eval" in samples:
-        resolved.own_metrics(has_pairs=any(group.pairs for group in samples["eval"][1]))
+        resolved.own_metrics(has_pairs=any(group.pairs for group in samples["eval"]))
         resolved.check_held_out()
-    new_tokens = resolved.new_tokens(
-        {token for group in groups for s in [group.prompt, *group.sequences] for token in s}
-    )
-    recipe, options = resolved.recipe, resolved.recipe.train
-    kept = round(report.rows * len(groups) / report.tally.read)
-    rounds = total_steps(options, math.ceil(kept / options.global_batch_size))
-    plan = (
-        f"{recipe.method.name} on {recipe.model.name}, training {resolved.describe_trained_weights(new_tokens)}\n"
-        f"{rounds} rounds of {options.global_batch_size} rows at a learning rate of {options.learning_rate:g}, "
-        f"into {recipe.output_dir}"
-    )
+
+    used_tokens = set[int]()
+    for group in train_groups:
+        used_tokens.update(group.prompt, *group.sequences)
+    new_tokens = resolved.new_tokens(used_tokens)
+    kept_rows = round(reports["train"].rows * len(train_groups) / reports["train"].tally.read)
+    plan = _plan(resolved, kept_rows, new_tokens)
     check_push(resolved, claim=False)
     model = resolved.meta_model(new_tokens)
-    memory, data = (
-        estimate_memory(resolved, model, groups, hardware),
-        {key: sample[0] for key, sample in samples.items()},
-    )
-    warnings = list(_warnings(resolved, model, new_tokens, memory, hardware))
-    for key, rows in data.items():
-        about_rows = [*column_warnings(resolved.datasets[key], resolved.selector), *rows.tally.warnings()]
-        warnings += [f"data.{key}: {warning}" for warning in about_rows]
+    memory = estimate_memory(resolved, model, train_groups, hardware)
+
+    warnings = list(_setup_warnings(resolved, model, new_tokens, memory, hardware))
+    for key, report in reports.items():
+        for warning in (*column_warnings(resolved.datasets[key], resolved.selector), *report.tally.warnings()):
+            warnings.append(f"data.{key}: {warning}")
     if "eval" in samples:
-        warnings += overlap_warnings(groups, samples["eval"][1])
-    return CheckReport(plan, data, _marked(groups[0], resolved.context.tokenizer), memory, warnings)
+        warnings += overlap_warnings(train_groups, samples["eval"])
+    return CheckReport(plan, reports, _marked(train_groups[0], resolved.context.tokenizer), memory, warnings)
 
 
-def _warnings(
+def _plan(resolved: ResolvedRecipe, num_rows: int, new_tokens: list[int]) -> str:
+    recipe = resolved.recipe
+    options = recipe.train
+    num_steps = total_steps(options, math.ceil(num_rows / options.global_batch_size))
+    return (
+        f"{recipe.method.name} on {recipe.model.name}, training {resolved.describe_trained_weights(new_tokens)}\n"
+        f"{num_steps} steps of {options.global_batch_size} rows at a learning rate of {options.learning_rate:g}, "
+        f"into {recipe.output_dir}"
+    )
+
+
+def _setup_warnings(
     resolved: ResolvedRecipe, model: Any, new_tokens: list[int], memory: MemoryEstimate, hardware: Hardware
 ) -> Iterator[str]:
-    if memory.capacity_mb and memory.total_mb > 0.9 * memory.capacity_mb:
+    recipe = resolved.recipe
+    if memory.capacity_mb and memory.total_mb > TIGHT_MEMORY * memory.capacity_mb:
         yield (
             "this may not fit. Set train.activation_checkpointing=true or model.quantization=nf4, lower "
             "data.max_length, or use ZeRO-3 on more devices."
         )
-    if resolved.recipe.train.global_batch_size * resolved.num_generations < hardware.num_processes:
-        yield "a round has fewer rows than there are processes, so some idle. Raise train.global_batch_size."
-    if resolved.recipe.model.lora and not resolved.kind.gives_scores and not resolved.recipe.hub.merged:
-        whole = any(
-            isinstance(m, ModulesToSaveWrapper) for m in (model.get_input_embeddings(), model.get_output_embeddings())
-        )
-        inherited = resolved.source.adapter_settings.get("trainable_token_indices") or (
-            resolved.source.adapter and resolved.recipe.model.lora.modules_to_save
-        )
-        if new_tokens or whole or inherited:
-            yield "the adapter will hold trained embeddings, which vLLM does not serve. Serve `alignkit merge`'s model."
+    if recipe.train.global_batch_size * resolved.num_generations < hardware.num_processes:
+        yield "a step has fewer rows than there are processes, so some idle. Raise train.global_batch_size."
+    may_be_served_as_adapter = recipe.model.lora and not resolved.kind.gives_scores and not recipe.hub.merged
+    if may_be_served_as_adapter and (new_tokens or _adapter_holds_embeddings(resolved, model)):
+        yield "the adapter will hold trained embeddings, which vLLM does not serve. Serve `alignkit merge`'s model."
 
 
-def _sample(resolved: ResolvedRecipe, key: str) -> tuple[RowsReport, list[Group]]:
-    rows = 0
+def _adapter_holds_embeddings(resolved: ResolvedRecipe, model: Any) -> bool:
+    """Whether `modules_to_save` names an embedding, or the adapter that is continued may hold one."""
+    source = resolved.source
+    lora = resolved.recipe.model.lora
+    if source.adapter_settings.get("trainable_token_indices") or (source.adapter and lora and lora.modules_to_save):
+        return True
+    embeddings = (model.get_input_embeddings(), model.get_output_embeddings())
+    return any(isinstance(module, ModulesToSaveWrapper) for module in embeddings)
+
+
+def _check_rows(resolved: ResolvedRecipe, key: str) -> tuple[RowsReport, list[Group]]:
+    """Parse every row of `data.KEY`, and tokenise a sample. Returns the report and the sample's kept rows."""
+    datasets = resolved.datasets[key]
+    num_rows = 0
     columns = set[str]()
-    for origin, row, shape in items(resolved.datasets[key]):
-        rows += 1
+    for origin, row, dataset_format in items(datasets):
+        num_rows += 1
         columns.update(map(str, row))
         try:
-            parse_row(row, [shape] if shape else resolved.method.rows.shapes)
+            parse_row(row, [dataset_format] if dataset_format else resolved.method.rows.shapes)
         except UserError as error:
             raise UserError(f"{origin}: {error}") from None
-    stride = max(math.ceil(rows / SAMPLE_ROWS), 1)
-    tally, groups = Tally(left_out=left_out(resolved.datasets[key])), []
-    for i, item in enumerate(items(resolved.datasets[key])):
-        if i % stride == 0:
-            group, outcome = select(resolved.selector, item)
-            tally.add(*outcome)
-            groups += [group] if group else []
+
+    stride = max(math.ceil(num_rows / SAMPLE_ROWS), 1)
+    tally = Tally(left_out=left_out(datasets))
+    groups = []
+    for item in islice(items(datasets), 0, None, stride):
+        group, outcome = select(resolved.selector, item)
+        tally.add(*outcome)
+        if group:
+            groups.append(group)
     tally.require_enough(f"data.{key}", resolved.recipe.data.max_dropped)
     resolved.require_columns(columns, f"data.{key}")
-    lengths = {
+    return RowsReport(num_rows, tally, _length_percentiles(groups)), groups
+
+
+def _length_percentiles(groups: list[Group]) -> dict[str, list[int]]:
+    lengths_by_part = {
         "prompt": [len(group.prompt) for group in groups],
         "answer": [len(answer.tokens) for group in groups for answer in group.answers],
         "both": [len(sequence) for group in groups for sequence in group.sequences],
     }
-    spread = {name: np.percentile(n, [0, 50, 95, 100]).round().astype(int).tolist() for name, n in lengths.items() if n}
-    return RowsReport(rows, tally, spread), groups
+    percentiles = {}
+    for part, lengths in lengths_by_part.items():
+        if lengths:
+            percentiles[part] = np.percentile(lengths, [0, 50, 95, 100]).round().astype(int).tolist()
+    return percentiles
+
+
+def _table_row(title: str, cells: Iterable[object]) -> str:
+    return f"  {title:<10}" + "".join(f"{cell:>8}" for cell in cells)
 
 
 def _marked(group: Group, tokenizer: PreTrainedTokenizerBase) -> str:
-    lines = [f"{group.origin}, with trained tokens between {OPEN} and {CLOSE}", "--- prompt"]
-    lines.append(tokenizer.decode(list(group.prompt)))
-    for answer in group.answers:
-        scored = set(answer.scored)
+    """A row as the model reads it, with its trained tokens marked."""
+    lines = [
+        f"{group.origin}, with trained tokens between {OPEN} and {CLOSE}",
+        "--- prompt",
+        tokenizer.decode(list(group.prompt)),
+    ]
+    for completion in group.answers:
+        scored = set(completion.scored)
         text = ""
-        for trained, run in groupby(enumerate(answer.tokens), key=lambda item: item[0] in scored):
-            piece = tokenizer.decode([token for _, token in run])
-            text += f"{OPEN}{piece}{CLOSE}" if trained else piece
-        lines += [f"--- answer with score {answer.score:g}", text]
+        for is_trained, indices in groupby(range(len(completion.tokens)), key=scored.__contains__):
+            piece = tokenizer.decode([completion.tokens[index] for index in indices])
+            text += f"{OPEN}{piece}{CLOSE}" if is_trained else piece
+        lines += [f"--- completion with score {completion.score:g}", text]
     return "\n".join(lines)

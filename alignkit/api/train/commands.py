@@ -31,7 +31,7 @@ def train(recipe: RecipeLike, overrides: Overrides = ()) -> dict[str, Any]:
     values = read_recipe(recipe, overrides)
     if "stages" in values:
         return _pipeline(recipe, values).run()
-    resolved = _resolved(recipe, values)
+    resolved = _resolve(recipe, values)
     from alignkit.api.train.training import run_training
 
     return run_training(resolved)
@@ -58,7 +58,8 @@ def prefetch(recipe: RecipeLike, overrides: Overrides = ()) -> dict[str, Any]:
     """Check the recipe, download its models and data, and tokenise. It can then train without a network."""
     from alignkit.api.train.prefetching import Prefetcher
 
-    _check(recipe, overrides, Hardware(), prefetcher := Prefetcher())
+    prefetcher = Prefetcher()
+    _check(recipe, overrides, Hardware(), prefetcher)
     return vars(prefetcher)
 
 
@@ -66,10 +67,11 @@ def prefetch(recipe: RecipeLike, overrides: Overrides = ()) -> dict[str, Any]:
 def _check(
     recipe: RecipeLike, overrides: Overrides, hardware: Hardware, visit: Callable[[Any], None]
 ) -> "CheckReport | PipelineReport":
+    """Check a recipe or a pipeline. `visit` is given each run and labelling stage that has yet to be done."""
     values = read_recipe(recipe, overrides)
     if "stages" in values:
         return _pipeline(recipe, values).check(hardware, visit)
-    resolved = _resolved(recipe, values)
+    resolved = _resolve(recipe, values)
     from alignkit.api.train.checking import check_training
     from alignkit.api.train.run_folder import RunFolder
 
@@ -81,7 +83,7 @@ def _check(
     return report
 
 
-def _resolved(recipe: RecipeLike, values: Mapping[str, Any]) -> "ResolvedRecipe":
+def _resolve(recipe: RecipeLike, values: Mapping[str, Any]) -> "ResolvedRecipe":
     with blamed_on(recipe):
         if "prepare" in values:
             raise UserError("this is a preparation of data. Run it with `alignkit data prepare`.")
@@ -93,6 +95,7 @@ def _resolved(recipe: RecipeLike, values: Mapping[str, Any]) -> "ResolvedRecipe"
 
 
 def _pipeline(recipe: RecipeLike, values: Mapping[str, Any]) -> "Pipeline":
+    """Check the keys of every stage, and only then import the code that runs them."""
     with blamed_on(recipe):
         for stage in unfold(values):
             if stage.kind == "prepare":

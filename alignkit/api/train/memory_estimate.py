@@ -15,34 +15,37 @@ from alignkit.config.hardware import Hardware
 from alignkit.core.groups import Group
 from alignkit.decoding.sampler import CACHE_TOKENS_PER_BUDGET
 from alignkit.distributed.strategies.zero_config import refuse_quantised
-from alignkit.engine.component import MemoryNeeds
 from alignkit.models.head import CHUNK_LOGITS
 from alignkit.models.locate import ModelSource
 from alignkit.models.packing.layout import tree_size
 from alignkit.models.packing.microbatches import CPU_BUDGET, activation_bytes, gpu_budget
 
 MB = 1 << 20
+GIB = 1 << 30
 #: Resident memory of Python with the libraries and a tokenizer loaded.
-PROCESS = 650 * MB
+PROCESS_BYTES = 650 * MB
 #: What glibc holds on to, as a multiple of the tensors that come and go.
 CPU_SLACK = 1.3
-#: Bytes a quantised weight, with its share of the scales.
-QUANTISED = {"nf4": 0.52, "int8": 1.0}
+#: The bytes of a quantised weight, with its share of the scales.
+QUANTISED_BYTES = {"nf4": 0.52, "int8": 1.0}
+FLOAT32_BYTES = 4
 #: Copies of a chunk of logits that are alive at once.
 LOGIT_COPIES = 4
 
 
 @dataclass(frozen=True)
 class MemoryEstimate:
-    """Resident memory on a CPU and allocated memory on a GPU, like `peak_memory_mb` in a run's summary."""
+    """Resident memory on a CPU, or allocated memory on a GPU, like `peak_memory_mb` in a run's summary."""
 
+    #: The hardware and the micro-batch size that it assumes, in words.
     setting: str
     parts_mb: dict[str, int]
-    #: Of the GPU, if there is one.
+    #: The GPU's memory, if there is a GPU.
     capacity_mb: int | None
 
     @property
     def total_mb(self) -> int:
+        """The sum of the parts."""
         return sum(self.parts_mb.values())
 
     def __str__(self) -> str:
@@ -53,114 +56,184 @@ class MemoryEstimate:
 def estimate_memory(
     resolved: ResolvedRecipe, model: nn.Module, groups: Sequence[Group], hardware: Hardware
 ) -> MemoryEstimate:
-    """`model` is the job's skeleton, and `groups` are a sample of its rows."""
-    recipe, ranks, stage = resolved.recipe, hardware.num_processes, hardware.zero_stage
-    refuse_quantised(recipe, stage)
-    capacity = int(hardware.gpu_memory * (1 << 30)) if hardware.gpu_memory else _own_gpu()
-    half = recipe.model.dtype == "bfloat16" or (recipe.model.dtype == "auto" and capacity is not None)
-    dtype, config = torch.bfloat16 if half else torch.float32, resolved.source.config.get_text_config()
-    needs = [
-        component.memory_needs(model, lambda meta_model: _frozen_bytes(resolved, meta_model, dtype))
-        for component in resolved.components
-    ]
-    critics = 1 + sum(need.trained_networks for need in needs)
-
-    trained = critics * sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
-    frozen = _frozen_bytes(resolved, model, dtype) + sum(
-        _frozen_bytes(resolved, _skeleton(f), dtype) for f in _other_bases(resolved, needs)
-    )
-    moments = 8 * trained * (recipe.train.optim == "adamw_torch")
-    if stage:  # float32 masters beside the working copy, and gradients in float32
-        weights = (frozen + dtype.itemsize * trained) / (ranks if stage == 3 else 1)
-        training = (4 * trained + moments) / ranks + 4 * trained * (2 / ranks if stage > 1 else 1 + 1 / ranks)
-    else:  # DDP has buckets beside the gradients
-        weights, training = frozen + 4 * trained, moments + 4 * trained * (2 if ranks > 1 else 1)
-
-    lora = recipe.model.lora  # a GPU's budget does not count on the fused layers, so neither does its estimate
-    fused = lora and not (capacity or stage == 3 or recipe.model.quantization or lora.lora_dropout or lora.use_dora)
-    token = critics * activation_bytes(config, dtype, recipe.train.activation_checkpointing, bool(fused))
-    budget = recipe.train.micro_batch_tokens
-    if not isinstance(budget, int):
-        budget = gpu_budget(int(capacity - weights - training), token) if capacity else CPU_BUDGET // critics
-    sizes, count = [_tokens(resolved, group) for group in groups], resolved.num_generations
-    share = math.ceil(min(recipe.train.global_batch_size, len(groups)) * count / ranks) * fmean(sizes)
-    tokens = max(min(budget, share), max(sizes))
-    chunk = min(CHUNK_LOGITS["cuda" if capacity else "cpu"], tokens * config.vocab_size)
-    if any(need.reads_distributions for need in needs):
-        token, chunk = 2 * token, 2 * tokens * config.vocab_size
-    if resolved.kind.keeps_full_logits:
-        chunk = 2 * tokens * config.vocab_size
-    passing = {
-        "activations": tokens * token,
-        "logits": 4 * LOGIT_COPIES * chunk * (not resolved.kind.gives_scores),
-    }
-    if stage == 3:
-        largest = max(parameter.numel() for parameter in model.parameters())
-        passing["gathered weights"] = 2 * largest * dtype.itemsize
-    if resolved.decoder:
-        heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
-        width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-        cached = min(share * resolved.decoder.width, budget * CACHE_TOKENS_PER_BUDGET)
-        writing = {"KV cache": cached * 2 * config.num_hidden_layers * heads * width * dtype.itemsize}
-        whole = _frozen_bytes(resolved, model, dtype) + dtype.itemsize * trained / critics
-        if stage == 3 and (not capacity or 2 * whole < capacity - weights - training):
-            writing["weights gathered for generation"] = whole
-        passing = max(passing, writing, key=lambda parts: sum(parts.values()))  # they take turns
-
-    parts = {"weights": weights, "gradients and optimizer": training}
-    if replicated := sum(need.replicated_bytes for need in needs):
-        parts["other trained models"] = replicated
-    judges = resolved.held_out.models if resolved.held_out else []  # each rank loads them whole
-    parts["judges and embedders"] = sum(
-        dtype.itemsize * sum(map(torch.numel, _skeleton(f).parameters())) for f in judges
-    )
-    parts |= {name: size * (1 if capacity else CPU_SLACK) for name, size in passing.items()}
-    parts["Python and libraries"] = 0 if capacity else PROCESS
-    device = f"{capacity / (1 << 30):g} GiB GPU" if capacity else "CPU"
-    setting = f"{hardware.name}, {ranks} x {device}, {str(dtype).removeprefix('torch.')}, {round(tokens)} tokens a pass"
-    return MemoryEstimate(
-        setting, {name: round(size / MB) for name, size in parts.items()}, capacity and capacity // MB
-    )
+    """Estimate the peak of one process. `model` is the run's meta model, and `groups` are a sample of its rows."""
+    refuse_quantised(resolved.recipe, hardware.zero_stage)
+    return _Estimator(resolved, model, groups, hardware).estimate()
 
 
-def _own_gpu() -> int | None:
+class _Estimator:
+    """Works out the parts of an estimate. All sizes are in bytes, and for one process."""
+
+    def __init__(self, resolved: ResolvedRecipe, model: nn.Module, groups: Sequence[Group], hardware: Hardware) -> None:
+        self.resolved = resolved
+        self.recipe = resolved.recipe
+        self.model = model
+        self.hardware = hardware
+        self.config = resolved.source.config.get_text_config()
+        #: The GPU's memory, or None on a CPU.
+        self.capacity = int(hardware.gpu_memory * GIB) if hardware.gpu_memory else _own_gpu_bytes()
+        dtype = self.recipe.model.dtype
+        is_bfloat16 = dtype == "bfloat16" or (dtype == "auto" and self.capacity is not None)
+        self.dtype = torch.bfloat16 if is_bfloat16 else torch.float32
+
+        self.needs = [component.memory_needs(model, self.frozen_bytes) for component in resolved.components]
+        #: The policy, and networks of its size that are trained with it, such as a separate critic.
+        self.num_networks = 1 + sum(need.trained_networks for need in self.needs)
+        self.trained_in_policy = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
+        self.weights, self.optimizer = self._weights_and_optimizer()
+
+        self.row_tokens = [self._tokens_of(group) for group in groups]
+        sequences_per_step = min(self.recipe.train.global_batch_size, len(groups)) * resolved.num_generations
+        #: The tokens of a step that fall to one process.
+        self.step_tokens = math.ceil(sequences_per_step / hardware.num_processes) * fmean(self.row_tokens)
+        self.bytes_per_token = self._activation_bytes_per_token()
+        self.budget = self._micro_batch_budget()
+        self.micro_batch_tokens = max(min(self.budget, self.step_tokens), max(self.row_tokens))
+
+    def estimate(self) -> MemoryEstimate:
+        parts = {"weights": self.weights, "gradients and optimizer": self.optimizer}
+        if replicated := sum(need.replicated_bytes for need in self.needs):
+            parts["other trained models"] = replicated
+        parts["judges and embedders"] = self._evaluation_models()
+
+        # Training and generation take turns, so only the larger of the two counts.
+        transient = max(self._training_pass(), self._generation(), key=lambda sizes: sum(sizes.values()))
+        slack = 1 if self.capacity else CPU_SLACK
+        for name, size in transient.items():
+            parts[name] = size * slack
+        parts["Python and libraries"] = 0 if self.capacity else PROCESS_BYTES
+
+        device = f"{self.capacity / GIB:g} GiB GPU" if self.capacity else "CPU"
+        setting = (
+            f"{self.hardware.name}, {self.hardware.num_processes} x {device}, "
+            f"{str(self.dtype).removeprefix('torch.')}, {round(self.micro_batch_tokens)} tokens a pass"
+        )
+        parts_mb = {name: round(size / MB) for name, size in parts.items()}
+        return MemoryEstimate(setting, parts_mb, self.capacity and self.capacity // MB)
+
+    def frozen_bytes(self, model: nn.Module) -> float:
+        """A meta model's frozen weights. bitsandbytes quantises the layers' matrices, but no embedding or head."""
+        quantised_bytes = QUANTISED_BYTES.get(self.recipe.model.quantization or "")
+        total = 0.0
+        for parameter in model.parameters():
+            if parameter.requires_grad:
+                continue
+            is_layer_matrix = parameter.dim() == 2 and self.config.vocab_size not in parameter.shape
+            total += parameter.numel() * (
+                quantised_bytes if quantised_bytes and is_layer_matrix else self.dtype.itemsize
+            )
+        return total
+
+    def _weights_and_optimizer(self) -> tuple[float, float]:
+        """The weights; and the gradients with the optimizer's state."""
+        stage = self.hardware.zero_stage
+        num_ranks = self.hardware.num_processes
+        trained = self.num_networks * self.trained_in_policy
+        in_float32 = FLOAT32_BYTES * trained
+        moments = 2 * in_float32 if self.recipe.train.optim == "adamw_torch" else 0
+        frozen = self.frozen_bytes(self.model)
+        for source in self._models_with_own_weights():
+            frozen += self.frozen_bytes(_meta_backbone(source))
+
+        if not stage:
+            gradients = 2 * in_float32 if num_ranks > 1 else in_float32  # DDP has buckets beside the gradients
+            return frozen + in_float32, moments + gradients
+        # ZeRO shards a float32 master copy and the moments; from stage 2 the gradients; in stage 3 the weights.
+        weights = frozen + self.dtype.itemsize * trained
+        if stage == 3:
+            weights /= num_ranks
+        gradient_copies = 2 / num_ranks if stage > 1 else 1 + 1 / num_ranks
+        return weights, (in_float32 + moments) / num_ranks + in_float32 * gradient_copies
+
+    def _models_with_own_weights(self) -> list[ModelSource]:
+        """Other frozen models beside the policy. Under LoRA, those on the policy's base model share its weights."""
+        policy = self.resolved.source
+        models = [source for need in self.needs for source in need.models]
+        if self.recipe.model.lora:
+            return [source for source in models if (source.base, source.commit) != (policy.base, policy.commit)]
+        if self.resolved.needs_reference_copy:
+            return [policy, *models]
+        return models
+
+    def _activation_bytes_per_token(self) -> int:
+        model = self.recipe.model
+        is_plain_lora = model.lora is not None and not model.lora.lora_dropout and not model.lora.use_dora
+        # A GPU's automatic budget does not count on the fused layers, so neither does its estimate.
+        is_fused = is_plain_lora and not model.quantization and not self.capacity and self.hardware.zero_stage != 3
+        checkpointing = self.recipe.train.activation_checkpointing
+        return self.num_networks * activation_bytes(self.config, self.dtype, checkpointing, is_fused)
+
+    def _micro_batch_budget(self) -> int:
+        budget = self.recipe.train.micro_batch_tokens
+        if isinstance(budget, int):
+            return budget
+        if self.capacity:
+            return gpu_budget(int(self.capacity - self.weights - self.optimizer), self.bytes_per_token)
+        return CPU_BUDGET // self.num_networks
+
+    def _tokens_of(self, group: Group) -> int:
+        """The tokens that a row takes in a forward pass."""
+        if fixed_length := self.resolved.kind.sequence_length:
+            return fixed_length
+        packed = tree_size(group.sequences)
+        if self.resolved.decoder is None:
+            return packed
+        generated = min(len(group.prompt) + self.resolved.decoder.max_new_tokens, self.recipe.data.max_length)
+        return max(packed, generated)
+
+    def _training_pass(self) -> dict[str, float]:
+        """What one micro-batch's forward and backward pass hold."""
+        kind = self.resolved.kind
+        activations = self.micro_batch_tokens * self.bytes_per_token
+        all_logits = self.micro_batch_tokens * self.config.vocab_size
+        reads_distributions = any(need.reads_distributions for need in self.needs)
+        if reads_distributions:
+            activations *= 2  # the pass goes through a second network
+
+        if kind.gives_scores:
+            logits_alive = 0.0
+        elif reads_distributions or kind.keeps_full_logits:
+            logits_alive = 2 * all_logits
+        else:
+            logits_alive = min(CHUNK_LOGITS["cuda" if self.capacity else "cpu"], all_logits)
+
+        sizes = {"activations": activations, "logits": FLOAT32_BYTES * LOGIT_COPIES * logits_alive}
+        if self.hardware.zero_stage == 3:
+            largest = max(parameter.numel() for parameter in self.model.parameters())
+            sizes["gathered weights"] = 2 * largest * self.dtype.itemsize
+        return sizes
+
+    def _generation(self) -> dict[str, float]:
+        """What sampling a step's completions holds."""
+        decoder = self.resolved.decoder
+        if decoder is None:
+            return {}
+        config = self.config
+        kv_heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+        head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+        cached_tokens = min(self.step_tokens * decoder.width, self.budget * CACHE_TOKENS_PER_BUDGET)
+        sizes = {"KV cache": cached_tokens * 2 * config.num_hidden_layers * kv_heads * head_dim * self.dtype.itemsize}
+
+        if self.hardware.zero_stage == 3:  # the policy's weights are gathered whole, if there is room for them
+            whole_policy = self.frozen_bytes(self.model) + self.dtype.itemsize * self.trained_in_policy
+            if not self.capacity or 2 * whole_policy < self.capacity - self.weights - self.optimizer:
+                sizes["weights gathered for generation"] = whole_policy
+        return sizes
+
+    def _evaluation_models(self) -> int:
+        """Judges and embedders, which every rank loads whole."""
+        held_out = self.resolved.held_out
+        sources = held_out.models if held_out else []
+        num_weights = sum(parameter.numel() for source in sources for parameter in _meta_backbone(source).parameters())
+        return self.dtype.itemsize * num_weights
+
+
+def _own_gpu_bytes() -> int | None:
     return torch.cuda.get_device_properties(0).total_memory if torch.cuda.is_available() else None
 
 
-def _tokens(resolved: ResolvedRecipe, group: Group) -> int:
-    written = (
-        min(len(group.prompt) + resolved.decoder.max_new_tokens, resolved.recipe.data.max_length)
-        if resolved.decoder
-        else 0
-    )
-    return resolved.kind.sequence_length or max(tree_size(group.sequences), written)
-
-
-def _frozen_bytes(resolved: ResolvedRecipe, model: nn.Module, dtype: torch.dtype) -> float:
-    """bitsandbytes quantises the layers' matrices, and leaves embeddings and the head."""
-    vocabulary, small = (
-        resolved.source.config.get_text_config().vocab_size,
-        QUANTISED.get(resolved.recipe.model.quantization or ""),
-    )
-    return sum(
-        p.numel() * (small if small and p.dim() == 2 and vocabulary not in p.shape else dtype.itemsize)
-        for p in model.parameters()
-        if not p.requires_grad
-    )
-
-
-def _other_bases(resolved: ResolvedRecipe, needs: Sequence[MemoryNeeds]) -> list[ModelSource]:
-    """The models with frozen weights of their own. Under LoRA, those on the policy's base model share its weights."""
-    policy = resolved.source
-    models = [source for need in needs for source in need.models]
-    if resolved.recipe.model.lora:
-        return [source for source in models if (source.base, source.commit) != (policy.base, policy.commit)]
-    if resolved.needs_reference_copy:
-        return [policy, *models]
-    return models
-
-
-def _skeleton(files: ModelSource) -> nn.Module:
+def _meta_backbone(source: ModelSource) -> nn.Module:
+    """The model without its head, frozen and on the meta device."""
     with torch.device("meta"):
-        model: nn.Module = AutoModel.from_config(deepcopy(files.config), trust_remote_code=files.trust_remote_code)
+        model: nn.Module = AutoModel.from_config(deepcopy(source.config), trust_remote_code=source.trust_remote_code)
     return model.requires_grad_(False)

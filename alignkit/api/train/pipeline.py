@@ -34,8 +34,14 @@ from alignkit.models.locate import PIPELINE_FORMAT, PIPELINE_RECORD
 logger = logging.getLogger(__name__)
 
 
+#: What carries out one stage.
+StageWork = ResolvedRecipe | Labelling | Preparation
+
+
 @dataclass(frozen=True)
 class PipelineReport:
+    """The result of `alignkit check` on a pipeline."""
+
     #: What would happen to each stage: "finished", "to run" or "to redo".
     states: dict[str, str]
     #: Of the training stages that would run. Rows that an earlier stage has yet to make are stand-ins.
@@ -48,48 +54,49 @@ class PipelineReport:
 
 
 class Pipeline:
+    """A sequence of stages that train, label or prepare data, each in a folder of its own under `output_dir`."""
+
     def __init__(self, values: Mapping[str, Any]) -> None:
-        self._values, self._stages = values, unfold(values)
+        self._values = values
+        self._stages = unfold(values)
         self.path = Path(str(values["output_dir"])).expanduser()
+        #: The stage whose model is the pipeline's result.
         self._last = next((stage.name for stage in reversed(self._stages) if stage.kind == "train"), None)
 
     def check(
         self, hardware: Hardware, visit: Callable[[ResolvedRecipe | Labelling], None] = lambda work: None
     ) -> PipelineReport:
-        """Each unfinished stage leaves a stand-in for its output, on which the later ones are checked.
+        """Check every stage without training any.
 
-        `visit` is given each of those stages.
+        Each unfinished stage leaves a stand-in for its output in a temporary folder, on which the later stages are
+        checked. `visit` is given each unfinished stage that trains or labels.
         """
         self._inspect()
-        report, outputs = PipelineReport({}, {}), dict[str, str]()
+        report = PipelineReport(states={}, stages={})
+        outputs: dict[str, str] = {}
         with TemporaryDirectory() as scratch:
             for stage in self._stages:
                 with _blamed_on(stage):
                     work = self._prepare(stage, outputs)
-                    report.states[stage.name] = state = _state(work)
-                    output = (self.path if state == "finished" else Path(scratch)) / stage.name
-                    outputs[stage.name] = str(output)
-                    if state != "finished" and isinstance(work, Labelling):
-                        votes = [row | {"completions": ["a", "b"], "scores": [1, 0]} for row in work.rows]
-                        append_lines(
-                            output / "train.jsonl",
-                            [{key: row[key] for key in ("prompt", "completions", "scores")} for row in votes],
-                        )
-                    elif state != "finished" and isinstance(work, ResolvedRecipe):
+                    report.states[stage.name] = _state(work)
+                    if report.states[stage.name] == "finished":
+                        outputs[stage.name] = str(self.path / stage.name)
+                        continue
+                    if isinstance(work, ResolvedRecipe):
                         report.stages[stage.name] = check_training(work, hardware)
-                        write_stand_in(work.kind, work.source, work.recipe.model.lora, work.tokenizer, output)
-                        for model in work.further_models:
-                            write_stand_in(model.kind, model.source, model.lora, model.tokenizer, output / model.name)
-                    elif state != "finished" and isinstance(work, Preparation):  # real rows, for the later stages
-                        Preparation(work.options, output).run()
-                    if state != "finished" and not isinstance(work, Preparation):
+                    stand_in = Path(scratch) / stage.name
+                    _write_stand_in(work, stand_in)
+                    outputs[stage.name] = str(stand_in)
+                    if not isinstance(work, Preparation):
                         visit(work)
         return report
 
     def run(self) -> dict[str, Any]:
+        """Check all stages, then run those that are not finished. Returns the stages' summaries."""
         ranks = DistributedContext()
         ranks.on_main(lambda: self.check(Hardware()).states)
-        outputs, summaries = dict[str, str](), {}
+        outputs: dict[str, str] = {}
+        summaries = {}
         with ExitStack() as stack:
             ranks.on_main(lambda: stack.enter_context(locked(self.path)))
             ranks.on_main(self._begin)
@@ -111,8 +118,10 @@ class Pipeline:
             raise UserError(f"{summary['pending']} comparisons still lack a vote. Run the recipe again to go on.")
         return {key: value for key, value in summary.items() if key != "output_dir"}
 
-    def _prepare(self, stage: Stage, outputs: Mapping[str, str]) -> ResolvedRecipe | Labelling | Preparation:
-        values, folder = stage.with_outputs(outputs), self.path / stage.name
+    def _prepare(self, stage: Stage, outputs: Mapping[str, str]) -> StageWork:
+        """Parse and check a stage, given the output folders of the earlier ones."""
+        values = stage.with_outputs(outputs)
+        folder = self.path / stage.name
         if stage.kind == "prepare":
             return Preparation(Prepare.parse(values, "prepare"), folder)
         if stage.kind == "label":
@@ -124,10 +133,10 @@ class Pipeline:
         if "hub" in stage.inherited and stage.name != self._last:  # the top level's is for the pipeline's result
             recipe = recipe.model_copy(update={"hub": Hub()})
         method = METHODS.resolve(recipe.method.name).parse(recipe.method.options, "method")
-        takes = {"reward": method.online, "decoder": method.generates}  # the top level holds them for others
-        return ResolvedRecipe(
-            recipe.model_copy(update={key: None for key in takes if key in stage.inherited and not takes[key]})
-        )
+        # The top level may hold a reward and a decoder that only other stages have a use for.
+        is_used = {"reward": method.online, "decoder": method.generates}
+        unused = {key: None for key in is_used if key in stage.inherited and not is_used[key]}
+        return ResolvedRecipe(recipe.model_copy(update=unused))
 
     def _inspect(self) -> None:
         if (self.path / PIPELINE_RECORD).is_file():
@@ -144,7 +153,21 @@ class Pipeline:
         (self.path / "summary.json").unlink(missing_ok=True)  # it is written again from the stages' own
 
 
-def _state(work: ResolvedRecipe | Labelling | Preparation) -> str:
+def _write_stand_in(work: StageWork, folder: Path) -> None:
+    """Write enough of a stage's output to check later stages against."""
+    if isinstance(work, Preparation):  # it needs no weights, so its real rows serve
+        Preparation(work.options, folder).run()
+    elif isinstance(work, Labelling):
+        votes = [{"prompt": row["prompt"], "completions": ["a", "b"], "scores": [1, 0]} for row in work.rows]
+        append_lines(folder / "train.jsonl", votes)
+    else:
+        write_stand_in(work.kind, work.source, work.recipe.model.lora, work.tokenizer, folder)
+        for model in work.further_models:
+            write_stand_in(model.kind, model.source, model.lora, model.tokenizer, folder / model.name)
+
+
+def _state(work: StageWork) -> str:
+    """Whether the stage is "finished", "to run", or "to redo" because its recipe or its inputs have changed."""
     try:
         summary = RunFolder(work).inspect() if isinstance(work, ResolvedRecipe) else work.inspect()
     except DifferentRun:
@@ -155,7 +178,8 @@ def _state(work: ResolvedRecipe | Labelling | Preparation) -> str:
 
 
 def _set_aside(folder: Path) -> None:
-    aside = next(path for n in count(1) if not (path := folder.with_name(f"{folder.name}.replaced-{n}")).exists())
+    candidates = (folder.with_name(f"{folder.name}.replaced-{number}") for number in count(1))
+    aside = next(path for path in candidates if not path.exists())
     folder.rename(aside)
     logger.warning(
         "The stage %s or one of its inputs has changed. Its earlier output is now in %s.", folder.name, aside

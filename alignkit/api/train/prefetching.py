@@ -13,17 +13,20 @@ logger = logging.getLogger(__name__)
 
 @dataclass
 class Prefetcher:
+    """Fetches what each run or labelling stage needs. Its fields are the result of `alignkit prefetch`."""
+
     #: The commit of each Hub model that is in the cache.
     models: dict[str, str] = field(default_factory=dict)
     #: Rows that are tokenised.
     rows: int = 0
 
     def __call__(self, work: ResolvedRecipe | Labelling) -> None:
-        """Creating the work has fetched its data sets and tokenizers."""
-        for files in work.models:
-            if files.commit and self.models.get(files.base) != files.commit:
-                logger.info("Fetching %s.", files.base)
-                download_weights(files)
-                self.models[files.base] = files.commit
+        """Download the weights and tokenise the rows. Creating `work` has fetched its datasets and tokenizers."""
+        for source in work.models:
+            if source.commit and self.models.get(source.base) != source.commit:
+                logger.info("Fetching %s.", source.base)
+                download_weights(source)
+                self.models[source.base] = source.commit
         if isinstance(work, ResolvedRecipe):
-            self.rows += sum(len(tokenise(s, work.selector, work.recipe.data.num_proc)) for s in work.datasets.values())
+            for datasets in work.datasets.values():
+                self.rows += len(tokenise(datasets, work.selector, work.recipe.data.num_proc))

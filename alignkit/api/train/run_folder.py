@@ -53,12 +53,17 @@ CONTENT_KEYS = {
 
 
 class RunFolder:
+    """The `output_dir` of a run. Its record, `run.json`, says which recipe and inputs the run began with."""
+
     def __init__(self, resolved: ResolvedRecipe) -> None:
         self._resolved = resolved
         self.path = Path(resolved.recipe.output_dir).expanduser()
-        self._metrics, self.checkpoints = self.path / "metrics.jsonl", self.path / "checkpoints"
+        self.checkpoints = self.path / "checkpoints"
+        #: Where the policy is exported.
         self.output = self.path / ("adapter" if resolved.recipe.model.lora else "model")
-        self._record, self._summary = self.path / RUN_RECORD, self.path / "summary.json"
+        self._metrics = self.path / "metrics.jsonl"
+        self._record = self.path / RUN_RECORD
+        self._summary = self.path / "summary.json"
 
     @cached_property
     def fingerprints(self) -> dict[str, str]:
@@ -80,7 +85,7 @@ class RunFolder:
         if not self._record.is_file():
             require_unused(self.path)
         elif any(path.exists() for path in (self._metrics, self.checkpoints, self._summary)):
-            # A run that failed before its first round has left nothing to protect.
+            # A run that failed before its first step has left nothing to protect.
             self._require_same_run(run_record(self.path))
         return read_versioned(self._summary, RUN_FORMAT) if self._summary.is_file() else None
 
@@ -104,7 +109,7 @@ class RunFolder:
         logger.warning("What was left of %s is now in %s.", export, aside)
 
     def require_shared(self) -> None:
-        """Each rank calls this once the main one holds the folder's lock."""
+        """Refuse a folder that this rank does not share with the main one, which must hold its lock already."""
         if not appear([self.path / ".lock"], SHARING_SECONDS):
             raise UserError(f"output_dir: {self.path} is not the same folder on all nodes. Use a shared file system.")
 
@@ -147,7 +152,7 @@ class RunFolder:
             "tokens": tokens,
             "tokens_changed": tokens_changed,
             "date": self._resolved.today,
-            **self._code,
+            **self._code_fingerprints,
             "base": base,
             "recipe": recipe,
         }
@@ -159,7 +164,7 @@ class RunFolder:
         write_text(self.path / "recipe.yaml", yaml.safe_dump(recipe, sort_keys=False, allow_unicode=True))
 
     def finish(self, summary: Mapping[str, Any]) -> dict[str, Any]:
-        """The summary is written last, and so marks the run as finished."""
+        """Write the summary, and return it as it is stored. It is the last file, and marks the run as finished."""
         content = {"format_version": RUN_FORMAT, **summary, "data_fingerprint": self.fingerprints["data"]}
         content["card_fingerprint"] = file_fingerprint(self.output / "README.md")  # a push keeps an edited card
         record_exports(self.path, self.exports)
@@ -167,8 +172,8 @@ class RunFolder:
         return content
 
     @property
-    def _code(self) -> dict[str, str | None]:
-        """The user's own, which may be mended while the run is unfinished."""
+    def _code_fingerprints(self) -> dict[str, str | None]:
+        """Fingerprints of the user's code, which may be fixed for as long as the run is unfinished."""
         resolved = self._resolved
         return {
             **{f"{component.name}_code": component.code_fingerprint for component in resolved.components},
@@ -177,49 +182,67 @@ class RunFolder:
         }
 
     def _require_same_run(self, record: Mapping[str, Any]) -> None:
-        old, new = (
-            _flatten(_with_current_defaults(record["recipe"])),
-            _flatten(self._resolved.recipe.model_dump(mode="json")),
-        )
-        content_keys = CONTENT_KEYS | {
-            component.recipe_key: component.name for component in self._resolved.components if component.recipe_key
-        }
-        differences = [
-            f"{key}: {old.get(key)} -> {new.get(key)}"
-            for key in old | new
-            if old.get(key) != new.get(key) and key not in content_keys and not key.startswith(FREE_KEYS)
-        ]
-        for name, value in self.fingerprints.items():
-            if value != record["fingerprints"].get(name):
-                keys = [key for key, content in content_keys.items() if content == name]
-                moved = [f"{key}: {old.get(key)} -> {new.get(key)}" for key in keys if old.get(key) != new.get(key)]
-                differences += moved or [f"{keys[0]}: the {name} has other content than when the run began"]
+        differences = self._recipe_differences(record)
         if not differences and self._summary.is_file():
-            changed = (key.removesuffix("_code") for key, code in self._code.items() if record.get(key) != code)
-            differences = [f"{key}: its code has changed since the run finished" for key in changed]
+            for key, code in self._code_fingerprints.items():
+                if record.get(key) != code:
+                    differences.append(f"{key.removesuffix('_code')}: its code has changed since the run finished")
         if differences:
             listed = "".join(f"\n  {line:.400}" for line in differences)
             raise DifferentRun(
                 f"output_dir: {self.path} holds another run.{listed}\nUndo that, or choose another folder."
             )
 
+    def _recipe_differences(self, record: Mapping[str, Any]) -> list[str]:
+        """One line for each setting or input that decides the result and is not as in the run's record."""
+        old = _flatten(_with_current_defaults(record["recipe"]))
+        new = _flatten(self._resolved.recipe.model_dump(mode="json"))
+        changes = {key: f"{key}: {old.get(key)} -> {new.get(key)}" for key in old | new if old.get(key) != new.get(key)}
+        content_keys = dict(CONTENT_KEYS)
+        for component in self._resolved.components:
+            if component.recipe_key:
+                content_keys[component.recipe_key] = component.name
+
+        differences = []
+        for key, change in changes.items():
+            if key not in content_keys and not key.startswith(FREE_KEYS):
+                differences.append(change)
+        for name, current in self.fingerprints.items():
+            if current == record["fingerprints"].get(name):
+                continue
+            keys = [key for key, content in content_keys.items() if content == name]
+            changed_keys = [changes[key] for key in keys if key in changes]
+            differences += changed_keys or [f"{keys[0]}: the {name} has other content than when the run began"]
+        return differences
+
 
 def _with_current_defaults(saved: Mapping[str, Any]) -> dict[str, Any]:
-    """A run from an earlier release lacks the keys that were added since."""
+    """A stored recipe with today's defaults for the keys that were added after its release."""
     recipe = Recipe.parse({**saved, "reward": None, "eval": {}, "data": saved["data"] | {"train": "-", "eval": None}})
     values = recipe.model_dump(mode="json")
     if recipe.method.name in METHODS:  # a user's own is not imported for a stored recipe
         values["method"] |= METHODS[recipe.method.name].parse(recipe.method.options).model_dump(mode="json")
     if recipe.decoder and recipe.decoder.name in DECODERS:
         values["decoder"] |= DECODERS[recipe.decoder.name].parse(recipe.decoder.options).model_dump(mode="json")
-    values["data"]["train"], values["reward"] = saved["data"]["train"], saved.get("reward")
+    values["data"]["train"] = saved["data"]["train"]
+    values["reward"] = saved.get("reward")
     return values
 
 
 def _flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested settings under dotted keys. Of the items of a list, such as data sources, only what is set is kept."""
     flat: dict[str, Any] = {}
     for key, value in values.items():
-        if isinstance(value, list):  # sources: show only what was set
-            value = [{k: v for k, v in item.items() if v} if isinstance(item, dict) else item for item in value]
-        flat |= _flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
+        if isinstance(value, Mapping):
+            flat |= _flatten(value, f"{prefix}{key}.")
+        elif isinstance(value, list):
+            flat[f"{prefix}{key}"] = [_without_unset(item) for item in value]
+        else:
+            flat[f"{prefix}{key}"] = value
     return flat
+
+
+def _without_unset(item: Any) -> Any:
+    if isinstance(item, dict):
+        return {key: value for key, value in item.items() if value}
+    return item

@@ -13,7 +13,7 @@ logger = logging.getLogger(__name__)
 
 
 def load_rows(resolved: ResolvedRecipe, key: str) -> Tokenised:
-    """The rows of `data.train` or `data.eval`, as `key` says."""
+    """Tokenise the rows of `data.train` or `data.eval`, as `key` says, and log what became of them."""
     rows = tokenise(resolved.datasets[key], resolved.selector, resolved.recipe.data.num_proc)
     tally = rows.tally
     tally.require_enough(f"data.{key}", resolved.recipe.data.max_dropped)
@@ -27,13 +27,14 @@ def load_rows(resolved: ResolvedRecipe, key: str) -> Tokenised:
 
 
 def warn_of_overlap(train: Tokenised, held_out: Tokenised) -> None:
+    """Warn if held-out rows are training rows too. Only training rows with a held-out prompt are read."""
     sharing_a_prompt = np.flatnonzero(np.isin(train.prompt_keys, held_out.prompt_keys))
     for warning in overlap_warnings((train[int(index)] for index in sharing_a_prompt), held_out):
         logger.warning("%s", warning)
 
 
 def overlap_warnings(train: Iterable[Group], held_out: Iterable[Group]) -> Iterator[str]:
-    """Says so if held-out rows have the same tokens as training rows."""
+    """Yield a warning if held-out rows have the same tokens as training rows."""
     trained = set(map(tokens_fingerprint, train))
     repeated = [group.origin for group in held_out if tokens_fingerprint(group) in trained] if trained else []
     if repeated:

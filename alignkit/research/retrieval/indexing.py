@@ -11,7 +11,7 @@ from alignkit.config.schema import Model
 from alignkit.core.errors import UserError, require
 from alignkit.core.files import locked
 from alignkit.distributed.context import default_device
-from alignkit.engine.tracking import counted
+from alignkit.engine.progress_bar import counted
 from alignkit.models.embedder import Embedder
 from alignkit.models.kinds import kind_of
 from alignkit.models.loading import Loader
