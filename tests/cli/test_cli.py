@@ -41,7 +41,7 @@ def test_check_shows_lengths_drops_and_trained_tokens(cli, recipe, no_weights, m
         "⟦ cat</s>⟧",
     ):
         assert expected in stdout
-    assert ["answer", "2", "2", "2", "2"] in [line.split() for line in stdout.splitlines()]
+    assert ["completion", "2", "2", "2", "2"] in [line.split() for line in stdout.splitlines()]
 
 
 def test_a_mistake_exits_with_2_and_no_traceback(cli, recipe):

@@ -49,7 +49,7 @@ def with_adapter(base, run):
     [name for name in METHODS if not (METHODS[name].online or name in (*runs.GANS, *runs.DIFFUSIONS, "rag", "npm"))],
 )
 def test_the_token_budget_and_checkpointing_do_not_change_the_result(method, recipe, monkeypatch):
-    recipe["decoder"] = {"max_new_tokens": 8} if METHODS[method]().writes else None
+    recipe["decoder"] = {"max_new_tokens": 8} if METHODS[method]().generates else None
     method = {"name": method, "penalize": "random", "random_rate": 0.5} if "sequence" in method else method
     alignkit.train(recipe, {"method": method, "train.micro_batch_tokens": 10_000, "output_dir": "whole"})
     monkeypatch.setenv("ALIGNKIT_CACHE", "cold")
