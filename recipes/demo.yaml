@@ -1,7 +1,7 @@
 # The demo: DPO teaches a small chat model to put its verdict first.
 method:
   name: dpo
-  loss_type: [sigmoid, sft]  # the SFT term makes the preference show in greedy answers after a few steps
+  loss_type: [sigmoid, sft]  # the SFT term makes the preference show in greedy completions after a few steps
 model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
 data:
@@ -11,5 +11,5 @@ data:
 train:
   learning_rate: 5e-4
   global_batch_size: 8
-  num_train_epochs: 3  # after one, the model has the opening but not yet the ending, and its answers loop
+  num_train_epochs: 3  # after one, the model has the opening but not yet the ending, and its completions loop
 output_dir: runs/demo

@@ -1,3 +1,4 @@
+import ast
 import json
 import re
 import runpy
@@ -34,6 +35,23 @@ def test_every_command_parses(page):
             command, arguments = command.commands[arguments[0]], arguments[1:]
         Path("ds.json").touch()
         assert command.make_context("alignkit", arguments, resilient_parsing="--deepspeed" in arguments).params
+
+
+def test_the_architecture_page_names_only_what_exists():
+    names = re.findall(r"`([^`\s]+)`", (ROOT / "docs/architecture.md").read_text())
+    package = ROOT / "alignkit"
+    files = [name for name in names if re.fullmatch(r"[\w/]+\.py", name)]
+    assert len(files) > 20
+    assert [name for name in files if not (package / name).exists() and not (ROOT / name).exists()] == []
+
+    members = {}
+    for path in package.rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ClassDef):
+                members.setdefault(node.name, set()).update(re.findall(r"\w+", ast.unparse(node)))
+    cited = [name.split(".") for name in names if re.fullmatch(r"[A-Z]\w+\.[a-z_]+", name)]
+    assert len(cited) > 15
+    assert [(owner, member) for owner, member in cited if member not in members.get(owner, ())] == []
 
 
 def test_the_tutorial_works_as_typed(cli, hub, llama):

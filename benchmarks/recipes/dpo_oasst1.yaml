@@ -1,4 +1,4 @@
-# OpenAssistant's best answer over its worst. Give data.train.path and data.eval.
+# OpenAssistant's best completion over its worst. Give data.train.path and data.eval.
 method: dpo
 model: {name: HuggingFaceTB/SmolLM2-135M-Instruct}
 data:

@@ -1,4 +1,4 @@
-# Crowd workers' comparisons of long-form answers. Give data.train and data.eval.
+# Crowd workers' comparisons of long-form completions. Give data.train and data.eval.
 method: reward_model
 model:
   name: distilbert/distilgpt2

@@ -1,4 +1,4 @@
-# Four methods with their default options, for the same number of rounds. Write the rows with benchmarks/wikitext_rows.py.
+# Four methods with their default options, for the same number of steps. Write the rows with benchmarks/wikitext_rows.py.
 model: {name: distilbert/distilgpt2}
 data: {train: runs/wikitext_rows, max_length: 150}
 train: {global_batch_size: 4, max_steps: 200}

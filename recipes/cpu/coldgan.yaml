@@ -1,4 +1,4 @@
-# ColdGAN, with a tenth of its answers drawn from the nucleus.
+# ColdGAN, with a tenth of its completions drawn from the nucleus.
 extends: discriminator.yaml
 stages:
   coldgan:

@@ -7,7 +7,7 @@ model:
 data:
   train: ../reviews/train.jsonl
   eval: {path: ../reviews/test.jsonl, max_rows: 16}
-  max_length: 40  # every answer is filled up to this
+  max_length: 40  # every completion is filled up to this
 train:
   global_batch_size: 32
   max_steps: 600

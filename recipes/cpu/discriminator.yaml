@@ -1,4 +1,4 @@
-# An SFT warm-up, and a discriminator of its answers against the rows' own. The GAN recipes add a stage to this one.
+# An SFT warm-up, and a discriminator of its completions against the rows' own. The GAN recipes add a stage to this one.
 model:
   name: distilbert/distilgpt2
 data:

@@ -9,5 +9,5 @@ data:
   eval: ../demo/test.jsonl
   max_length: 384
 train:
-  learning_rate: 2e-4  # high, for so few rounds
+  learning_rate: 2e-4  # high, for so few steps
   global_batch_size: 8

@@ -1,4 +1,4 @@
-# KTO, with each pair read as one good and one bad answer, on a 135M model and the demo pairs.
+# KTO, with each pair read as one good and one bad completion, on a 135M model and the demo pairs.
 method:
   name: kto
   beta: 0.1
@@ -9,5 +9,5 @@ data:
   eval: ../demo/test.jsonl
   max_length: 384
 train:
-  learning_rate: 2e-4  # high, for so few rounds
+  learning_rate: 2e-4  # high, for so few steps
   global_batch_size: 8

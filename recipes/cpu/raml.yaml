@@ -1,4 +1,4 @@
-# RAML on a 135M model and edited copies of the demo pairs' chosen answers.
+# RAML on a 135M model and edited copies of the demo pairs' chosen completions.
 extends: sft.yaml
 method:
   name: raml

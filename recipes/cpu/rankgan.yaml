@@ -1,4 +1,4 @@
-# RankGAN. Its time grows with num_rollouts and the square of the answers' length.
+# RankGAN. Its time grows with num_rollouts and the square of the completions' length.
 extends: discriminator.yaml
 stages:
   rankgan:

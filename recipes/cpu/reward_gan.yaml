@@ -1,4 +1,4 @@
-# A whole answer in one pass, after MolGAN. Generate from it with decoder.name=chunked decoder.chunk_size=null.
+# A whole completion in one pass, after MolGAN. Generate from it with decoder.name=chunked decoder.chunk_size=null.
 extends: discriminator.yaml
 stages:
   reward_gan:

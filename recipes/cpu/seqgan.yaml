@@ -1,4 +1,4 @@
-# SeqGAN. Its time grows with num_rollouts and the square of the answers' length.
+# SeqGAN. Its time grows with num_rollouts and the square of the completions' length.
 extends: discriminator.yaml
 stages:
   seqgan:

@@ -1,4 +1,4 @@
-# SFT of a 135M model on the demo pairs' chosen answers.
+# SFT of a 135M model on the demo pairs' chosen completions.
 method:
   name: sft
 model:
@@ -8,5 +8,5 @@ data:
   eval: ../demo/test.jsonl
   max_length: 384
 train:
-  learning_rate: 5e-4  # high, for so few rounds
+  learning_rate: 5e-4  # high, for so few steps
   global_batch_size: 8

@@ -1,4 +1,4 @@
-# SimCTG on a 135M model and the demo pairs' chosen answers.
+# SimCTG on a 135M model and the demo pairs' chosen completions.
 extends: sft.yaml
 method:
   name: simctg

@@ -1,4 +1,4 @@
-# Token-level unlikelihood on a 135M model and the demo pairs' chosen answers.
+# Token-level unlikelihood on a 135M model and the demo pairs' chosen completions.
 extends: sft.yaml
 method:
   name: unlikelihood

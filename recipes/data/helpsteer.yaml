@@ -1,4 +1,4 @@
-# HelpSteer's rated answers, the most helpful against the least.
+# HelpSteer's rated completions, the most helpful against the least.
 prepare:
   sources: nvidia/HelpSteer
   test_sources: {path: nvidia/HelpSteer, split: validation}

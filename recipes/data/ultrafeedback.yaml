@@ -1,4 +1,4 @@
-# UltraFeedback's four rated answers a prompt, the best against the worst.
+# UltraFeedback's four rated completions a prompt, the best against the worst.
 prepare:
   sources: openbmb/UltraFeedback
   format: ranking

@@ -7,7 +7,7 @@ model:
 data:
   train: {path: rajpurkar/squad, split: train, rename: {context: prompt, question: completion}}
   eval: {path: rajpurkar/squad, split: validation, rename: {context: prompt, question: completion}, max_rows: 200}
-  max_length: 256  # every answer is filled up to this
+  max_length: 256  # every completion is filled up to this
 train:
   learning_rate: 1e-4
   global_batch_size: 256

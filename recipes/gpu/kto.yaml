@@ -1,4 +1,4 @@
-# KTO of a 7B chat model on answers labelled good or bad.
+# KTO of a 7B chat model on completions labelled good or bad.
 # A starting point that has not been run on a GPU. On a card of 24 GB or less, add model.quantization=nf4.
 method:
   name: kto
