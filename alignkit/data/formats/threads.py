@@ -1,4 +1,4 @@
-"""Shapes in which several source rows make one: OpenAssistant's trees, and answers that are scored one a row."""
+"""Dataset formats in which several source rows make one ranking: OpenAssistant's trees, and `rated` rows."""
 
 import json
 from collections import defaultdict
@@ -8,15 +8,21 @@ from statistics import fmean
 from typing import Any
 
 from alignkit.core.errors import UserError
+from alignkit.data.formats.ambiguity import ScoreScale
 from alignkit.data.formats.columns import ANSWERS, Row, first_of, is_blank, number, thumb
 from alignkit.data.formats.converters import prompt_in
+from alignkit.data.formats.parsing import SYSTEM_COLUMNS, TOOL_COLUMNS
 
+#: The roles of a tree's messages, and their names in a conversation.
 ROLES = {"prompter": "user", "user": "user", "assistant": "assistant"}
+SCORE_COLUMNS = ("score", "rank", "rating")
+#: Columns beside the prompt that say what a completion responds to. Only rows that agree in them are compared.
+CONTEXT_COLUMNS = (*SYSTEM_COLUMNS, *TOOL_COLUMNS, "chat_template_kwargs", "history")
 
 
 @dataclass(frozen=True)
 class Converted:
-    """A row in one of TRL's shapes, or the reason why some source rows give none."""
+    """A row in one of TRL's dataset formats, or the reason why some source rows give none."""
 
     origin: str
     #: The source rows that it rests on, by their number from 0.
@@ -24,90 +30,164 @@ class Converted:
     row: Row = field(default_factory=dict)
     reason: str | None = None
     detail: str = ""
-    #: For each answer, the source rows that only it rests on, if answers have rows of their own.
+    #: For each completion, the source rows that only it rests on, if completions have rows of their own.
     answer_numbers: list[list[int]] = field(default_factory=list)
 
 
 def is_tree(row: Row) -> bool:
-    nested = isinstance(row.get("prompt"), dict) and "replies" in row["prompt"]
-    return nested or {"message_id", "role"} <= set(row)  # a root may lack `parent_id`
+    """Whether the row is a whole OpenAssistant tree, or one message of it."""
+    is_whole_tree = isinstance(row.get("prompt"), dict) and "replies" in row["prompt"]
+    is_message = "message_id" in row and "role" in row  # a root may lack `parent_id`
+    return is_whole_tree or is_message
 
 
 def trees(rows: Iterable[Converted]) -> Iterator[Converted]:
     """A ranking for each prompter's message that has replies. The rows may come in any order."""
-    replies: dict[str | None, list[Converted]] = defaultdict(list)
-    for item in rows:
-        for message in _messages(item.row["prompt"], None) if isinstance(item.row.get("prompt"), dict) else [item.row]:
-            parent = None if is_blank(message.get("parent_id")) else str(message["parent_id"])
-            replies[parent].append(Converted(item.origin, item.numbers, message))
-    pending: list[list[Converted]] = [[root] for root in reversed(replies.pop(None, []))]
+    replies_by_parent = _replies_by_parent(rows)
+    # A depth-first walk. Each entry is the path of messages from a root.
+    pending = [[root] for root in reversed(replies_by_parent.pop(None, []))]
     while pending:
-        *_, last = path = pending.pop()
-        if fault := _fault(last):
-            yield fault
+        path = pending.pop()
+        message = path[-1]
+        if rejection := _rejection(message):
+            yield rejection
             continue
-        below = replies.pop(str(last.row.get("message_id")), [])
-        pending += ([*path, reply] for reply in reversed(below))
-        answers = [reply for reply in below if not _fault(reply) and reply.row["role"] == "assistant"]
-        if answers and last.row["role"] != "assistant":
-            yield _ranking(path, answers)
-    for orphan in (item for items in replies.values() for item in items):
-        yield Converted(orphan.origin, orphan.numbers, reason="orphan")
+        replies = replies_by_parent.pop(str(message.row.get("message_id")), [])
+        for reply in reversed(replies):
+            pending.append([*path, reply])
+        completions = [reply for reply in replies if not _rejection(reply) and reply.row["role"] == "assistant"]
+        if completions and message.row["role"] != "assistant":
+            yield _tree_ranking(path, completions)
+    for unreached in replies_by_parent.values():
+        for orphan in unreached:
+            yield Converted(orphan.origin, orphan.numbers, reason="orphan")
 
 
-def _messages(message: Any, parent: Any) -> Iterator[Row]:
-    yield {key: value for key, value in message.items() if key != "replies"} | {"parent_id": parent}
+def _replies_by_parent(rows: Iterable[Converted]) -> dict[str | None, list[Converted]]:
+    """All messages, by the id of their parent. The roots are under None."""
+    replies = defaultdict(list)
+    for item in rows:
+        root = item.row.get("prompt")
+        messages = _flattened(root, parent_id=None) if isinstance(root, dict) else [item.row]
+        for message in messages:
+            parent_id = None if is_blank(message.get("parent_id")) else str(message["parent_id"])
+            replies[parent_id].append(Converted(item.origin, item.numbers, message))
+    return replies
+
+
+def _flattened(message: Row, parent_id: Any) -> Iterator[Row]:
+    """A nested message and all replies below it, each with its `parent_id`."""
+    fields = {key: value for key, value in message.items() if key != "replies"}
+    yield fields | {"parent_id": parent_id}
     for reply in message.get("replies") or ():
-        yield from _messages(reply, message.get("message_id")) if isinstance(reply, dict) else ()
+        if isinstance(reply, dict):
+            yield from _flattened(reply, message.get("message_id"))
 
 
-def _fault(item: Converted) -> Converted | None:
-    if thumb(item.row.get("deleted")) or thumb(item.row.get("review_result")) == 0:
-        return Converted(item.origin, item.numbers, reason="deleted")
+def _rejection(message: Converted) -> Converted | None:
+    """The reason why a message cannot be used, or None if it can."""
+    row = message.row
+    if thumb(row.get("deleted")) or thumb(row.get("review_result")) == 0:
+        return Converted(message.origin, message.numbers, reason="deleted")
     try:
-        if str(item.row.get("role")) not in ROLES:
-            raise UserError(f"has the unknown role {item.row.get('role')!r:.40}. Use one of {', '.join(ROLES)}.")
-        if not is_blank(item.row.get("rank")):
-            number(item.row["rank"], "rank")
+        if str(row.get("role")) not in ROLES:
+            raise UserError(f"has the unknown role {row.get('role')!r:.40}. Use one of {', '.join(ROLES)}.")
+        _score_of_rank(row)
     except UserError as error:
-        return Converted(item.origin, item.numbers, reason="malformed", detail=str(error))
+        return Converted(message.origin, message.numbers, reason="malformed", detail=str(error))
     return None
 
 
-def _ranking(path: list[Converted], answers: list[Converted]) -> Converted:
-    answers = [answer for answer in answers if not is_blank(answer.row.get("rank"))] or answers
+def _score_of_rank(message: Row) -> float:
+    """The lowest rank is the best, and so gets the highest score."""
+    rank = message.get("rank")
+    return 0 if is_blank(rank) else -number(rank, "rank")
+
+
+def _tree_ranking(path: list[Converted], replies: list[Converted]) -> Converted:
+    """The replies to the last message of `path`. If some have a rank, the others are left out."""
+    ranked = [reply for reply in replies if not is_blank(reply.row.get("rank"))]
+    replies = ranked or replies
     row = {
-        "prompt": [{"role": ROLES[item.row["role"]], "content": item.row.get("text")} for item in path],
-        "completions": [answer.row.get("text") for answer in answers],
-        "scores": [0 if is_blank(rank := answer.row.get("rank")) else -number(rank, "rank") for answer in answers],
+        "prompt": [{"role": ROLES[message.row["role"]], "content": message.row.get("text")} for message in path],
+        "completions": [reply.row.get("text") for reply in replies],
+        "scores": [_score_of_rank(reply.row) for reply in replies],
     }
-    numbers = [item.numbers[0] for item in path]
-    return Converted(path[-1].origin, numbers, row, answer_numbers=[answer.numbers for answer in answers])
+    numbers = [message.numbers[0] for message in path]
+    return Converted(path[-1].origin, numbers, row, answer_numbers=[reply.numbers for reply in replies])
 
 
 def is_rated(row: Row) -> bool:
-    return bool(first_of(row, ANSWERS) and (name := first_of(row, ("score", "rank", "rating")))) and (
-        name != "rating" or thumb(row[name]) is None or str(row[name])[0].isdigit()
-    )
+    """Whether the row has one completion with a score. A `rating` such as `up` is a label instead."""
+    score_column = first_of(row, SCORE_COLUMNS)
+    if score_column is None or first_of(row, ANSWERS) is None:
+        return False
+    if score_column != "rating":
+        return True
+    rating = row["rating"]
+    return thumb(rating) is None or str(rating)[0].isdigit()
+
+
+@dataclass
+class _RatedCompletion:
+    """A completion, with the score and the number of each source row that rates it."""
+
+    content: Any
+    scores: list[float] = field(default_factory=list)
+    numbers: list[int] = field(default_factory=list)
+
+
+@dataclass
+class _RatedPrompt:
+    """The `rated` rows that have the same prompt and context."""
+
+    origin: str
+    #: The prompt, and the filled ones of `CONTEXT_COLUMNS`.
+    columns: Row
+    completions: dict[str, _RatedCompletion] = field(default_factory=dict)
+
+    def add(self, content: Any, score: float, row_number: int) -> None:
+        completion = self.completions.setdefault(repr(content), _RatedCompletion(content))
+        completion.scores.append(score)
+        completion.numbers.append(row_number)
+
+    def ranking(self) -> Converted:
+        completions = self.completions.values()
+        row = self.columns | {
+            "completions": [completion.content for completion in completions],
+            "scores": [fmean(completion.scores) for completion in completions],
+        }
+        return Converted(self.origin, [], row, answer_numbers=[completion.numbers for completion in completions])
 
 
 def rated(rows: Iterable[Converted]) -> Iterator[Converted]:
-    """A ranking for each prompt, of its rows' answers. An answer in several rows has their mean."""
-    prompts: dict[str, dict[str, list[Converted]]] = defaultdict(lambda: defaultdict(list))
+    """A ranking for each prompt, from rows of one scored completion each. A repeated completion has its mean score."""
+    prompts: dict[str, _RatedPrompt] = {}
+    scale = ScoreScale()
     for item in rows:
+        score_column = first_of(item.row, SCORE_COLUMNS) or "score"
         try:
-            prompt, name = prompt_in(item.row), first_of(item.row, ("score", "rank", "rating")) or "score"
-            score = number(item.row.get(name), name) * (-1 if name == "rank" else 1)
+            columns = {"prompt": prompt_in(item.row)} | _context(item.row)
+            score = number(item.row.get(score_column), score_column)
         except UserError as error:
             yield Converted(item.origin, item.numbers, reason="malformed", detail=str(error))
             continue
-        answer = item.row.get(first_of(item.row, ANSWERS) or "")
-        kept = Converted(item.origin, item.numbers, {"prompt": prompt, "answer": answer, "score": score})
-        prompts[json.dumps(prompt, default=str)][repr(answer)].append(kept)
-    for answers in (list(by_answer.values()) for by_answer in prompts.values()):
-        row = {
-            "prompt": answers[0][0].row["prompt"],
-            "completions": [items[0].row["answer"] for items in answers],
-            "scores": [fmean(item.row["score"] for item in items) for items in answers],
-        }
-        yield Converted(answers[0][0].origin, [], row, answer_numbers=[[i.numbers[0] for i in a] for a in answers])
+        scale.add(item.row[score_column], score_column, item.origin)
+        if score_column == "rank":
+            score = -score
+        completion = item.row.get(first_of(item.row, ANSWERS) or "")
+        key = json.dumps(columns, default=str)
+        prompts.setdefault(key, _RatedPrompt(item.origin, columns)).add(completion, score, item.numbers[0])
+    for prompt in prompts.values():
+        yield prompt.ranking()
+
+
+def _context(row: Row) -> Row:
+    """The row's filled `CONTEXT_COLUMNS`."""
+    untracked = dict(row)  # passing a column on is not using it
+    context = {}
+    for name in CONTEXT_COLUMNS:
+        value = untracked.get(name)
+        if not is_blank(value) and value not in ([], {}):
+            context[name] = value
+    return context

@@ -48,9 +48,9 @@ class _Refused(ValueError):
     """The text is well formed, but cannot be used. The message goes on from the column's name."""
 
 
-def structured(row: Mapping[str, Any], column: str, kind: type) -> Any:
-    """The column's value as a `kind`, which is list or dict. A missing or empty cell gives an empty one."""
-    value = row.get(column) or kind()
+def structured(row: Mapping[str, Any], column: str, container: type) -> Any:
+    """The column's value as a `container`, which is list or dict. A missing or empty cell gives an empty one."""
+    value = row.get(column) or container()
     if isinstance(value, str):
         try:
             value = _parse(value)
@@ -58,13 +58,14 @@ def structured(row: Mapping[str, Any], column: str, kind: type) -> Any:
             raise UserError(f"`{column}` {error}") from None
         except ValueError:
             pass  # it stays text, and is refused below
-    if not isinstance(value, kind):
-        raise UserError(f"`{column}` should be a JSON {'array' if kind is list else 'object'}, not {value!r:.60}.")
+    if not isinstance(value, container):
+        expected = "array" if container is list else "object"
+        raise UserError(f"`{column}` should be a JSON {expected}, not {value!r:.60}.")
     return value
 
 
 def holds_conversation(text: str) -> bool:
-    """Whether the text is a written-out list of messages, or one message, rather than an answer that is JSON.
+    """Whether the text is a written-out list of messages, or one message, rather than a completion that is JSON.
 
     A conversation that is cut off or too deep counts too, so that it is refused and not trained as text.
     """
@@ -130,24 +131,24 @@ def _parse_printed(text: str) -> Any:
     # Each bracket that is still open, with the items that have been read inside it.
     stack: list[tuple[str, list[Any]]] = [("", outermost)]
     for token in _TOKEN.finditer(text):
-        kind = token.lastgroup
+        token_type = token.lastgroup
         opening, items = stack[-1]
-        if kind in ("opening", "wrapper"):
+        if token_type in ("opening", "wrapper"):
             if len(stack) > 2 * MAX_NESTING:  # `array([` takes two brackets for one level
                 raise _too_deep()
             stack.append((token[0], []))
-        elif kind == "closing" and token[0] == _CLOSING.get(opening[-1:]):
+        elif token_type == "closing" and token[0] == _CLOSING.get(opening[-1:]):
             stack.pop()
             stack[-1][1].append(_container(opening, items))
-        elif kind == "string":
+        elif token_type == "string":
             items.append(_string(token[0]))
-        elif kind == "word":
+        elif token_type == "word":
             items.append(_number_or_constant(token[0]))
-        elif kind == "colon" and opening == "{":
+        elif token_type == "colon" and opening == "{":
             items.append(_COLON)
-        elif kind == "ellipsis":
+        elif token_type == "ellipsis":
             raise _Refused("has `...` in place of some items, as numpy prints a long list. Save the rows as JSONL.")
-        elif kind != "skipped":
+        elif token_type != "skipped":
             raise ValueError(f"unexpected {token[0]}")
     if len(stack) > 1 or len(outermost) != 1:
         raise ValueError("not one whole value")

@@ -1,4 +1,4 @@
-"""The rows of a data set on the Hub."""
+"""The rows of a dataset on the Hub."""
 
 import math
 from typing import Any
@@ -32,7 +32,7 @@ def hub_rows(source: Source, split: str) -> Any:
     except Exception as error:  # datasets raises a dozen unrelated types for a wrong id, subset or split
         raise UserError(
             f"{source.path}: no such local path, and the Hub did not give it ({first_line(error)}). Check the id, "
-            "`name`, `split` and the network; for a private data set, run `hf auth login`. For a node without "
+            "`name`, `split` and the network; for a private dataset, run `hf auth login`. For a node without "
             "a network, run `alignkit prefetch` first."
         ) from None
 

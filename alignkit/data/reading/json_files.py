@@ -20,7 +20,7 @@ _LONGEST_TOKEN = 16
 
 
 def json_lines(file: IO[str], path: Path) -> Iterator[tuple[str, Any]]:
-    """The place and the value of each line that is not blank."""
+    """The location and the value of each line that is not blank."""
     for number, line in enumerate(bounded_lines(file, path), start=1):
         if line.isspace():
             continue
@@ -34,7 +34,7 @@ def json_lines(file: IO[str], path: Path) -> Iterator[tuple[str, Any]]:
 
 
 def json_array(file: IO[str], path: Path) -> Iterator[tuple[str, Any]]:
-    """The place and the value of each item of the array that the file holds."""
+    """The location and the value of each item of the array that the file holds."""
     reader = _ArrayReader(file, path)
     reader.take("[")
     number = 0
@@ -73,6 +73,7 @@ class _ArrayReader:
         raise UserError(f"{self._path}, line {self._line}: a run of white space may have 16 MB at most. Remove it.")
 
     def take(self, character: str) -> None:
+        """Step over `character`, which must be the next one after white space."""
         if self.peek() != character:
             raise self.invalid(f"Expecting {character!r}")
         self._position += 1

@@ -55,20 +55,22 @@ def _number_text(value: float, sections: list[str]) -> str:
         section = sections[0]
         sign = "-" if value < 0 else ""
     tokens = _NUMBER_TOKEN.findall(section)
-    size = Decimal(f"{abs(value):.{SIGNIFICANT_DIGITS}g}") * 100 ** tokens.count("%")
-    places = [index for index, token in enumerate(tokens) if token[0] in "#0?." or token.lower() == "general"]
-    if len(places) > 1:  # as in a telephone number or a fraction
+    magnitude = Decimal(f"{abs(value):.{SIGNIFICANT_DIGITS}g}") * 100 ** tokens.count("%")
+    positions = [index for index, token in enumerate(tokens) if token[0] in "#0?." or token.lower() == "general"]
+    if len(positions) > 1:  # as in a telephone number or a fraction
         raise _Unsupported
-    pieces = [_digits(size, token) if index in places else _literal(token) for index, token in enumerate(tokens)]
+    pieces = [
+        _digits(magnitude, token) if index in positions else _literal(token) for index, token in enumerate(tokens)
+    ]
     return sign + "".join(pieces).strip()
 
 
-def _digits(size: Decimal, pattern: str) -> str:
+def _digits(magnitude: Decimal, pattern: str) -> str:
     """Fill a pattern such as `#,##0.00` or `0.0E+00` with a number that is not negative."""
     if pattern.lower() == "general":
-        return f"{size:f}"
+        return f"{magnitude:f}"
     parts = _DIGITS.fullmatch(pattern)
-    if parts is None or (pattern.startswith("?") and size):
+    if parts is None or (pattern.startswith("?") and magnitude):
         raise _Unsupported
     if pattern.startswith("?"):  # the padding behind the dash that accounting formats show for zero
         return ""
@@ -76,11 +78,11 @@ def _digits(size: Decimal, pattern: str) -> str:
     if parts["exponent"]:
         if parts["whole"] != "0":
             raise _Unsupported
-        size = Context(prec=len(decimals) + 1, rounding=ROUND_HALF_UP).plus(size)
-        exponent = size.adjusted() if size else 0
-        mantissa = _digits(size.scaleb(-exponent), pattern.partition("E")[0])
+        magnitude = Context(prec=len(decimals) + 1, rounding=ROUND_HALF_UP).plus(magnitude)
+        exponent = magnitude.adjusted() if magnitude else 0
+        mantissa = _digits(magnitude.scaleb(-exponent), pattern.partition("E")[0])
         return f"{mantissa}E{exponent:+0{len(parts['exponent']) + 1}d}"
-    rounded = size.quantize(Decimal(1).scaleb(-len(decimals)), rounding=ROUND_HALF_UP)
+    rounded = magnitude.quantize(Decimal(1).scaleb(-len(decimals)), rounding=ROUND_HALF_UP)
     whole, _, fraction = f"{rounded:f}".partition(".")
     whole = whole.lstrip("0").zfill(parts["whole"].count("0"))
     if "," in parts["whole"]:
@@ -97,11 +99,11 @@ def _date_text(value: date | time, section: str) -> str:
             raise _Unsupported
     fields = _date_fields(value, twelve_hours="am/pm" in section.lower())
     tokens = _DATE_TOKEN.findall(section)
-    places = [index for index, token in enumerate(tokens) if token.lower() in fields]
+    positions = [index for index, token in enumerate(tokens) if token.lower() in fields]
     # `m` is the month, except after hours or before seconds.
-    letters = " " + "".join(tokens[index][0].lower() for index in places) + " "
-    pieces = [token if index in places else _literal(token) for index, token in enumerate(tokens)]
-    for order, index in enumerate(places, start=1):
+    letters = " " + "".join(tokens[index][0].lower() for index in positions) + " "
+    pieces = [token if index in positions else _literal(token) for index, token in enumerate(tokens)]
+    for order, index in enumerate(positions, start=1):
         name = tokens[index].lower()
         if name in ("m", "mm") and (letters[order - 1] == "h" or letters[order + 1] == "s"):
             name += " as minutes"

@@ -4,14 +4,13 @@ openpyxl streams the rows. It does not report merged cells or formulas without a
 limits, so each sheet's XML is scanned once beforehand.
 """
 
-import logging
 import re
 import zlib
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from datetime import datetime, time
-from functools import cached_property, lru_cache
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 from xml.parsers import expat
@@ -19,10 +18,9 @@ from zipfile import BadZipFile, ZipFile
 
 from alignkit.core.errors import UserError, first_line
 from alignkit.data.formats.columns import FormattedNumber, is_blank
+from alignkit.data.reading.file_warnings import warn_once
 from alignkit.data.reading.lines import MAX_ROW_CHARACTERS, TOO_LONG
 from alignkit.data.reading.number_formats import SIGNIFICANT_DIGITS, shown_text
-
-logger = logging.getLogger(__name__)
 
 #: The limits of a sheet in Excel.
 MAX_ROWS = 1 << 20
@@ -50,7 +48,7 @@ def open_sheets(path: Path) -> Iterator[dict[str, "Sheet"]]:
                 b'fullCalcOnLoad="1"' in archive.read("xl/workbook.xml")
             )
         with closing(load_workbook(path, read_only=True, data_only=True)) as book:
-            yield {page.title: Sheet(page, path, is_uncalculated) for page in book.worksheets}
+            yield {sheet.title: Sheet(sheet, path, is_uncalculated) for sheet in book.worksheets}
     except _DAMAGE as error:
         raise UserError(f"{path}: not a whole xlsx workbook ({first_line(error)}). Save it again.") from None
 
@@ -70,8 +68,8 @@ def _require_sane_size(archive: ZipFile, path: Path) -> None:
 class Sheet:
     """One worksheet, which can be read any number of times."""
 
-    def __init__(self, page: Any, path: Path, is_uncalculated: bool) -> None:
-        self._page = page
+    def __init__(self, worksheet: Any, path: Path, is_uncalculated: bool) -> None:
+        self._worksheet = worksheet
         self._path = path
         self._is_uncalculated = is_uncalculated
 
@@ -84,8 +82,8 @@ class Sheet:
         reported: set[tuple[int, str]] = set()
         # For each column with a merged cell: the cell's last row, and its value.
         merged: dict[int, tuple[int, Any]] = {}
-        self._page.reset_dimensions()  # some programs write wrong ones
-        for number, cells in enumerate(self._page.iter_rows(), start=1):
+        self._worksheet.reset_dimensions()  # some programs write wrong ones
+        for number, cells in enumerate(self._worksheet.iter_rows(), start=1):
             values = []
             for column, cell in enumerate(cells):
                 value, problem = _read_cell(cell, (number, column) in scan.formulas_without_value)
@@ -104,26 +102,20 @@ class Sheet:
             yield number, values
 
     def _warn(self, coordinate: str, problem: str) -> None:
-        message = f"{self._path}, sheet {self._page.title}, cell {coordinate} and any like it below: {problem}"
-        _warn_once(message, self._path.resolve(), self._path.stat().st_mtime_ns)
+        message = f"{self._path}, sheet {self._worksheet.title}, cell {coordinate} and any like it below: {problem}"
+        warn_once(self._path, message)
 
     @cached_property
     def _scan(self) -> "_SheetScan":
-        scan = _SheetScan(f"{self._path}, sheet {self._page.title}", self._is_uncalculated)
+        scan = _SheetScan(f"{self._path}, sheet {self._worksheet.title}", self._is_uncalculated)
         parser = expat.ParserCreate(namespace_separator=" ")
         parser.buffer_text = True
         parser.StartElementHandler = scan.start
         parser.EndElementHandler = scan.end
         parser.CharacterDataHandler = scan.text
-        with self._page._get_source() as xml:  # private in openpyxl; every test of a workbook passes through here
+        with self._worksheet._get_source() as xml:  # private in openpyxl; every test of a workbook passes through here
             parser.ParseFile(xml)
         return scan
-
-
-@lru_cache(maxsize=1024)
-def _warn_once(message: str, path: Path, modified: int) -> None:
-    """A command reads its sources several times. The cache keeps it from repeating itself for an unchanged file."""
-    logger.warning("%s", message)
 
 
 def _read_cell(cell: Any, lacks_value: bool) -> tuple[Any, str | None]:
@@ -162,11 +154,11 @@ class _SheetScan:
     Rows count from 1, as in the sheet. Columns count from 0, as in a row's list of values.
     """
 
-    def __init__(self, place: str, is_uncalculated: bool) -> None:
+    def __init__(self, origin: str, is_uncalculated: bool) -> None:
         from openpyxl.utils import cell  # slow to import
 
         self._references = cell
-        self._place = place
+        self._origin = origin
         self._is_uncalculated = is_uncalculated
         #: For each row, the column and the last row of the merged cells that start in it.
         self.merged_from_row: dict[int, list[tuple[int, int]]] = defaultdict(list)
@@ -198,14 +190,14 @@ class _SheetScan:
                 self.merged_from_row[first_row].append((first_column - 1, last_row))
         if self._row > MAX_ROWS or self._row_cells > MAX_COLUMNS:
             raise UserError(
-                f"{self._place}: a sheet may have {MAX_ROWS:,} rows and {MAX_COLUMNS:,} columns at most. "
+                f"{self._origin}: a sheet may have {MAX_ROWS:,} rows and {MAX_COLUMNS:,} columns at most. "
                 "Save the rows as JSONL."
             )
 
     def text(self, text: str) -> None:
         self._row_characters += len(text)
         if self._row_characters > MAX_ROW_CHARACTERS:
-            raise UserError(f"{self._place}, row {self._row}: {TOO_LONG}")
+            raise UserError(f"{self._origin}, row {self._row}: {TOO_LONG}")
         if self._tag == "v":
             self._saved_value += text.strip()
 
