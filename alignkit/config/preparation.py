@@ -15,72 +15,98 @@ Language = Annotated[str, Field(pattern=r"^([a-z]{2,3}|code|multilingual)$")]
 
 
 class ReadingOptions(Options):
+    """The options that `data prepare` and `data audit` share: what is read, and which rows count as overlapping."""
+
     sources: Sources
-    """What to read. A source's keys, such as `format` or `columns`, may stand beside this one, for all sources."""
+    """The files, folders or Hub datasets to read. A source's keys, such as `format` or `columns`, may stand beside
+    this option, and then hold for all sources."""
     test_sources: Sources | None = None
-    """Rows that are held out already; by default, those whose file or split is named test, validation, dev or eval.
-    Training rows that share a prompt with them are dropped."""
+    """The sources that are held out already. By default, these are the files and splits named test, validation, dev
+    or eval. Training rows that share a prompt with them are dropped as leaks."""
     exclude: Sources | None = None
-    """Evaluation sets. A row is dropped if a user's turn equals one of their prompts, or contains one of 8 words."""
+    """Evaluation sets to decontaminate against. A row is dropped if a user turn equals one of their prompts, or
+    contains one of 8 words or more."""
     near_duplicates: Annotated[float, Field(ge=0.5, le=1)] | None = 0.8
-    """Rows that ask the same are near duplicates if their answers share this much of their word triples. `null` keeps
-    them."""
+    """The threshold of deduplication: rows with the same question are near duplicates if their completions share this
+    much of their word triples. `null` keeps near duplicates."""
 
     @model_validator(mode="wrap")
     @classmethod
     def _share_source_keys(cls, values: Any, handler: Any) -> Any:
+        """Move keys such as `format` from the top level into every source."""
         if not isinstance(values, Mapping):
             return handler(values)
-        common = {key: value for key, value in values.items() if key in Source.model_fields and key != "path"}
-        own = {key: value for key, value in values.items() if key not in common}
-        for key in filter(own.get, ("sources", "test_sources")):
-            listed = own[key] if isinstance(own[key], list | tuple) else [own[key]]
-            own[key] = [common | (dict(one) if isinstance(one, Mapping) else {"path": one}) for one in listed]
-        return handler(own)
+        shared = {key: value for key, value in values.items() if key in Source.model_fields and key != "path"}
+        options = {key: value for key, value in values.items() if key not in shared}
+        for key in ("sources", "test_sources"):
+            if options.get(key):
+                options[key] = _with_shared_keys(options[key], shared)
+        return handler(options)
+
+
+def _with_shared_keys(sources: Any, shared: dict[str, Any]) -> list[dict[str, Any]]:
+    """Each of one or more sources as a mapping, with the `shared` keys that it does not set itself."""
+    if not isinstance(sources, list | tuple):
+        sources = [sources]
+    merged = []
+    for source in sources:
+        keys = dict(source) if isinstance(source, Mapping) else {"path": source}
+        merged.append(shared | keys)
+    return merged
 
 
 class Card(Options):
+    """Facts for a prepared folder's data card."""
+
     title: str | None = None
-    """The data set's name."""
+    """The dataset's name."""
     description: str | None = None
-    """What it is for."""
+    """What the dataset is for."""
     license: Annotated[str, Field(pattern=r"^[a-z0-9][a-z0-9.+_-]*$")] | None = None
-    """The Hub's name for its licence, such as `cc-by-4.0`."""
+    """The Hub's name for the dataset's licence, such as `cc-by-4.0`."""
     language: Annotated[list[Language], OneOrMore] | None = None
-    """ISO 639 codes. Put `no` in quotes."""
+    """The dataset's languages, as ISO 639 codes. Put `no` in quotes, or YAML reads it as false."""
     labelled_by: str | None = None
-    """Who or what judged the answers."""
+    """Who or what judged the completions."""
     known_biases: str | None = None
-    """What is known beside the measured length bias."""
+    """The biases that are known beside the measured length bias."""
 
 
 class Prepare(ReadingOptions):
+    """The options of `alignkit data prepare`."""
+
     output: Output | None = None
-    """The rows to write; by default pairs, unpaired labels, SFT rows or prompts, whichever the rows give."""
+    """The rows to write. By default these are preference pairs, unpaired labels, SFT rows or prompts, whichever the
+    sources give. `sft` takes the best of a prompt's scored completions."""
     pairs: Literal["best_worst", "all"] = "best_worst"
-    """Of more than two answers: the best against the worst, or every two with unequal scores."""
+    """Which pairs to make of more than two completions: the best against the worst, or every two with unequal
+    scores."""
     min_margin: NonNegativeFloat = 0.0
-    """The least difference in score that makes a pair. For votes, the difference in their shares; for a ready pair,
-    its `margin`, or `score_chosen` less `score_rejected`."""
+    """The least difference in score that makes a pair. For votes it is the difference in their shares. For a ready
+    pair it is its `margin`, or `score_chosen` minus `score_rejected`."""
     chat: bool = False
-    """Turn plain prompts and answers into conversations. That happens anyway if only some rows are plain."""
+    """Write plain prompts and completions as conversations. That happens anyway if only some rows are plain."""
     keep_columns: Annotated[list[str], OneOrMore] = Field(default_factory=list)
-    """Further columns to carry over, such as a reward function's reference answer."""
+    """Further columns to carry over, such as the solution that a reward function needs."""
     mask: Annotated[list[Literal["emails", "keys"]], OneOrMore] = Field(default_factory=list)
-    """Replace e-mail addresses by `[EMAIL]`, and access keys of well-known forms by `[KEY]`."""
+    """What to redact: `emails` replaces e-mail addresses by `[EMAIL]`, and `keys` replaces access keys of well-known
+    forms by `[KEY]`."""
     test_fraction: Share | None = None
-    """The share of prompts that is held out: by default 0.1, or none if there are `test_sources`."""
+    """The share of prompts that goes into the test split. By default it is 0.1, or 0 if there are `test_sources`."""
     seed: int = 0
-    """With a prompt's text, decides its side."""
+    """The seed of the split. Together with a prompt's text, it decides whether the prompt is held out."""
     card: Card = Card()
     """Facts for the data card. What is not given is marked unknown."""
 
 
 class Audit(ReadingOptions):
+    """The options of `alignkit data audit`."""
+
     model: Model | None = None
-    """Whose tokenizer and template count the tokens. Without one, lengths are in words."""
+    """The model whose tokenizer and chat template count the tokens. Without one, lengths are in words."""
     max_length: Annotated[int, Field(ge=2)] | None = None
-    """The limit whose cuts are counted; by default 1024, or the model's context if that is less."""
+    """The token limit at which truncated rows are counted. By default it is 1024, or the model's context length if
+    that is less."""
 
     @model_validator(mode="after")
     def _tokens_need_a_model(self) -> Self:

@@ -1,1 +1,1 @@
-"""From the files that people have to rows that are fit to train on: `data prepare` and `data audit`."""
+"""Turn the files that people have into rows that are fit to train on: `data prepare` and `data audit`."""

@@ -1,6 +1,6 @@
-"""How long rows are: in words, or in a model's tokens as training would cut them."""
+"""Measure the lengths of rows for the audit: in words, or in a model's tokens as training would truncate them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -11,67 +11,79 @@ from alignkit.curation.outputs import as_row
 from alignkit.curation.records import Record, whole_text
 from alignkit.data.reasons import UNUSED_KEY
 
-#: Tokens of a row that are counted. Counting all of a huge row would take gigabytes.
-MOST_COUNTED = 1 << 17
+#: The most tokens of a row that are counted. Counting all of a huge row would take gigabytes.
+MAX_COUNTED_TOKENS = 1 << 17
 PERCENTILES = {"min": 0, "median": 50, "p95": 95, "max": 100}
 
 
-class Ruler:
+class WordLengths:
+    """Measures prompts and completions in words."""
+
     unit = "words"
+    #: The control tokens of the model's chat template, if there is a model.
     control_tokens: Sequence[str] = ()
 
-    def measure(self, rows: Sequence[Record], ledger: Ledger) -> dict[str, dict[str, int]]:
-        sizes = [self._sizes(row, ledger) for row in rows]
-        lengths: Mapping[str, list[int]] = {
-            "prompt": [prompt for prompt, _ in sizes],
-            "answer": [answer for _, answers in sizes for answer in answers],
-            "both": [prompt + answer for prompt, answers in sizes for answer in answers],
-        }
-        return {
-            name: {title: round(np.percentile(values, place)) for title, place in PERCENTILES.items()}
-            for name, values in lengths.items()
-            if values
-        }
+    def measure(self, records: Sequence[Record], ledger: Ledger) -> dict[str, dict[str, int]]:
+        """Percentiles of the lengths of the prompts, of the completions, and of both together."""
+        lengths: dict[str, list[int]] = {"prompt": [], "answer": [], "both": []}
+        for record in records:
+            prompt_length, completion_lengths = self._lengths(record, ledger)
+            lengths["prompt"].append(prompt_length)
+            lengths["answer"] += completion_lengths
+            lengths["both"] += [prompt_length + length for length in completion_lengths]
+        return {part: _percentiles(values) for part, values in lengths.items() if values}
 
-    def _sizes(self, row: Record, ledger: Ledger) -> tuple[int, list[int]]:
-        prompt, *answers = (len(whole_text(text).split()) for text in (row.example.prompt, *row.example.answers))
-        return prompt, answers
+    def _lengths(self, record: Record, ledger: Ledger) -> tuple[int, list[int]]:
+        """The length of the prompt, and of each completion."""
+        prompt_length = len(whole_text(record.example.prompt).split())
+        return prompt_length, [len(whole_text(completion).split()) for completion in record.example.answers]
 
 
-class TokenRuler(Ruler):
-    """It imports transformers, which an audit without a model does not wait for."""
+class TokenLengths(WordLengths):
+    """Measures in a model's tokens, and notes in the ledger what training would truncate or drop."""
 
     def __init__(self, options: Audit) -> None:
+        # These import transformers, which an audit without a model does not wait for.
         from alignkit.data.rendering.renderer import Renderer
         from alignkit.models.locate import locate
         from alignkit.models.tokenizer import context_length, load_tokenizer
 
         assert options.model is not None
-        files = locate(options.model.name, options.model.revision, options.model.trust_remote_code)
-        tokenizer = load_tokenizer(files, options.model.chat_template)
-        usual = Data.model_fields["max_length"].default
-        self._limit = options.max_length or min(usual, context_length(files, tokenizer) or usual)
-        self._renderer, self.unit = Renderer(tokenizer), f"tokens, with a limit of {self._limit}"
+        model_source = locate(options.model.name, options.model.revision, options.model.trust_remote_code)
+        tokenizer = load_tokenizer(model_source, options.model.chat_template)
+        default = Data.model_fields["max_length"].default
+        self._max_length = options.max_length or min(default, context_length(model_source, tokenizer) or default)
+        self._renderer = Renderer(tokenizer)
+        self._reported_keys: set[str] = set()
+        self.unit = f"tokens, with a limit of {self._max_length}"
         self.control_tokens = self._renderer.chat.control_tokens.texts
-        self._unused_keys: set[str] = set()
 
-    def _sizes(self, row: Record, ledger: Ledger) -> tuple[int, list[int]]:
+    def _lengths(self, record: Record, ledger: Ledger) -> tuple[int, list[int]]:
+        self._note_training_losses(record, ledger)
+        if not record.example.answers:
+            return len(self._renderer.prompt(record.example, MAX_COUNTED_TOKENS)), []
+        group, _ = self._renderer.group(record.example, MAX_COUNTED_TOKENS)
+        return len(group.prompt), [len(completion.tokens) for completion in group.answers]
+
+    def _note_training_losses(self, record: Record, ledger: Ledger) -> None:
+        """Put the record through training's own selection, and note what that reports."""
         from alignkit.data.selection import Dropped, RowNeeds, Selector
 
-        shape = row.example.format
-        needs = RowNeeds((shape,), "compared" if shape == "preference" else "all")
+        dataset_format = record.example.format
+        needs = RowNeeds((dataset_format,), "compared" if dataset_format == "preference" else "all")
+        selector = Selector(self._renderer, needs, self._max_length)
         try:
-            _, notes = Selector(self._renderer, needs, self._limit)(row.origin, as_row(row, chat=False))
+            _, notes = selector(record.origin, as_row(record, chat=False))
         except Dropped as reason:
             notes = [str(reason)]
         for note in notes:
             if note.startswith(UNUSED_KEY):
-                if note not in self._unused_keys:
-                    ledger.note(row.origin, "unused_keys", note.removeprefix(UNUSED_KEY))
-                self._unused_keys.add(note)
-            elif note not in ("control_token", "no_prompt"):
-                ledger.note(row.origin, note, text="".join(row.user_turns[-1:]))
-        if not row.example.answers:
-            return len(self._renderer.prompt(row.example, MOST_COUNTED)), []
-        group, _ = self._renderer.group(row.example, MOST_COUNTED)
-        return len(group.prompt), [len(answer.tokens) for answer in group.answers]
+                if note not in self._reported_keys:
+                    self._reported_keys.add(note)
+                    ledger.note(record.origin, "unused_keys", note.removeprefix(UNUSED_KEY))
+            elif note not in ("control_token", "no_prompt"):  # the audit looks for control tokens in every row
+                ledger.note(record.origin, note, text=record.last_user_turn)
+
+
+def _percentiles(values: list[int]) -> dict[str, int]:
+    return {name: round(np.percentile(values, percentile)) for name, percentile in PERCENTILES.items()}

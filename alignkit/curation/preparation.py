@@ -1,7 +1,6 @@
-"""`alignkit data prepare`: sources in, a folder of training and test rows out."""
+"""`alignkit data prepare`: convert, clean and split sources into a folder of training and test rows."""
 
 import logging
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from itertools import chain
@@ -9,15 +8,18 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from alignkit.config.preparation import Output, Prepare
+from alignkit.config.source import Source
 from alignkit.core.errors import DifferentRun, UserError
 from alignkit.core.files import atomic, json_line, read_versioned, write_json
 from alignkit.core.hashing import derive_seed, fingerprint
 from alignkit.curation.biases import LengthBias
 from alignkit.curation.card import data_card
-from alignkit.curation.ledger import REASONS, Ledger
+from alignkit.curation.ledger import Ledger
 from alignkit.curation.masking import masked
-from alignkit.curation.outputs import NATURAL, as_row, outputs
-from alignkit.curation.records import Record, Records, looks_like_answer
+from alignkit.curation.messages import LowScoredTargets, nothing_left, rejection_warnings
+from alignkit.curation.outputs import DEFAULT_OUTPUTS, as_row, output_records
+from alignkit.curation.record_reader import RecordReader, looks_like_completion
+from alignkit.curation.records import Record
 from alignkit.curation.screening import screen
 from alignkit.curation.splits import with_test_sources
 from alignkit.curation.voting import Agreement
@@ -27,26 +29,32 @@ from alignkit.data.sources import DatasetReader
 
 logger = logging.getLogger(__name__)
 
-MANIFEST, FORMAT_VERSION = "manifest.json", 1
-TEST_FRACTION = 0.1
-#: A source that loses more than this share of its rows gets a warning.
-LARGE_LOSS = 0.2
-#: Rejections that the user's options ask for, and that are no loss.
-_INTENDED = ("filtered", "not_selected", "undesirable")
-_SOURCES = {"sources", "test_sources", "exclude"}
+MANIFEST = "manifest.json"
+REJECTED = "rejected.jsonl"
+FORMAT_VERSION = 1
+DEFAULT_TEST_FRACTION = 0.1
+#: `derive_seed` is uniform below this.
+_SEED_RANGE = 16**15
+#: The options that name sources. The fingerprint and the manifest describe those without their paths.
+_SOURCE_OPTIONS = {"sources", "test_sources", "exclude"}
 
 
 class Preparation:
+    """One run of `data prepare` into the folder `out`."""
+
     def __init__(self, options: Prepare, out: Path) -> None:
-        options = with_test_sources(options)
-        self.options, self.path = options, out
-        self._ledger, self._agreement = Ledger(), Agreement()
-        self._records = Records(options, self._ledger, options.mask, options.keep_columns)
-        self._output: Output | None = options.output
+        self.options = with_test_sources(options)
+        self.path = out
+        self._ledger = Ledger()
+        self._reader = RecordReader(self.options, self._ledger, options.mask, options.keep_columns)
+        self._agreement = Agreement()
+        self._length_bias = LengthBias()
+        self._low_scored_targets = LowScoredTargets()
+        #: Whether plain rows are written as conversations. It is settled before the first row is written.
         self._chat = options.chat
 
     def inspect(self) -> dict[str, Any] | None:
-        """Refuse a folder that holds anything else. Returns the manifest if this preparation is there."""
+        """The manifest if the folder holds this preparation, or None if it is unused. Any other folder is refused."""
         if not (self.path / MANIFEST).is_file():
             if self.path.exists() and (self.path.is_file() or any(self.path.iterdir())):
                 raise UserError(f"{self.path} holds other files. Choose another folder.")
@@ -57,8 +65,9 @@ class Preparation:
         return manifest
 
     def run(self) -> dict[str, Any]:
-        """The folder gets its name only once it is whole."""
-        if (manifest := self.inspect()) is None:
+        """Write the folder unless it is there already, and return its manifest. It gets its name only once whole."""
+        manifest = self.inspect()
+        if manifest is None:
             with atomic(self.path.resolve()) as folder:
                 folder.mkdir()
                 manifest = self._write(folder)
@@ -66,131 +75,142 @@ class Preparation:
 
     @cached_property
     def _fingerprint(self) -> str:
-        options = self.options
-        excluded = [DatasetReader(source, "test") for source in options.exclude or ()]
-        rows = [source.fingerprint for source in (*self._records.sources, *excluded)]
-        settings = options.model_dump(exclude=_SOURCES, exclude_defaults=True)
-        return fingerprint(rows, len(options.sources), len(excluded), settings)
+        excluded = [DatasetReader(source, "test") for source in self.options.exclude or ()]
+        rows = [source.fingerprint for source in (*self._reader.sources, *excluded)]
+        settings = self.options.model_dump(exclude=_SOURCE_OPTIONS, exclude_defaults=True)
+        return fingerprint(rows, len(self.options.sources), len(excluded), settings)
+
+    @cached_property
+    def _output(self) -> Output:
+        return self.options.output or self._default_output()
+
+    @property
+    def _test_fraction(self) -> float:
+        if self.options.test_fraction is not None:
+            return self.options.test_fraction
+        return 0.0 if self.options.test_sources else DEFAULT_TEST_FRACTION
 
     def _write(self, folder: Path) -> dict[str, Any]:
-        ledger, options, written, bias = self._ledger, self.options, Counter[str](), LengthBias()
-        with (
-            (folder / "train.jsonl").open("w", encoding="utf-8") as train,
-            (folder / "test.jsonl").open("w", encoding="utf-8") as test,
-        ):
-            for record in screen(self._candidates(), options, ledger):
-                split = "test" if record.held_out or self._is_held_out(record) else "train"
-                (test if split == "test" else train).write(_line(as_row(record, self._chat)))
-                ledger.used.update(record.all_numbers)
-                written[split] += 1
-                bias.add(record)
-        if not written:
-            raise self._nothing_left() if ledger.read else UserError("The sources have no rows. Check the files.")
-        for example in ledger.examples["malformed"][:1]:
-            logger.warning(
-                "Malformed rows are rejected (%d), such as %s: %s",
-                ledger.counts["malformed"],
-                example["place"],
-                example["detail"],
-            )
-        self._warn_of_large_losses()
-        _write_lines(folder / "rejected.jsonl", self._rejected())
-        if votes := self._agreement.summary():
-            _write_lines(folder / "ratings.jsonl", self._agreement.answer_ratings(iter(self._records)))
-        manifest = {
-            "format_version": FORMAT_VERSION,
-            "fingerprint": self._fingerprint,
-            "sources": list(map(_public, self._records.sources, self._records.counts)),
-            "options": options.model_dump(exclude=_SOURCES) | {"output": self._output, "test_fraction": self._share},
-            "excluded": [PurePath(s.path).name if isinstance(s.path, str) else "rows" for s in options.exclude or ()],
-            "rows": {"read": ledger.read, "used": len(ledger.used), "rejected": ledger.read - len(ledger.used)},
-            "rejected": ledger.rejected(),
-            "written": {split: written[split] for split in ("train", "test")},
-            "longer_answer_wins": bias.estimate(),
-            "votes": votes,
-        }
+        written = self._write_splits(folder)
+        if not any(written.values()):
+            raise nothing_left(self._ledger, has_votes=bool(self._agreement.votes))
+        _warn(rejection_warnings(self._reader, self._ledger, self.path / REJECTED))
+        _warn(self._low_scored_targets.warnings(self.options.sources))
+
+        _write_lines(folder / REJECTED, self._rejected_rows())
+        if self._agreement.votes:
+            _write_lines(folder / "ratings.jsonl", self._agreement.completion_ratings(self._reader))
+        manifest = self._manifest(written)
         write_json(folder / MANIFEST, manifest)
         (folder / "README.md").write_text(data_card(manifest), encoding="utf-8", errors="replace")
         return manifest
 
-    def _warn_of_large_losses(self) -> None:
-        first_row = 0
-        for source, rows in zip(self._records.sources, self._records.counts, strict=True):
-            faults = map(self._ledger.fault, range(first_row, first_row + rows))
-            first_row += rows
-            reasons = Counter(fault[0] for fault in faults if fault and fault[0] not in _INTENDED)
-            if reasons.total() <= LARGE_LOSS * rows:
-                continue
-            counts = ", ".join(f"{count:,} {reason}" for reason, count in reasons.most_common())
-            message = f"{source.label}: {reasons.total():,} of {rows:,} rows are dropped ({counts})."
-            message += f" They are listed in {self.path / 'rejected.jsonl'}."
-            if "near_duplicate" in reasons:
-                message += " To keep near duplicates, set near_duplicates=null and choose a new folder."
-            logger.warning("%s", message)
+    def _write_splits(self, folder: Path) -> dict[str, int]:
+        """Write `train.jsonl` and `test.jsonl`, and return the number of rows in each."""
+        written = {"train": 0, "test": 0}
+        with (
+            (folder / "train.jsonl").open("w", encoding="utf-8") as train_file,
+            (folder / "test.jsonl").open("w", encoding="utf-8") as test_file,
+        ):
+            files = {"train": train_file, "test": test_file}
+            for record in screen(self._candidates(), self.options, self._ledger):
+                split = self._split_of(record)
+                files[split].write(_json_line(as_row(record, self._chat)))
+                written[split] += 1
+                self._ledger.used.update(record.source_rows)
+                self._length_bias.add(record)
+                self._low_scored_targets.add_written(record)
+        return written
 
     def _candidates(self) -> Iterator[Record]:
-        self._output = self._output or self._natural_output()
-        for warning in self._records.column_warnings(prompts_only=self._output == "prompts"):
-            logger.warning("%s", warning)
-        for record in self._records:
+        """The rows of the output, before they are compared with each other."""
+        _warn(self._reader.column_warnings(prompts_only=self._output == "prompts"))
+        for record in self._reader:
             self._agreement.add(record)
-            for candidate in outputs(record, self._output, self.options, self._ledger):
-                self._chat |= not isinstance(candidate.example.prompt, str)  # Arrow cannot load a mix
+            self._low_scored_targets.add_read(record)
+            for candidate in output_records(record, self._output, self.options, self._ledger):
+                if not isinstance(candidate.example.prompt, str):
+                    self._chat = True  # Arrow cannot load a mix of plain rows and conversations
                 yield candidate
 
-    def _natural_output(self) -> Output:
-        found = {NATURAL[shape]: origin for shape, origin in self._records.shapes.items()}
-        if len(found) > 1:
-            kinds = "; ".join(f"{origin} gives {output}" for output, origin in found.items())
-            raise UserError(f"The rows are of several kinds: {kinds}. Choose one, as in output={next(iter(found))}.")
-        for origin, names in self._records.unused() if "prompts" in found else ():
-            if answers := list(filter(looks_like_answer, names)):
+    def _default_output(self) -> Output:
+        """The output that the rows' dataset formats give. They must agree on one."""
+        origins = {DEFAULT_OUTPUTS[dataset_format]: origin for dataset_format, origin in self._reader.formats.items()}
+        output: Output = next(iter(origins), "pairs")
+        if len(origins) > 1:
+            examples = "; ".join(f"{origin} gives {name}" for name, origin in origins.items())
+            raise UserError(f"The rows give different outputs: {examples}. Choose one, as in output={output}.")
+        if output == "prompts":
+            self._require_no_unread_completions()
+        return output
+
+    def _require_no_unread_completions(self) -> None:
+        for origin, names in self._reader.unused_columns():
+            completion_columns = [normal(name) for name in names if looks_like_completion(name)]
+            if completion_columns:
                 raise UserError(
-                    f"{origin}: only its prompt is recognised, and not {', '.join(map(normal, answers))}. Map them, as "
+                    f"{origin}: only its prompt is recognised, and not {', '.join(completion_columns)}. Map them, as "
                     "in columns: {completions: [a, b], votes: winner}, or set output=prompts."
                 )
-        return next(iter(found), "pairs")
 
-    @property
-    def _share(self) -> float:
-        asked = self.options.test_fraction
-        return (0.0 if self.options.test_sources else TEST_FRACTION) if asked is None else asked
+    def _split_of(self, record: Record) -> str:
+        """A record's split depends on its prompt and the seed alone, so that new rows move no old one."""
+        if record.held_out:
+            return "test"
+        draw = derive_seed(self.options.seed, "split", record.split_key)
+        return "test" if draw < self._test_fraction * _SEED_RANGE else "train"
 
-    def _is_held_out(self, record: Record) -> bool:
-        """By the prompt and the seed alone, so that new rows move no old one."""
-        return derive_seed(self.options.seed, "split", record.family) < self._share * 16**15
-
-    def _rejected(self) -> Iterator[Row]:
+    def _rejected_rows(self) -> Iterator[Row]:
+        """The lines of `rejected.jsonl`. The sources are read again for them."""
         if len(self._ledger.used) == self._ledger.read:
             return
-        for number, (origin, row) in enumerate(chain.from_iterable(source.raw() for source in self._records.sources)):
-            if fault := self._ledger.fault(number):
-                yield masked({"place": origin, "reason": fault[0], "detail": fault[1], "row": row}, self.options.mask)
+        stored_rows = chain.from_iterable(source.raw() for source in self._reader.sources)
+        for row_number, (origin, row) in enumerate(stored_rows):
+            if rejection := self._ledger.rejection(row_number):
+                line = {"place": origin, "reason": rejection.reason, "detail": rejection.detail, "row": row}
+                yield masked(line, self.options.mask)
 
-    def _nothing_left(self) -> UserError:
-        ledger, lines = self._ledger, []
-        for reason, count in ledger.rejected().items():
-            first = "".join(f"\n    {e['place']}: {e['detail']}".rstrip(": ") for e in ledger.examples[reason][:1])
-            lines.append(f"\n  {count} {reason}: {REASONS[reason]}{first}")
-        if self._agreement.votes and "empty_answer" in ledger.counts:
-            lines.append("\nIf the texts are in another file, add them with join={path: FILE, key: COLUMN}.")
-        if {"single_answer", "wrong_shape"} & set(ledger.counts):
-            lines.append("\nFor rows that compare nothing, set output=sft or output=prompts.")
-        return UserError(f"None of the {ledger.read} rows is left, and nothing is written.{''.join(lines)}")
+    def _manifest(self, written: dict[str, int]) -> dict[str, Any]:
+        options = self.options.model_dump(exclude=_SOURCE_OPTIONS)
+        options["output"] = self._output
+        options["test_fraction"] = self._test_fraction
+        read = self._ledger.read
+        used = len(self._ledger.used)
+        return {
+            "format_version": FORMAT_VERSION,
+            "fingerprint": self._fingerprint,
+            "sources": list(map(_describe_source, self._reader.sources, self._reader.row_counts)),
+            "options": options,
+            "excluded": [_file_name(source) for source in self.options.exclude or ()],
+            "rows": {"read": read, "used": used, "rejected": read - used},
+            "rejected": self._ledger.rejected_by_reason(),
+            "written": written,
+            "longer_answer_wins": self._length_bias.estimate(),
+            "votes": self._agreement.summary(),
+        }
 
 
-def _public(source: DatasetReader, rows: int) -> dict[str, Any]:
-    """A manifest may be published, so a file goes by its last part."""
-    keys = source.source.model_dump(include={"name", "split", "revision", "format", "where"}, exclude_none=True)
-    path = PurePath(source.label).name if source.is_local else source.label
-    return {"path": path, "on_hub": not source.is_local, **keys, "rows": rows}
+def _warn(messages: Iterable[str]) -> None:
+    for message in messages:
+        logger.warning("%s", message)
 
 
-def _line(row: Row) -> str:
-    """A rejected row may hold half of a surrogate pair, which JSON can escape and UTF-8 cannot."""
+def _describe_source(reader: DatasetReader, row_count: int) -> dict[str, Any]:
+    """A source's entry in the manifest. That may be published, so a local file is named without its folder."""
+    keys = reader.source.model_dump(include={"name", "split", "revision", "format", "where"}, exclude_none=True)
+    path = PurePath(reader.label).name if reader.is_local else reader.label
+    return {"path": path, "on_hub": not reader.is_local, **keys, "rows": row_count}
+
+
+def _file_name(source: Source) -> str:
+    return PurePath(source.path).name if isinstance(source.path, str) else "rows"
+
+
+def _json_line(row: Row) -> str:
+    """A rejected row may hold half of a surrogate pair, which JSON can escape and UTF-8 cannot encode."""
     return json_line(row).encode(errors="backslashreplace").decode()
 
 
 def _write_lines(path: Path, rows: Iterable[Row]) -> None:
     with path.open("w", encoding="utf-8") as file:
-        file.writelines(map(_line, rows))
+        file.writelines(map(_json_line, rows))

@@ -1,60 +1,94 @@
-"""Faults that show only between rows: contradictions, duplicates, leaks, and overlap with evaluation sets."""
+"""Find faults that show only between rows: contradictions, duplicates, leaks, and overlap with evaluation sets."""
 
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator
 
 from alignkit.config.preparation import ReadingOptions
-from alignkit.config.source import Source
-from alignkit.core.errors import UserError
 from alignkit.core.hashing import derive_seed
-from alignkit.curation.ledger import Ledger
-from alignkit.curation.records import Record, plain_words, whole_text
+from alignkit.curation.decontamination import EvaluationPrompts
+from alignkit.curation.ledger import Ledger, Rejection
+from alignkit.curation.records import Record, whole_text
 from alignkit.curation.similarity import NearDuplicates
 from alignkit.curation.spool import Spool
-from alignkit.data.formats.columns import PROMPTS, first_of, normal
-from alignkit.data.formats.parsing import PROMPT_FORMATS, parse_row
-from alignkit.data.sources import DatasetReader
-
-#: An evaluation prompt of this many words is also found inside a longer one.
-CONTAINED_WORDS = 8
 
 
 def screen(candidates: Iterable[Record], options: ReadingOptions, ledger: Ledger) -> Iterator[Record]:
-    """The records that pass, in order. All are read before the first is given."""
-    excluded = EvaluationPrompts(options.exclude or ())
-    spool, claims, held_out = Spool[Record](), Counter[int](), dict[int, str]()
+    """The records that pass, in order. The others are rejected in the ledger. All are read before one is given."""
+    screening = _Screening(options)
     for record in candidates:
-        claims[_claim(record)] += 1
-        if record.held_out:
-            held_out.setdefault(record.family, record.origin)
-        spool.append(record)
-    near = NearDuplicates(options.near_duplicates or 1, lambda index: _texts(spool[index]))
-    seen: dict[int, int] = {}
-    for index, record in enumerate(spool):
-        example = record.example
-        kind = derive_seed(example.format, example.scores, example.template_arguments)
-        if place := excluded.find(record):
-            record.reject(ledger, "evaluation_overlap", f"with {place}")
-        elif held_out and not record.held_out and record.family in held_out:
-            record.reject(ledger, "leak", f"as in {held_out[record.family]}")
-        elif claims[_claim(record, reverse=True)] >= (claims[_claim(record)] if example.format == "unpaired" else 1):
-            record.reject(ledger, "contradictory")
-        elif (first := seen.setdefault(_claim(record), index)) != index:
-            record.reject(ledger, "duplicate", f"of {spool[first].origin}")
-        elif options.near_duplicates and (like := near.match(index, _texts(record), kind)) is not None:
-            record.reject(ledger, "near_duplicate", f"of {spool[like].origin}")
-        else:
+        screening.add(record)
+    for index, record in enumerate(screening.records):
+        rejection = screening.check(index, record)
+        if rejection is None:
             yield record
+        else:
+            record.reject(ledger, rejection.reason, rejection.detail)
 
 
-def _claim(record: Record, reverse: bool = False) -> int:
-    """Stands for all that a row says. Reversed, for the row that would say the opposite; else for none."""
-    answers, scores = record.answer_keys, list(record.example.scores or ())
-    if len(answers) == 2:  # the better one is first
-        return hash((record.prompt_key, *(answers[::-1] if reverse else answers)))
+class _Screening:
+    """Compares records with each other. All are added first, and then each is checked once, in order."""
+
+    def __init__(self, options: ReadingOptions) -> None:
+        records = Spool[Record]()
+        self.records = records
+        self._evaluation_prompts = EvaluationPrompts(options.exclude or ())
+        self._statement_counts = Counter[int]()
+        #: The origin of the first held-out record with each split key.
+        self._held_out_origins: dict[int, str] = {}
+        #: The index of the first checked record that makes each statement.
+        self._first_indices: dict[int, int] = {}
+        self._near_duplicates: NearDuplicates | None = None
+        if options.near_duplicates:
+            self._near_duplicates = NearDuplicates(options.near_duplicates, lambda index: _texts(records[index]))
+
+    def add(self, record: Record) -> None:
+        self._statement_counts[_statement(record)] += 1
+        if record.held_out:
+            self._held_out_origins.setdefault(record.split_key, record.origin)
+        self.records.append(record)
+
+    def check(self, index: int, record: Record) -> Rejection | None:
+        """The first reason to reject the record, or None if it passes."""
+        if origin := self._evaluation_prompts.find(record):
+            return Rejection("evaluation_overlap", f"with {origin}")
+        if self._held_out_origins and not record.held_out and record.split_key in self._held_out_origins:
+            return Rejection("leak", f"as in {self._held_out_origins[record.split_key]}")
+        if self._is_contradicted(record):
+            return Rejection("contradictory")
+        first_index = self._first_indices.setdefault(_statement(record), index)
+        if first_index != index:
+            return Rejection("duplicate", f"of {self.records[first_index].origin}")
+        if self._near_duplicates is not None:
+            example = record.example
+            category = derive_seed(example.format, example.scores, example.template_arguments)
+            similar_index = self._near_duplicates.match(index, _texts(record), category)
+            if similar_index is not None:
+                return Rejection("near_duplicate", f"of {self.records[similar_index].origin}")
+        return None
+
+    def _is_contradicted(self, record: Record) -> bool:
+        """One opposite row rejects a pair. Of unpaired labels, a strict majority stays."""
+        opposing = self._statement_counts[_statement(record, opposite=True)]
+        if record.example.format == "unpaired":
+            return opposing >= self._statement_counts[_statement(record)]
+        return opposing > 0
+
+
+def _statement(record: Record, opposite: bool = False) -> int:
+    """A hash of all that the record says.
+
+    With `opposite`, it is the hash of the record that would contradict this one. Only pairs and unpaired labels have
+    an opposite: for other records, the result is that of no record.
+    """
+    completions = record.completion_keys
+    scores = list(record.example.scores or ())
+    if len(completions) == 2:
+        better, worse = reversed(completions) if opposite else completions
+        return hash((record.prompt_key, better, worse))
     if record.example.format == "unpaired":
-        return hash((record.prompt_key, *answers, bool(scores[0]) != reverse))
-    return hash((record.prompt_key, *answers, *scores, reverse))
+        label = not scores[0] if opposite else bool(scores[0])
+        return hash((record.prompt_key, *completions, label))
+    return hash((record.prompt_key, *completions, *scores, opposite))
 
 
 def _texts(record: Record) -> list[str]:
@@ -69,31 +103,3 @@ def _texts(record: Record) -> list[str]:
     if not texts[0].strip():  # without a prompt, the question may be anywhere in the text
         return ["\n".join(texts)]
     return texts
-
-
-class EvaluationPrompts:
-    def __init__(self, sources: Sequence[Source]) -> None:
-        self._whole: dict[str, str] = {}
-        self._by_start: dict[tuple[str, ...], list[str]] = defaultdict(list)
-        for origin, row in (item for source in sources for item in DatasetReader(source, "test")):
-            named = {normal(name): value for name, value in row.items()}
-            bare = {} if {"chosen", "messages"} & set(row) else {"prompt": named.get(first_of(named, PROMPTS) or "")}
-            try:
-                example = parse_row(row | {k: v for k, v in bare.items() if v is not None}, PROMPT_FORMATS)
-            except UserError as error:
-                raise UserError(f"exclude: {origin}: {error}") from None
-            # Of a conversation, the last turn alone is the question: an opening such as "Hi" is in many.
-            for words in filter(None, map(plain_words, Record(example, origin, True, []).user_turns[-1:])):
-                if (text := " ".join(words)) not in self._whole and len(words) >= CONTAINED_WORDS:
-                    self._by_start[tuple(words[:CONTAINED_WORDS])].append(text)
-                self._whole.setdefault(text, origin)
-
-    def find(self, record: Record) -> str | None:
-        """The place of an evaluation prompt that the record has."""
-        for words in map(plain_words, record.user_turns) if self._whole else ():
-            text = " ".join(words)
-            starts = zip(*(words[i:] for i in range(CONTAINED_WORDS)), strict=False)
-            inside = (p for start in set(starts) for p in self._by_start.get(start, ()) if f" {p} " in f" {text} ")
-            if found := text if text in self._whole else min(inside, default=None):
-                return self._whole[found]
-        return None

@@ -1,7 +1,7 @@
-"""What the votes say as a whole: majorities, agreement, and ratings of models and answers."""
+"""Summarise votes: majorities, the annotators' agreement, and ratings of models and completions."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import permutations
 from typing import Any
 
@@ -13,50 +13,79 @@ from alignkit.evaluation.elo import Vote, elo_ratings
 
 
 class Agreement:
-    """It counts every vote, also on rows that are dropped later."""
+    """Collects the votes of all records, also of those that are rejected later."""
 
     def __init__(self) -> None:
-        self.votes, self._majorities = Counter[float](), Counter[float]()
-        #: Krippendorff's coincidences: how often two annotators of one comparison gave these results.
+        #: How often the first completion had each result.
+        self.votes = Counter[float]()
+        self._majorities = Counter[float]()
+        #: Krippendorff's coincidence matrix: how often two annotators of one comparison gave these results.
         self._coincidences: dict[tuple[float, float], float] = defaultdict(float)
-        self._games: list[Vote] = []
-        self._by_prompt: dict[int, list[Vote]] = defaultdict(list)
+        self._model_votes: list[Vote] = []
+        self._completion_votes_by_prompt: dict[int, list[Vote]] = defaultdict(list)
 
     def add(self, record: Record) -> None:
-        if not (votes := record.votes):
+        """Count the record's votes, if it has any."""
+        votes = record.votes
+        if not votes:
             return
         self.votes.update(votes)
         self._majorities[majority(votes)] += 1
-        counts = Counter(votes)
-        for a, b in [*permutations(counts, 2), *zip(counts, counts, strict=True)] if len(votes) > 1 else ():
-            self._coincidences[a, b] += counts[a] * (counts[b] - (a == b)) / (len(votes) - 1)
-        if votes.models and len(set(votes.models)) == 2:
-            self._games += [(*votes.models, vote) for vote in votes]
-        first, second = map(str, record.answer_keys)
+        if len(votes) > 1:
+            self._add_coincidences(votes)
+        if votes.models and votes.models[0] != votes.models[1]:
+            self._model_votes += [(*votes.models, vote) for vote in votes]
+        first, second = map(str, record.completion_keys)
         if first != second:
-            self._by_prompt[record.prompt_key] += [(first, second, vote) for vote in votes]
+            self._completion_votes_by_prompt[record.prompt_key] += [(first, second, vote) for vote in votes]
 
     def summary(self) -> dict[str, Any] | None:
+        """The `votes` of a manifest or an audit, or None if there were no votes."""
         if not self.votes:
             return None
         summary: dict[str, Any] = {
             "votes": {side: self.votes[result] for side, result in RESULTS.items()},
             "majorities": {side: self._majorities[result] for side, result in RESULTS.items()},
         }
-        if total := sum(self._coincidences.values()):
-            agreement = sum(weight for (a, b), weight in self._coincidences.items() if a == b) / total
-            margins = [sum(w for (a, _), w in self._coincidences.items() if a == value) for value in RESULTS.values()]
-            by_chance = sum(margin * (margin - 1) for margin in margins) / (total * (total - 1))
-            alpha = (agreement - by_chance) / (1 - by_chance) if by_chance < 1 - 1e-12 else None
-            summary |= {"agreement": agreement, "krippendorff_alpha": alpha}
-        if self._games:
-            summary["model_ratings"] = dict(sorted(elo_ratings(self._games).items(), key=lambda r: -r[1]["value"]))
+        if self._coincidences:
+            summary["agreement"], summary["krippendorff_alpha"] = self._agreement_and_alpha()
+        if self._model_votes:
+            ratings = elo_ratings(self._model_votes)
+            best_first = sorted(ratings, key=lambda model: -ratings[model]["value"])
+            summary["model_ratings"] = {model: ratings[model] for model in best_first}
         return summary
 
-    def answer_ratings(self, records: Iterator[Record]) -> Iterator[Row]:
-        """Each answer's rating among the answers to its prompt, once. `records` are those that were added."""
-        ratings = {key: elo_ratings(games) for key, games in self._by_prompt.items()}
+    def completion_ratings(self, records: Iterable[Record]) -> Iterator[Row]:
+        """Each completion's rating among those of its prompt, once. `records` are those that were added."""
+        ratings_by_prompt = {key: elo_ratings(votes) for key, votes in self._completion_votes_by_prompt.items()}
         for record in records:
-            for key, answer in zip(record.answer_keys, record.example.answers, strict=True):
-                if rating := ratings.get(record.prompt_key, {}).pop(str(key), None):
-                    yield {"prompt": as_json(record.example.prompt), "completion": whole_text(answer), "rating": rating}
+            unwritten = ratings_by_prompt.get(record.prompt_key, {})
+            for key, completion in zip(record.completion_keys, record.example.answers, strict=True):
+                if rating := unwritten.pop(str(key), None):
+                    prompt = as_json(record.example.prompt)
+                    yield {"prompt": prompt, "completion": whole_text(completion), "rating": rating}
+
+    def _add_coincidences(self, votes: Sequence[float]) -> None:
+        """Each ordered pair of two annotators counts 1 / (annotators - 1), so that every vote has the weight 1."""
+        counts = Counter(votes)
+        other_annotators = len(votes) - 1
+        for result, other_result in permutations(counts, 2):
+            self._coincidences[result, other_result] += counts[result] * counts[other_result] / other_annotators
+        for result, count in counts.items():
+            self._coincidences[result, result] += count * (count - 1) / other_annotators
+
+    def _agreement_and_alpha(self) -> tuple[float, float | None]:
+        """The share of agreeing pairs of votes, and Krippendorff's alpha, which is None if all votes are the same."""
+        total = sum(self._coincidences.values())
+        agreeing = sum(weight for (result, other), weight in self._coincidences.items() if result == other)
+        observed = agreeing / total
+
+        agreeing_by_chance = 0.0
+        for result in RESULTS.values():
+            marginal = sum(weight for pair, weight in self._coincidences.items() if pair[0] == result)
+            agreeing_by_chance += marginal * (marginal - 1)
+        expected = agreeing_by_chance / (total * (total - 1))
+        if expected >= 1 - 1e-12:
+            return observed, None
+        # alpha = (p_observed - p_expected) / (1 - p_expected)
+        return observed, (observed - expected) / (1 - expected)

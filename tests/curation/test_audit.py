@@ -31,7 +31,7 @@ def audit(rows, *arguments, **options):
     )
 
 
-def test_a_clean_set_has_no_findings_and_its_figures_are_those_on_paper():
+def test_a_clean_set_has_no_findings_and_its_counts_are_those_on_paper():
     result = audit(CLEAN[:50])
     train = result["splits"]["train"]
     assert (result["findings"], result["rows_read"], train["rows"], train["clean"]) == ([], 60, 50, 50)
@@ -40,7 +40,7 @@ def test_a_clean_set_has_no_findings_and_its_figures_are_those_on_paper():
 
 
 @pytest.mark.parametrize("name", PLANTED)
-def test_a_planted_fault_is_found_with_its_place_and_nothing_else_is(name):
+def test_a_planted_fault_is_found_with_its_origin_and_nothing_else_is(name):
     (finding,) = audit(CLEAN[:50] + PLANTED[name])["findings"]
     assert finding["name"] == name
     assert finding["examples"][0]["place"] in [f"train.jsonl, line {51 + i}" for i in range(len(PLANTED[name]))]

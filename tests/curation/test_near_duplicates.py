@@ -4,7 +4,7 @@ from itertools import product
 
 import pytest
 
-from alignkit.curation.similarity import BANDS, BUCKET, NearDuplicates
+from alignkit.curation.similarity import BANDS, BUCKET_SIZE, NearDuplicates
 from tests.support import tiny
 from tests.support.preparing import clean_pairs, pair, prepared
 
@@ -52,7 +52,7 @@ def test_another_spelling_of_a_question_goes(caplog):
     assert "copies.jsonl: 6 of 7 rows are dropped (6 near_duplicate)" in warning
 
 
-def test_answers_with_another_number_stay():
+def test_completions_with_another_number_stay():
     rows = [pair("How many maps?", f"{PASSAGE} So {count}.", "None.") for count in (41, 42)]
     assert prepared(rows).train == rows
 
@@ -72,6 +72,6 @@ def test_a_templated_set_stays_and_its_copies_are_found_with_few_comparisons(val
         return [prompts[index], "Yes.", "No."]
 
     near = NearDuplicates(0.8, texts_of)
-    matches = [near.match(index, [prompt, "Yes.", "No."], kind=0) for index, prompt in enumerate(prompts)]
+    matches = [near.match(index, [prompt, "Yes.", "No."], category=0) for index, prompt in enumerate(prompts)]
     assert matches == [None] * len(values) + [3, 5]
-    assert len(compared) <= BANDS * BUCKET * len(prompts)
+    assert len(compared) <= BANDS * BUCKET_SIZE * len(prompts)

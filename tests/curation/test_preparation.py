@@ -43,7 +43,7 @@ def test_outputs(options, expected):
     assert prepared([RANKING | {"gold": 7}], **options).train == expected
 
 
-def test_each_fault_is_rejected_with_its_place_and_reason():
+def test_each_fault_is_rejected_with_its_origin_and_reason():
     clean = clean_pairs(6)
     faults = [
         ("empty_answer", pair("q", " ", "b")),
@@ -96,12 +96,31 @@ def test_masking_reaches_into_a_cell_of_json():
     assert row["messages"][0]["content"] == text.format("[KEY]", "[EMAIL]")
 
 
-def test_several_ratings_of_one_answer_are_pooled():
+def test_several_ratings_of_one_completion_are_pooled():
     marks = {"bad": [5, 2, 2, 2], "good": [1, 5, 5, 5]}
     result = prepared([{"prompt": "Q", "response": text, "score": mark} for text in marks for mark in marks[text]])
     assert (result.train, result.rejected) == ([pair("Q", "good", "bad")], [])
     thumbs = [{"prompt": "Q", "completion": "a", "label": label} for label in (False, True, True)]
     assert prepared(thumbs).train == thumbs[-1:]
+
+
+@pytest.mark.parametrize(
+    ("column", "good", "bad", "advice"), [("score", 5, 1, "score >= `5`"), ("rank", 1, 3, "rank <= `1`")]
+)
+@pytest.mark.parametrize("poor_completions", [["bad"], ["bad", "as bad"]], ids=["alone", "tied"])
+def test_an_sft_target_with_a_low_score_is_reported_and_the_advice_works(
+    caplog, column, good, bad, advice, poor_completions
+):
+    rows = [{"question": "Q", "answer": "good", column: good}]
+    rows += [{"question": "R", "answer": text, column: bad} for text in poor_completions]
+    source = tiny.write_rows("a.jsonl", rows)
+    assert len(prepared(source, output="sft").train) == 2
+    (warning,) = caplog.messages
+    assert "less than the top score" in warning and "a.jsonl, line 2" in warning and f"where='{advice}'" in warning
+
+    caplog.clear()
+    (row,) = prepared(source, output="sft", where=advice).train
+    assert (row["completion"], caplog.messages) == ([tiny.assistant("good")], [])
 
 
 def test_a_margin_applies_to_ready_pairs_with_scores():
@@ -136,7 +155,7 @@ def test_a_training_prompt_that_is_held_out_in_another_case_is_dropped():
 
 texts = st.sampled_from(["", "a", "A", "b", "c", None, True])
 ids = st.sampled_from("wxyz")
-ANY_SHAPE = st.one_of(
+ANY_FORMAT = st.one_of(
     st.builds(pair, texts, texts, texts),
     st.builds(
         dict, prompt=texts, completions=st.lists(texts, max_size=3), scores=st.lists(st.integers(0, 1), max_size=3)
@@ -164,7 +183,7 @@ RATED = st.builds(dict, prompt=texts, response=texts, score=st.integers(0, 2) | 
 
 @settings(max_examples=200, suppress_health_check=list(HealthCheck))
 @given(
-    st.one_of(*(st.lists(rows, min_size=1, max_size=9) for rows in (ANY_SHAPE, MESSAGE, RATED))),
+    st.one_of(*(st.lists(rows, min_size=1, max_size=9) for rows in (ANY_FORMAT, MESSAGE, RATED))),
     st.sampled_from(["pairs", "rankings", "unpaired", "sft", "prompts"]),
     st.sampled_from(["all", "best_worst"]),
 )
@@ -196,8 +215,8 @@ def test_votes_agree_with_independent_libraries():
     ratings = [votes["model_ratings"][f"m{i}"] for i in range(5)]
     assert [r["value"] for r in ratings] == pytest.approx(MEAN + SCALE * choix.ilsr_pairwise(5, wins), abs=1.5)
     assert all(r["low"] < r["value"] < r["high"] < r["low"] + 100 for r in ratings)
-    by_answer = {row["completion"]: row["rating"]["value"] for row in lines(result.path / "ratings.jsonl")[:2]}
-    assert max(by_answer, key=by_answer.get) == result.train[0]["chosen"]
+    by_completion = {row["completion"]: row["rating"]["value"] for row in lines(result.path / "ratings.jsonl")[:2]}
+    assert max(by_completion, key=by_completion.get) == result.train[0]["chosen"]
 
     rows = [
         {"prompt": f"q{i}", "answer_a": "x", "answer_b": "y", "votes": [["a", "b", "tie"][v] for v in row]}

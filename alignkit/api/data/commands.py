@@ -1,4 +1,4 @@
-"""The verbs of `alignkit data` that need no model's weights."""
+"""The API functions of `alignkit data prepare` and `alignkit data audit`. Neither needs a model's weights."""
 
 import os
 from collections.abc import Mapping
@@ -20,7 +20,7 @@ def prepare(sources: Any, overrides: Overrides = (), *, out: PathLike) -> dict[s
     """Convert, clean and split rows into the folder `out`, and return its manifest.
 
     `sources` is a source as in a recipe, or a list of them. It may begin with a YAML file of options, or the name of a
-    shipped one; sources after that take the place of the file's own.
+    shipped one; sources after that replace the file's own.
     """
     values = apply_overrides(_options(sources), overrides)
     return Preparation(Prepare.parse(values), Path(out).expanduser()).run()
@@ -30,17 +30,18 @@ def prepare(sources: Any, overrides: Overrides = (), *, out: PathLike) -> dict[s
 def audit(
     sources: Any, overrides: Overrides = (), *, model: PathLike | None = None, out: PathLike | None = None
 ) -> dict[str, Any]:
-    """Count, measure and look for faults. The result's `findings` are empty for clean rows.
+    """Count and measure rows, and look for faults in them. The result's `findings` are empty for clean rows.
 
     A folder's test split, and a file whose name says test, validation, dev or eval, is checked against the rest for
     leaks. `out` gets the result as `audit.json`, and a report.
     """
-    known = {
-        key: value
-        for key, value in _options(sources).items()
-        if key not in Prepare.model_fields.keys() - Audit.model_fields.keys()
-    }
-    options = Audit.parse(apply_overrides(known | ({"model": {"name": model}} if model else {}), overrides))
+    # A preparation's file can be audited too. Its options for the output mean nothing here.
+    prepare_only = Prepare.model_fields.keys() - Audit.model_fields.keys()
+    values = {key: value for key, value in _options(sources).items() if key not in prepare_only}
+    if model:
+        values["model"] = {"name": model}
+    options = Audit.parse(apply_overrides(values, overrides))
+
     folder = None if out is None else Path(out).expanduser()
     if folder and not (folder / AUDIT).is_file():
         require_unused(folder)
@@ -54,14 +55,34 @@ def audit(
 
 
 def _options(sources: Any) -> dict[str, Any]:
-    is_rows = isinstance(sources, list) and sources and isinstance(sources[0], Mapping) and "path" not in sources[0]
-    listed = [{"path": sources}] if is_rows else list(sources) if isinstance(sources, list | tuple) else [sources]
-    first = os.fspath(listed[0]) if listed and isinstance(listed[0], str | os.PathLike) else ""
-    if not (first.endswith((".yaml", ".yml")) or (first in shipped_recipes() and not Path(first).exists())):
+    """The options that the argument `sources` gives: the sources, and those of a YAML file at its start."""
+    listed = _as_list(sources)
+    if not listed or not _is_options_file(listed[0]):
         return {"sources": listed}
-    values = read_recipe(first)
-    if not isinstance(values.get("prepare"), Mapping) or set(values) != {"prepare", "output_dir"}:
-        raise UserError(f"{first}: a preparation has the key `prepare` alone, with its options inside.")
-    if not listed[1:]:
-        return dict(values["prepare"])
-    return {key: value for key, value in values["prepare"].items() if key != "test_sources"} | {"sources": listed[1:]}
+    path = os.fspath(listed[0])
+    recipe = read_recipe(path)
+    if not isinstance(recipe.get("prepare"), Mapping) or set(recipe) != {"prepare", "output_dir"}:
+        raise UserError(f"{path}: a preparation has the key `prepare` alone, with its options inside.")
+    options = dict(recipe["prepare"])
+    if other_sources := listed[1:]:
+        options["sources"] = other_sources
+        options.pop("test_sources", None)
+    return options
+
+
+def _as_list(sources: Any) -> list[Any]:
+    """The sources as a list. A list of rows is one source."""
+    if not isinstance(sources, list | tuple):
+        return [sources]
+    starts_with_a_row = bool(sources) and isinstance(sources[0], Mapping) and "path" not in sources[0]
+    if isinstance(sources, list) and starts_with_a_row:
+        return [{"path": sources}]
+    return list(sources)
+
+
+def _is_options_file(source: Any) -> bool:
+    """Whether it names a YAML file or a shipped preparation, rather than rows."""
+    if not isinstance(source, str | os.PathLike):
+        return False
+    path = os.fspath(source)
+    return path.endswith((".yaml", ".yml")) or (path in shipped_recipes() and not Path(path).exists())
