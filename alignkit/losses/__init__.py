@@ -1,1 +1,1 @@
-"""Pure tensor functions, unreduced: no model, no config, no I/O."""
+"""Losses as pure tensor functions. They return unreduced values, and use no model, configuration or file."""

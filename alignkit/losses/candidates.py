@@ -1,40 +1,70 @@
-"""The candidates that token-level unlikelihood pushes down."""
+"""The negative candidates of token-level unlikelihood: the tokens whose probability it lowers."""
 
 import torch
 from torch import Tensor
 
 from alignkit.core.batch import Batch
+from alignkit.core.groups import Answer
 
 
 class EarlierTokens:
-    """For each scored token, the set of tokens before it, without itself.
+    """For each scored token of a batch, the set of tokens that came before it, without the token itself.
 
-    Sets are built for a few tokens at a time, and are as wide as their context, not as the vocabulary.
+    The sets are built for a few tokens at a time, and are as wide as their context, not as the vocabulary.
     """
 
     def __init__(self, batch: Batch, include_prompt: bool, window: int | None) -> None:
-        text: list[int] = []
-        spans = []
+        """`include_prompt` also counts the prompt and earlier turns, and `window` limits how far to look back."""
+        text: list[int] = []  # every prompt and completion of the batch, one after another
+        contexts: list[tuple[int, int]] = []
         for group in batch.groups:
-            for answer in group.answers:
-                start, first, previous = len(text), len(text) + len(group.prompt), -2
-                text += group.prompt + answer.tokens
-                for i in answer.scored:
-                    if i != previous + 1 and not include_prompt:  # each of the assistant's turns is an answer
-                        start = first + i
-                    spans.append((max(start, first + i - (window or len(text))), first + i))
-                    previous = i
-        recurs, seen = [], dict[int, int]()
-        for place in reversed(range(len(text))):
-            recurs.append(seen.get(text[place], len(text)))
-            seen[text[place]] = place
-        self._text, self._recurs = torch.tensor([text, recurs[::-1]], device=batch.device)
-        self._spans = torch.tensor(spans, device=batch.device)
+            for completion in group.answers:
+                prompt_start = len(text)
+                completion_start = prompt_start + len(group.prompt)
+                text += group.prompt + completion.tokens
+                contexts += _contexts(completion, prompt_start, completion_start, include_prompt, window)
 
-    def __call__(self, rows: slice) -> Tensor:
-        """Token ids, and -1 where there is none. [rows, context]"""
-        start, end = self._spans[rows].T[:, :, None]
-        places = end - 1 - torch.arange(int((end - start).max()), device=end.device)
-        # A token counts at its last place before the end, unless it recurs at the end itself, as the target.
-        counts = (places >= start) & (self._recurs[places.clamp(min=0)] > end)
-        return torch.where(counts, self._text[places.clamp(min=0)], -1)
+        self._text, self._next_occurrence = torch.tensor([text, _next_occurrences(text)], device=batch.device)
+        self._contexts = torch.tensor(contexts, device=batch.device)  # [tokens, 2]
+
+    def __call__(self, chunk: slice) -> Tensor:
+        """The candidates' ids for a chunk of the scored tokens, with -1 for no token. [chunk, longest context]"""
+        start = self._contexts[chunk, :1]  # [chunk, 1]
+        end = self._contexts[chunk, 1:]  # [chunk, 1]
+        longest = int((end - start).max())
+        positions = end - 1 - torch.arange(longest, device=end.device)  # [chunk, longest]
+        in_context = positions >= start
+        positions = positions.clamp(min=0)
+        # A token counts once, at its last occurrence in the context. The target, which is at `end`, never counts.
+        is_last_occurrence = self._next_occurrence[positions] > end
+        return torch.where(in_context & is_last_occurrence, self._text[positions], -1)
+
+
+def _contexts(
+    completion: Answer, prompt_start: int, completion_start: int, include_prompt: bool, window: int | None
+) -> list[tuple[int, int]]:
+    """For each scored token, the position at which its context starts, and its own position."""
+    contexts = []
+    start = prompt_start
+    previous_position = None
+    for index in completion.scored:
+        position = completion_start + index
+        starts_turn = previous_position != position - 1
+        if starts_turn and not include_prompt:  # each of the assistant's turns is a completion of its own
+            start = position
+        if window is not None:
+            start = max(start, position - window)
+        contexts.append((start, position))
+        previous_position = position
+    return contexts
+
+
+def _next_occurrences(text: list[int]) -> list[int]:
+    """For each position, the next position that holds the same token, or `len(text)` if there is none."""
+    next_occurrences = [len(text)] * len(text)
+    last_position: dict[int, int] = {}
+    for position, token in enumerate(text):
+        if token in last_position:
+            next_occurrences[last_position[token]] = position
+        last_position[token] = position
+    return next_occurrences

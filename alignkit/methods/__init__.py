@@ -1,4 +1,4 @@
-"""The production methods, one to a file, and the registry of all methods."""
+"""The production methods, each in a file of its own, and the registry of all methods."""
 
 from typing import TYPE_CHECKING
 

@@ -1,1 +1,1 @@
-"""Collect episodes for online methods: sample completions from the policy, and give each its reward."""
+"""Collect rollouts for online methods: sample completions from the policy, and give each its reward."""

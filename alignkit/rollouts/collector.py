@@ -1,4 +1,4 @@
-"""For online methods: the policy's own answers to a round's prompts, with their rewards."""
+"""Sample completions of a step's prompts from the policy, reward them, and watch for signs of reward hacking."""
 
 import logging
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from alignkit.core.batch import Batch
-from alignkit.core.groups import Answer
+from alignkit.core.groups import Answer, Group
 from alignkit.core.hashing import derive_seed
 from alignkit.core.terms import Metrics, answers
 from alignkit.data.formats.completion_columns import as_columns
@@ -21,116 +21,150 @@ from alignkit.rewards.scorer import RewardInput
 
 logger = logging.getLogger(__name__)
 
-#: Answers of the starting policy on which a reward is normalised.
+#: The number of completions, sampled before the first step, on which a reward is normalised.
 CALIBRATION_SAMPLES = 256
-#: Rounds that are averaged at the start of a run and at its present, to tell a runaway from noise.
-TREND_ROUNDS = 5
+#: The number of steps that are averaged, at the start of a run and at its present, to tell a trend from noise.
+TREND_STEPS = 5
 
 
 @dataclass(frozen=True)
 class Rollout:
-    #: One group an answer, a prompt's answers side by side. Its fields are `reward`, `finished`, `repetition`, and
-    #: `rewards/NAME` for each source.
+    """The rewarded completions of one step."""
+
+    #: One row for each completion; those of one prompt are adjacent. Its fields are `reward`, `finished`,
+    #: `repetition`, and `rewards/NAME` for each reward, all of shape [completions].
     batch: Batch
+    #: What the rewards were given for each completion.
     samples: list[RewardInput]
 
     def metrics(self) -> Metrics:
-        batch, rewards = self.batch, self.batch["reward"]
-        figures = {
-            "reward": rewards.mean(),
-            "reward_std": rewards.std(correction=0),
-            **{f"{name}/mean": batch[name].nanmean() for name in batch.fields if name.startswith("rewards/")},
-            "completions/mean_length": batch.lengths.float().mean(),
-            "completions/stop_rate": batch["finished"].mean(),
-            "completions/repetition": batch["repetition"].mean(),
+        """The means that are logged for the step. A reward that applied to no completion is left out."""
+        batch = self.batch
+        metrics = {
+            "reward": batch["reward"].mean(),
+            "reward_std": batch["reward"].std(correction=0),
         }
-        return {name: float(value) for name, value in figures.items() if not value.isnan()}
+        for name in batch.fields:
+            if name.startswith("rewards/"):
+                metrics[f"{name}/mean"] = batch[name].nanmean()
+        metrics["completions/mean_length"] = batch.lengths.float().mean()
+        metrics["completions/stop_rate"] = batch["finished"].mean()
+        metrics["completions/repetition"] = batch["repetition"].mean()
+        return {name: float(value) for name, value in metrics.items() if not value.isnan()}
 
     def extremes(self) -> list[dict[str, Any]]:
-        """The best and the worst answer, to be read by the user."""
+        """The completions with the highest and the lowest reward, as rows of `samples.jsonl`."""
         rewards = self.batch["reward"]
-        return [
-            {
-                "prompt": self.samples[i].row["prompt"],
-                **as_columns(self.samples[i].message),
-                "reward": float(rewards[i]),
-            }
-            for i in dict.fromkeys([int(rewards.argmax()), int(rewards.argmin())])
-        ]
+        best = int(rewards.argmax())
+        worst = int(rewards.argmin())
+        indices = [best] if best == worst else [best, worst]
+        rows = []
+        for index in indices:
+            sample = self.samples[index]
+            rows.append({"prompt": sample.row["prompt"], **as_columns(sample.message), "reward": float(rewards[index])})
+        return rows
 
 
 @dataclass(frozen=True)
 class CompletionGenerator:
-    """Has the policy answer with the recipe's decoder."""
+    """Generates completions from the policy with the recipe's decoder."""
 
     sampler: Sampler
+    #: The most tokens of a completion.
     max_new_tokens: int
+    #: The most tokens of a prompt plus its completion.
     max_length: int
 
     def __call__(self, prompts: Batch, count: int, seed: int) -> list[Completion]:
-        """A prompt's `count` answers stand side by side."""
-        return self.sampler(
-            [
-                Request(group.prompt, derive_seed(seed, place, k), self.max_length, group.row, group.origin)
-                for place, group in enumerate(prompts.groups)
-                for k in range(count)
-            ]
-        )
+        """Generate `count` completions for each prompt. Those of one prompt are adjacent in the result."""
+        requests = []
+        for prompt_index, group in enumerate(prompts.groups):
+            for completion_index in range(count):
+                request_seed = derive_seed(seed, prompt_index, completion_index)
+                requests.append(Request(group.prompt, request_seed, self.max_length, group.row, group.origin))
+        return self.sampler(requests)
 
 
 @dataclass(frozen=True)
 class Rollouts:
-    write: CompletionGenerator
+    """Collects a `Rollout` for each step: it generates completions and gives them their rewards."""
+
+    generator: CompletionGenerator
     rewards: Rewards
-    #: Every log-probability of these answers must be taken at it.
+    #: The sampling temperature. Every log-probability of the completions must be taken at this temperature too.
     temperature: float
 
     def __call__(self, prompts: Batch, count: int, seed: int, step: int, scales: Scales | None) -> Rollout:
-        completions, samples = self._sample(prompts, count, seed)
+        """Sample and reward `count` completions for each prompt. `scales` is the result of `fit_scales`."""
+        completions = self.generator(prompts, count, seed)
+        prompt_groups = _repeat_each(prompts.groups, count)
+        samples = _reward_inputs(prompt_groups, completions)
         rewarded = self.rewards(samples, step, scales)
-        groups = [
-            replace(prompts.groups[i // count], answers=(Answer(completion.tokens),))
-            for i, completion in enumerate(completions)
-        ]
-        fields = {f"rewards/{name}": values for name, values in rewarded.parts.items()} | {
-            "reward": rewarded.total,
-            "finished": torch.tensor([float(completion.finished) for completion in completions]),
-            "repetition": torch.tensor([seq_rep(completion.tokens) for completion in completions]),
-        }
+
+        groups = []
+        for group, completion in zip(prompt_groups, completions, strict=True):
+            groups.append(replace(group, answers=(Answer(completion.tokens),)))
+        fields = {f"rewards/{name}": values for name, values in rewarded.parts.items()}
+        fields["reward"] = rewarded.total
+        fields["finished"] = torch.tensor([float(completion.finished) for completion in completions])
+        fields["repetition"] = torch.tensor([seq_rep(completion.tokens) for completion in completions])
         return Rollout(Batch(groups).attach(answers, **fields), samples)
 
     def fit_scales(self, prompts: Batch, seed: int) -> Scales:
+        """Sample completions, and measure on them the mean and standard deviation of each reward to normalise."""
         count = max(CALIBRATION_SAMPLES // len(prompts), 1)
-        return self.rewards.fit_scales(self._sample(prompts, count, seed)[1])
+        completions = self.generator(prompts, count, seed)
+        samples = _reward_inputs(_repeat_each(prompts.groups, count), completions)
+        return self.rewards.fit_scales(samples)
 
-    def _sample(self, prompts: Batch, count: int, seed: int) -> tuple[list[Completion], list[RewardInput]]:
-        completions = self.write(prompts, count, seed)
-        groups = [group for group in prompts.groups for _ in range(count)]
-        return completions, [
-            RewardInput(g.row, c.message, c.tokens, g.origin) for g, c in zip(groups, completions, strict=True)
-        ]
+
+def _repeat_each(groups: Sequence[Group], count: int) -> list[Group]:
+    repeated = []
+    for group in groups:
+        repeated += [group] * count
+    return repeated
+
+
+def _reward_inputs(groups: Sequence[Group], completions: Sequence[Completion]) -> list[RewardInput]:
+    return [
+        RewardInput(group.row, completion.message, completion.tokens, group.origin)
+        for group, completion in zip(groups, completions, strict=True)
+    ]
 
 
 def warn_of_runaway(state: dict[str, Any], metrics: Metrics) -> None:
-    """Say so, once for each symptom, when reward has risen together with length or repetition."""
+    """Warn, once for each symptom, when the reward has risen while the length or the repetition has run away.
+
+    The first and the latest steps' metrics are kept in `state`, which is saved in checkpoints.
+    """
     trend = state.setdefault("trend", {"start": [], "present": [], "warned": []})
-    row = [metrics[name] for name in ("reward", "completions/mean_length", "completions/repetition")]
-    trend["start"] = [*trend["start"], row][:TREND_ROUNDS]
-    trend["present"] = [*trend["present"], row][-TREND_ROUNDS:]
-    (reward0, length0, repetition0), (reward, length, repetition) = _means(trend["start"]), _means(trend["present"])
-    symptoms = {
-        "length": (length0, length, not length0 / 2 <= length <= length0 * 1.5),
-        "repetition": (repetition0, repetition, repetition > repetition0 + 0.1),
-    }
-    for name, (before, now, runs_away) in symptoms.items():
-        if runs_away and reward > reward0 and name not in trend["warned"]:
-            trend["warned"].append(name)
-            logger.warning(
-                "Reward rose from %.3g to %.3g while the answers' %s went from %.3g to %.3g. The policy may be gaming "
-                "the reward: read samples.jsonl, and raise the KL penalty or mend the reward.",
-                *(reward0, reward, name, before, now),
-            )
+    this_step = [metrics["reward"], metrics["completions/mean_length"], metrics["completions/repetition"]]
+    trend["start"] = [*trend["start"], this_step][:TREND_STEPS]
+    trend["present"] = [*trend["present"], this_step][-TREND_STEPS:]
+    start_reward, start_length, start_repetition = _column_means(trend["start"])
+    reward, length, repetition = _column_means(trend["present"])
+    if reward <= start_reward:
+        return
+
+    symptoms = {}
+    if length < start_length / 2 or length > start_length * 1.5:
+        symptoms["length"] = (start_length, length)
+    if repetition > start_repetition + 0.1:
+        symptoms["repetition"] = (start_repetition, repetition)
+    for symptom, (at_start, now) in symptoms.items():
+        if symptom in trend["warned"]:
+            continue
+        trend["warned"].append(symptom)
+        logger.warning(
+            "Reward rose from %.3g to %.3g while the completions' %s went from %.3g to %.3g. The policy may be gaming "
+            "the reward: read samples.jsonl, and raise the KL penalty or fix the reward.",
+            start_reward,
+            reward,
+            symptom,
+            at_start,
+            now,
+        )
 
 
-def _means(rows: Sequence[Sequence[float]]) -> list[float]:
+def _column_means(rows: Sequence[Sequence[float]]) -> list[float]:
     return [fmean(column) for column in zip(*rows, strict=True)]

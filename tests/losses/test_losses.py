@@ -83,11 +83,14 @@ def test_generalized_advantages():
 
 def test_the_clipped_policy_loss():
     log_ratio = torch.tensor([1.5, 1.5, 0.5, 0.5, 1.1]).log().requires_grad_()
-    loss, clipped = policy.clipped_surrogate(log_ratio, torch.tensor([2.0, -2, 2, -2, 2]), 0.2, 0.3)
+    advantages = torch.tensor([2.0, -2, 2, -2, 2])
+    loss = policy.clipped_surrogate(log_ratio, advantages, 0.2, 0.3)
+    clipped = policy.is_clipped(log_ratio, advantages, 0.2, 0.3)
     loss.sum().backward()
     assert loss.tolist() == pytest.approx([-2.6, 3, -1, 1.6, -2.2])
     assert clipped.tolist() == [True, False, False, True, False]
     assert log_ratio.grad.tolist() == pytest.approx([0, 3, -1, 0, -2.2])
+    assert policy.clipped_surrogate(log_ratio, advantages, 0.2).tolist() == pytest.approx([-2.4, 3, -1, 1.6, -2.2])
 
 
 def test_the_clipped_value_loss():

@@ -113,10 +113,8 @@ def test_one_candidates_logit_has_the_papers_gradient():
 
 def test_unlikelihood_is_exact_near_1_from_bfloat16_weights_and_finite_at_1():
     hidden = torch.tensor([[9.0], [99.0]], dtype=torch.bfloat16, requires_grad=True)
-    reading = head.ReadingOptions(
-        lambda rows: torch.zeros(2, 1, dtype=torch.long), lambda logp: unlikelihood(logp[:, 0])
-    )
-    values, _ = head.Head(torch.tensor([[1.0], [0.0]], dtype=torch.bfloat16), None, 1.0, None).read(hidden, reading)
+    query = head.LogProbQuery(lambda rows: torch.zeros(2, 1, dtype=torch.long), lambda logp: unlikelihood(logp[:, 0]))
+    values, _ = head.Head(torch.tensor([[1.0], [0.0]], dtype=torch.bfloat16), None, 1.0, None).read(hidden, query)
     values.sum().backward()
     assert values.tolist() == pytest.approx([math.log1p(math.exp(9)), -math.log(1e-5)], abs=2e-3)
     assert hidden.grad.flatten().tolist() == pytest.approx([1, 0], abs=1e-2)

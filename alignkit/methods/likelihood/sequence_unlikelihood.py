@@ -1,5 +1,7 @@
+"""Sequence-level unlikelihood training, on continuations that the model generates itself."""
+
 import re
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from random import Random
 from statistics import fmean
 from typing import Annotated, Literal, Self
@@ -10,9 +12,10 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_
 from alignkit.config.fields import OneOrMore, Share
 from alignkit.config.schema import ComponentConfig
 from alignkit.core.batch import Batch
-from alignkit.core.groups import Answer, Group, Tokens
+from alignkit.core.groups import Answer, Group
 from alignkit.core.terms import Loss, Term, Terms, tokens
 from alignkit.data.selection import RowNeeds
+from alignkit.decoding.decoder import Completion
 from alignkit.engine.learner import Update
 from alignkit.engine.method import Updates
 from alignkit.engine.run import Run
@@ -23,102 +26,158 @@ from alignkit.methods.likelihood.unlikelihood import Unlikelihood
 from alignkit.models.policy import Policy
 
 
+@dataclass(frozen=True)
+class Prefix:
+    """The start of a row, which the model continues."""
+
+    #: The row, with the tokens to continue as its prompt, and no completion.
+    group: Group
+    #: The number of tokens that follow the prefix in the row. It is 0 for a row that is only a prompt.
+    remaining_tokens: int
+
+
 class SequenceUnlikelihood(Unlikelihood):
-    """Sequence-level unlikelihood (Welleck et al., 2020): continue a prefix, and push down the faults in it."""
+    """Sequence-level unlikelihood (Welleck et al., 2020): penalize repeats in the model's own continuations.
+
+    The loss is `-log(1 - p(token))` on each penalized token, divided by the number of generated tokens.
+    """
 
     learning_rates = (1e-3, 6e-5)
     default_decoder = ComponentConfig.parse({"name": "greedy", "max_new_tokens": 100})
 
     alpha: NonNegativeFloat = 0.0
-    """The weight of token-level unlikelihood in the other rounds; at 0 they are SFT."""
+    """The weight of token-level unlikelihood in the steps that train on the rows' own text. At 0 they are SFT."""
     sequence_rate: float = Field(0.75, gt=0, le=1)
-    """The share of rounds that train on continuations. A round of prompts without answers always does."""
+    """The share of steps that train on generated continuations. A step whose rows have no completions always does."""
     sequence_weight: PositiveFloat = 16.0
-    """The weight of the loss on continuations."""
+    """The weight of the loss on generated continuations."""
     prefix_tokens: PositiveInt = 50
-    """Tokens of a `text` row that are continued; of a shorter row, half. Other rows have their prompt answered."""
+    """The number of tokens of a `text` row that the model continues; of a shorter row, it continues the first half.
+    In other rows it continues the prompt."""
     penalize: Annotated[list[Literal["repeats", "random", "phrases"]], OneOrMore] = Field(["repeats"], min_length=1)
-    """What is pushed down."""
+    """Which generated tokens are penalized: those of repeated n-grams, random ones, or those of `phrases`."""
     ngram_size: PositiveInt = 4
-    """For `repeats`: the tokens of every run this long that occurred earlier in the continuation."""
+    """For `repeats`: penalize every n-gram of this size that has occurred earlier in the continuation."""
     random_rate: Share = 0.1
-    """For `random`: each token's chance."""
+    """For `random`: the probability with which each token is penalized."""
     phrases: Annotated[list[Annotated[str, Field(pattern=r"\S")]], OneOrMore] = Field(default_factory=list)
-    """For `phrases`: matched as whole words, in any letter case."""
+    """For `phrases`: the phrases to penalize. They are matched as whole words, in any letter case."""
     min_length_ratio: Share = 0.5
-    """Ending before this share of the row's own answer, or of `decoder.max_new_tokens` if less, is a fault too."""
+    """The end token is penalized too if it comes before this share of the row's own completion, or of
+    `decoder.max_new_tokens` if that is shorter."""
     beta: NonNegativeFloat = 1.0
-    """For rows without an answer: how strongly the faultless tokens, the end included, keep to the starting model."""
+    """For rows without a completion: the weight of a KL term that keeps the tokens that are not penalized, including
+    the end token, close to the reference model."""
 
     @property
     def rows(self) -> RowNeeds:
-        return replace(super().rows, shapes=(*super().rows.shapes, "prompt"), prompted=True)
+        """The rows of token-level unlikelihood, and also those that are only a prompt."""
+        needs = super().rows
+        return replace(needs, shapes=(*needs.shapes, "prompt"), prompted=True)
 
     @property
     def needs_reference(self) -> bool:
+        """Only the KL term uses the reference model."""
         return self.beta > 0
 
     def updates(self, batch: Batch, run: Run) -> Updates:
-        answered = Batch([group for group in batch.groups if group.answers])
-        if answered and Random(run.seed("kind")).random() >= self.sequence_rate:
-            yield from super().updates(answered, run)
-        elif (continued := self.continuations(batch, run)) is not None:
-            yield Update(run.policy, continued, self.penalty)
-        else:
+        """Make one optimizer step, either on the rows' own completions or on generated continuations."""
+        supervised = _rows_with_completions(batch)
+        draw = Random(run.seed("kind")).random()
+        if supervised and draw >= self.sequence_rate:
+            yield from super().updates(supervised, run)
+            return
+
+        continuations = self._generate_continuations(batch, run)
+        if continuations is None:
             run.log({"loss": 0.0})
+            return
+        yield Update(run.policy, continuations, self.sequence_objective)
 
     def evaluate(self, batch: Batch, run: Run) -> tuple[Batch, Terms]:
-        """The loss on the rows' own answers. `eval.metrics` measure the continuations."""
-        if not (answered := Batch([group for group in batch.groups if group.answers])):
+        """Compute the loss on the rows' own completions. The continuations are measured by `eval.metrics`."""
+        supervised = _rows_with_completions(batch)
+        if not supervised:
             return batch, {}
-        update = next(super().updates(answered, run))
+        update = next(super().updates(supervised, run))
         return update.batch, run.policy.measure(update.batch, update.objective)
 
-    def continuations(self, batch: Batch, run: Run) -> Batch | None:
-        """Scored only where there is a loss; None if there is none."""
-        prefixes, rests = zip(*map(self.split, batch.groups), strict=True)
-        completions = run.generate(Batch(prefixes))
-        groups, faulty, rates = [], [], []
-        for i, (prefix, rest, completion) in enumerate(zip(prefixes, rests, completions, strict=True)):
-            flags = self.faults(prefix.prompt, completion.tokens, Random(run.seed("faults", i)), run)
-            if completion.finished:
-                flags[-1] = len(flags) < self.min_length_ratio * min(rest, run.max_new_tokens)
-            rates.append(fmean(flags))
-            if scored := [j for j, flag in enumerate(flags) if flag or (self.beta and not rest)]:
-                groups.append(replace(prefix, answers=(Answer(completion.tokens[: scored[-1] + 1], tuple(scored)),)))
-                faulty += [flags[j] for j in scored]
-        run.log({"completions/penalized": fmean(rates)})
+    def sequence_objective(self, model: Policy, batch: Batch) -> Terms:
+        """Compute unlikelihood on the penalized tokens of a micro-batch, and the KL term on its other tokens."""
+        logp = model.score(batch).token_logp  # [tokens]
+        penalized = batch["penalized"]  # [tokens]
+        # L = -log(1 - p)
+        loss = torch.where(penalized, unlikelihood(logp), 0.0)
+        log_ratio = torch.where(penalized, 0.0, batch["reference_logp"] - logp)
+        kl = kl_estimate(log_ratio)
+        return {
+            "sequence_loss": Loss(loss * batch["scored_share"], tokens, weight=self.sequence_weight),
+            "kl": Term(kl * batch["scored_share"], tokens, weight=self.beta),
+        }
+
+    def _generate_continuations(self, batch: Batch, run: Run) -> Batch | None:
+        """Continue each row. Only tokens that have a loss are scored, and None is returned if there are none."""
+        prefixes = [self._prefix_of(group) for group in batch.groups]
+        completions = run.generate(Batch([prefix.group for prefix in prefixes]))
+
+        groups = []
+        penalized: list[bool] = []  # for each scored token
+        penalized_shares = []  # for each completion
+        for row_index, (prefix, completion) in enumerate(zip(prefixes, completions, strict=True)):
+            flags = self._flag_tokens(prefix, completion, Random(run.seed("faults", row_index)), run)
+            penalized_shares.append(fmean(flags))
+            has_kl_term = self.beta > 0 and prefix.remaining_tokens == 0
+            scored = [index for index, flag in enumerate(flags) if flag or has_kl_term]
+            if not scored:
+                continue
+            continuation = Answer(completion.tokens[: scored[-1] + 1], mask=tuple(scored))
+            groups.append(replace(prefix.group, answers=(continuation,)))
+            penalized += [flags[index] for index in scored]
+        run.log({"completions/penalized": fmean(penalized_shares)})
         if not groups:
             return None
-        continued = Batch(groups).attach(tokens, faulty=torch.tensor(faulty))
-        # The mean is over all generated tokens, scored or not.
-        share = torch.full([len(faulty)], len(faulty) / sum(len(completion.tokens) for completion in completions))
-        reference = torch.zeros(len(faulty)) if all(faulty) else run.reference.token_logp(continued, 1.0)
-        return continued.attach(tokens, share=share, reference=reference)
 
-    def split(self, group: Group) -> tuple[Group, int]:
-        """What to continue, and how many tokens of its own the row has after that; 0 if it is only a prompt."""
-        whole = group.sequences[-1] if group.answers else group.prompt
-        cut = len(group.prompt)
-        if cut == 1 and group.answers:
-            cut = self.prefix_tokens if len(whole) > self.prefix_tokens else len(whole) // 2
-        return replace(group, prompt=whole[:cut], answers=()), len(whole) - cut
+        continuations = Batch(groups)
+        # The trainer divides by the number of scored tokens. This factor makes that a mean over all generated ones.
+        num_scored = len(penalized)
+        num_generated = sum(len(completion.tokens) for completion in completions)
+        scored_share = torch.full([num_scored], num_scored / num_generated)
+        if all(penalized):
+            reference_logp = torch.zeros(num_scored)  # no token has a KL term
+        else:
+            reference_logp = run.reference.token_logp(continuations, temperature=1.0)
+        return continuations.attach(
+            tokens, penalized=torch.tensor(penalized), scored_share=scored_share, reference_logp=reference_logp
+        )
 
-    def faults(self, prompt: Tokens, answer: Tokens, random: Random, run: Run) -> list[bool]:
-        kinds = {
-            "repeats": lambda: in_repeated_ngrams(answer, self.ngram_size),
-            "random": lambda: [random.random() < self.random_rate for _ in answer],
-            "phrases": lambda: run.context.matches(prompt, answer, whole_words(self.phrases)),
-        }
-        return [any(flags) for flags in zip(*(kinds[kind]() for kind in self.penalize), strict=True)]
+    def _prefix_of(self, group: Group) -> Prefix:
+        row_tokens = group.sequences[-1] if group.answers else group.prompt
+        is_plain_text = len(group.prompt) == 1 and bool(group.answers)  # its prompt is only its first token
+        if not is_plain_text:
+            length = len(group.prompt)
+        elif len(row_tokens) > self.prefix_tokens:
+            length = self.prefix_tokens
+        else:
+            length = len(row_tokens) // 2
+        return Prefix(replace(group, prompt=row_tokens[:length], answers=()), len(row_tokens) - length)
 
-    def penalty(self, model: Policy, batch: Batch) -> Terms:
-        logp, faulty, share = model.score(batch).token_logp, batch["faulty"], batch["share"]  # [tokens]
-        drift = kl_estimate((batch["reference"] - logp) * ~faulty)
-        return {
-            "sequence_loss": Loss(unlikelihood(logp) * faulty * share, tokens, weight=self.sequence_weight),
-            "kl": Term(drift * share, tokens, weight=self.beta),
-        }
+    def _flag_tokens(self, prefix: Prefix, completion: Completion, random: Random, run: Run) -> list[bool]:
+        """Decide for each generated token whether it is penalized."""
+        flags_by_rule = []
+        for rule in self.penalize:
+            if rule == "repeats":
+                flags_by_rule.append(in_repeated_ngrams(completion.tokens, self.ngram_size))
+            elif rule == "random":
+                flags_by_rule.append([random.random() < self.random_rate for _ in completion.tokens])
+            else:
+                pattern = whole_words(self.phrases)
+                flags_by_rule.append(run.context.matches(prefix.group.prompt, completion.tokens, pattern))
+        flags = [any(token_flags) for token_flags in zip(*flags_by_rule, strict=True)]
+
+        if completion.finished:
+            min_length = self.min_length_ratio * min(prefix.remaining_tokens, run.max_new_tokens)
+            flags[-1] = len(completion.tokens) < min_length
+        return flags
 
     @model_validator(mode="after")
     def _phrases_are_used(self) -> Self:
@@ -128,5 +187,14 @@ class SequenceUnlikelihood(Unlikelihood):
 
 
 def whole_words(phrases: list[str]) -> re.Pattern[str]:
-    patterns = (r"\s+".join(map(re.escape, phrase.split())) for phrase in sorted(phrases, key=len, reverse=True))
-    return re.compile(rf"(?<!\w)(?:{'|'.join(patterns)})(?!\w)", re.IGNORECASE)
+    """Build a pattern that matches any of the phrases as whole words, in any letter case and with any spacing."""
+    alternatives = []
+    for phrase in sorted(phrases, key=len, reverse=True):  # the first alternative that matches is taken
+        words = [re.escape(word) for word in phrase.split()]
+        alternatives.append(r"\s+".join(words))
+    any_phrase = "|".join(alternatives)
+    return re.compile(rf"(?<!\w)(?:{any_phrase})(?!\w)", re.IGNORECASE)
+
+
+def _rows_with_completions(batch: Batch) -> Batch:
+    return Batch([group for group in batch.groups if group.answers])

@@ -1,3 +1,5 @@
+"""Supervised fine-tuning (SFT)."""
+
 from alignkit.config.source import DatasetFormat
 from alignkit.core.batch import Batch
 from alignkit.core.terms import Loss, Terms, tokens
@@ -7,33 +9,36 @@ from alignkit.engine.method import Method, Updates
 from alignkit.engine.run import Run
 from alignkit.models.policy import Policy
 
+#: The dataset formats that SFT trains on: all that have a completion, and plain text.
 SHAPES: tuple[DatasetFormat, ...] = (*ANSWERED, "text")
 
 
 class SFT(Method):
-    """Supervised fine-tuning: cross-entropy on the answers."""
+    """Supervised fine-tuning: cross-entropy on the completions."""
 
     learning_rates = (2e-4, 2e-5)
 
     assistant_only_loss: bool = True
-    """In `messages` rows, train the assistant's turns only."""
+    """In `messages` rows, compute the loss on the assistant's turns only."""
     completion_only_loss: bool = True
-    """In rows with a `prompt`, train the answer only."""
+    """In prompt-completion rows, compute the loss on the completion only."""
 
     @property
     def rows(self) -> RowNeeds:
-        answer_only: dict[DatasetFormat, bool] = {
-            "messages": self.assistant_only_loss,
-            "prompt_completion": self.completion_only_loss,
-        }
-        return RowNeeds(
-            shapes=SHAPES,
-            answers="best",
-            scored_whole=tuple(shape for shape, only in answer_only.items() if not only),
-        )
+        """The best completion of each row, and also its prompt where the options ask for that."""
+        scored_whole: list[DatasetFormat] = []
+        if not self.assistant_only_loss:
+            scored_whole.append("messages")
+        if not self.completion_only_loss:
+            scored_whole.append("prompt_completion")
+        return RowNeeds(shapes=SHAPES, answers="best", scored_whole=tuple(scored_whole))
 
     def updates(self, batch: Batch, run: Run) -> Updates:
+        """Make one optimizer step on the batch."""
         yield Update(run.policy, batch, self.objective)
 
     def objective(self, model: Policy, batch: Batch) -> Terms:
-        return {"loss": Loss(-model.score(batch).token_logp, tokens)}
+        """Compute the cross-entropy of each scored token of a micro-batch."""
+        logp = model.score(batch).token_logp  # [tokens]
+        # L = -log pi(y_t | x, y_<t)
+        return {"loss": Loss(-logp, tokens)}

@@ -1,1 +1,1 @@
-"""Methods that learn from compared or labelled answers."""
+"""Methods that learn from compared or labelled completions."""

@@ -1,6 +1,9 @@
+"""Odds Ratio Preference Optimization (ORPO)."""
+
 from dataclasses import replace
 
 from pydantic import PositiveFloat
+from torch import Tensor
 
 from alignkit.core.batch import Batch
 from alignkit.core.groups import Answer, Group
@@ -14,40 +17,66 @@ from alignkit.models.policy import Policy
 
 
 class ORPO(PairwiseMethod):
-    """Odds Ratio Preference Optimization (Hong et al., 2024): SFT and preference in one stage, with no reference."""
+    """Odds Ratio Preference Optimization (Hong et al., 2024): SFT and preference in one stage, with no reference.
+
+    The loss is the chosen completion's cross-entropy minus `beta * log sigmoid(log(odds_chosen / odds_rejected))`,
+    where `odds = p / (1 - p)` and log p is a completion's mean log-probability per token.
+    """
 
     paper = "2403.07691"
     learning_rates = (5e-5, 5e-6)
 
     beta: PositiveFloat = 0.1
-    """The weight of the odds-ratio term; the paper's lambda."""
+    """The weight of the odds-ratio term, which the paper calls lambda."""
     completion_only_loss: bool = False
-    """Leave the prompt out of the cross-entropy term. TRL has it in."""
+    """Leave the prompt out of the cross-entropy term. By default it is included, as in TRL."""
 
     def updates(self, batch: Batch, run: Run) -> Updates:
+        """Make one optimizer step on the batch."""
         yield Update(run.policy, batch, self.objective)
 
     def objective(self, model: Policy, batch: Batch) -> Terms:
-        # Each prompt is scored as one more answer to its own first token; the tree holds its tokens only once.
-        with_prompt = [] if self.completion_only_loss else [i for i, g in enumerate(batch.groups) if g.prompt[1:]]
-        prompts = [Group(g.prompt[:1], (Answer(g.prompt[1:]),)) for g in (batch.groups[i] for i in with_prompt)]
-        logp, scored = model.score(replace(batch, groups=[*batch.groups, *prompts])).logp.tensor_split(
-            [len(batch.answers)]
-        )
-        prompt_logp = logp.new_zeros(len(batch))
-        prompt_logp[with_prompt] = scored
+        """Compute the cross-entropy term and the odds-ratio term for each pair of a micro-batch."""
+        if self.completion_only_loss:
+            logp = model.score(batch).logp  # [completions]
+            trained_logp = logp
+            trained_tokens = chosen_tokens
+        else:
+            logp, prompt_logp = _score_completions_and_prompts(model, batch)  # [completions], [rows]
+            trained_logp = logp + prompt_logp[batch.owners]
+            trained_tokens = _prompt_and_chosen_tokens
+        nll = -trained_logp[batch.winners]  # [pairs]
 
-        nll = -(logp + prompt_logp[batch.owners])[batch.winners]  # [pairs]
-        mean_logp = logp / batch.lengths
-        margin = batch.margins(log_odds(mean_logp))
-        return pair_metrics(batch, self.beta * mean_logp, mean_logp) | {
-            "nll_loss": Loss(
-                nll, pairs, over=chosen_tokens if self.completion_only_loss else _prompt_and_chosen_tokens
-            ),
-            "log_odds_ratio": Loss(-bradley_terry(margin), pairs, weight=-self.beta),
+        mean_logp = logp / batch.lengths  # [completions]
+        # log(odds_chosen / odds_rejected)
+        margin = batch.margins(log_odds(mean_logp))  # [pairs]
+        # TRL logs log sigmoid(margin), which is the negative of the loss. Its weight is therefore -beta.
+        log_sigmoid = -bradley_terry(margin)  # [pairs]
+        return {
+            **pair_metrics(batch, reward=self.beta * mean_logp, logp=mean_logp),
+            "nll_loss": Loss(nll, pairs, over=trained_tokens),
+            "log_odds_ratio": Loss(log_sigmoid, pairs, weight=-self.beta),
             "log_odds_chosen": Term(margin, pairs),
         }
 
 
+def _score_completions_and_prompts(model: Policy, batch: Batch) -> tuple[Tensor, Tensor]:
+    """Compute log p of each completion, and of each prompt after its first token. [completions], [rows]"""
+    # A prompt is scored as one more completion of its own first token. The prefix tree holds its tokens only once.
+    row_indices = []
+    prompt_groups = []
+    for index, group in enumerate(batch.groups):
+        if len(group.prompt) > 1:
+            row_indices.append(index)
+            prompt_groups.append(Group(group.prompt[:1], (Answer(group.prompt[1:]),)))
+
+    all_logp = model.score(replace(batch, groups=[*batch.groups, *prompt_groups])).logp
+    num_completions = len(batch.answers)
+    prompt_logp = all_logp.new_zeros(len(batch))
+    prompt_logp[row_indices] = all_logp[num_completions:]
+    return all_logp[:num_completions], prompt_logp
+
+
 def _prompt_and_chosen_tokens(group: Group) -> int:
-    return chosen_tokens(group) + pairs(group) * (len(group.prompt) - 1)
+    scored_prompt_tokens = len(group.prompt) - 1
+    return chosen_tokens(group) + pairs(group) * scored_prompt_tokens

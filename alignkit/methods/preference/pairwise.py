@@ -1,4 +1,4 @@
-"""What the methods on pairs share: their rows, and TRL's metrics."""
+"""What the methods on preference pairs share: their rows, and the metrics that TRL logs."""
 
 from torch import Tensor
 
@@ -10,25 +10,39 @@ from alignkit.engine.method import Method
 
 
 class PairwiseMethod(Method):
+    """The base class of methods that learn from pairs of a chosen and a rejected completion.
+
+    A tensor of shape [completions] holds each completion once, however many pairs it is in. `batch.winners` and
+    `batch.losers` index it with the chosen and the rejected completion of each pair.
+    """
+
     metrics = ("preference_accuracy",)
 
     @property
     def rows(self) -> RowNeeds:
+        """Preference pairs, and rankings, which give a pair for every two completions with different scores."""
         return RowNeeds(shapes=("preference", "ranking"), answers="compared")
 
 
 def pair_metrics(batch: Batch, reward: Tensor, logp: Tensor) -> Terms:
-    margin = batch.margins(reward)
-    values = {
-        "rewards/chosen": reward[batch.winners],
-        "rewards/rejected": reward[batch.losers],
-        "rewards/margins": margin,
-        "rewards/accuracies": margin > 0,
-        "logps/chosen": logp[batch.winners],
-        "logps/rejected": logp[batch.losers],
+    """Compute the metrics that TRL's `DPOTrainer` logs. Evaluation takes `preference_accuracy` from them.
+
+    Args:
+        batch: The micro-batch.
+        reward: The implicit reward of each completion. [completions]
+        logp: The log-probability of each completion. [completions]
+    """
+    margin = batch.margins(reward)  # [pairs]
+    return {
+        "rewards/chosen": Term(reward[batch.winners], pairs),
+        "rewards/rejected": Term(reward[batch.losers], pairs),
+        "rewards/margins": Term(margin, pairs),
+        "rewards/accuracies": Term(margin > 0, pairs),
+        "logps/chosen": Term(logp[batch.winners], pairs),
+        "logps/rejected": Term(logp[batch.losers], pairs),
     }
-    return {name: Term(value, pairs) for name, value in values.items()}
 
 
 def chosen_tokens(group: Group) -> int:
-    return sum(len(group.answers[winner].scored) for winner, _ in group.pairs)
+    """Count the scored tokens of a row's chosen completions, once for each pair."""
+    return sum(len(group.answers[chosen].scored) for chosen, _ in group.pairs)

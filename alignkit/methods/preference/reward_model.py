@@ -1,3 +1,5 @@
+"""Training a reward model on preference pairs or rankings."""
+
 from typing import Literal
 
 import torch
@@ -15,7 +17,10 @@ from alignkit.models.kinds import SequenceClassifier
 
 
 class RewardModel(Method):
-    """A scalar head, trained to score the better answer higher (Bradley and Terry, 1952; Ouyang et al., 2022)."""
+    """A scalar head, trained to score the better completion higher (Bradley and Terry, 1952; Ouyang et al., 2022).
+
+    A pair's loss is `-log sigmoid(r_chosen - r_rejected - margin)`. A ranking has the same weight as a single pair.
+    """
 
     paper = "2203.02155"
     learning_rates = (3e-4, 1e-5)
@@ -24,36 +29,52 @@ class RewardModel(Method):
     margin_term = "margin"
 
     loss_type: Literal["bradley_terry", "plackett_luce"] = "bradley_terry"
-    """For a ranking: the mean over its pairs, or the likelihood of its whole order. They agree on a pair."""
+    """The loss of a ranking: the mean over its pairs (`bradley_terry`), or the negative log-likelihood of its whole
+    order (`plackett_luce`). The two are equal on a single pair."""
     margin: NonNegativeFloat = 0.0
-    """By how much the better answer should lead. A row's own `margin` column takes its place."""
+    """By how much the chosen completion's reward should exceed the rejected one's. A row's `margin` column
+    overrides it."""
     center_rewards_coefficient: NonNegativeFloat = 0.0
-    """The weight of a term that keeps the scores' mean near zero."""
+    """The weight of the term (r_chosen + r_rejected)^2, which keeps the mean reward near zero."""
 
     @property
     def rows(self) -> RowNeeds:
+        """Pairs and rankings. They keep their columns, for the sake of `margin`."""
         return RowNeeds(shapes=("preference", "ranking"), answers="compared", keep_row=True)
 
     def updates(self, batch: Batch, run: Run) -> Updates:
-        wanted = [
-            self.margin if g.row.get("margin") is None else g.row["margin"] for g in batch.groups for _ in g.pairs
-        ]
-        share = [1 / len(group.pairs) for group in batch.groups for _ in group.pairs]  # every row weighs the same
-        yield Update(
-            run.policy, batch.attach(pairs, wanted=torch.tensor(wanted), share=torch.tensor(share)), self.objective
-        )
+        """Give each pair its target margin and its weight, and make one optimizer step."""
+        target_margins = []
+        pair_weights = []
+        for group in batch.groups:
+            target_margin = group.row.get("margin")
+            if target_margin is None:
+                target_margin = self.margin
+            for _ in group.pairs:
+                target_margins.append(target_margin)
+                pair_weights.append(1 / len(group.pairs))  # so that every row weighs the same
+        batch = batch.attach(pairs, target_margin=torch.tensor(target_margins), pair_weight=torch.tensor(pair_weights))
+        yield Update(run.policy, batch, self.objective)
 
     def objective(self, model: Classifier, batch: Batch) -> Terms:
-        reward = model.reward(batch)  # [answers]
+        """Compute the ranking loss and the centering loss of a micro-batch."""
+        reward = model.reward(batch)  # [completions]
+        # r_chosen - r_rejected
         margin = batch.margins(reward)  # [pairs]
+        excess_margin = margin - batch["target_margin"]  # [pairs]
         if self.loss_type == "plackett_luce":
-            ranking = Loss(plackett_luce(margin - batch["wanted"], batch.winners, len(reward)), answers, over=rows)
+            completion_loss = plackett_luce(excess_margin, batch.winners, len(reward))  # [completions]
+            ranking_loss = Loss(completion_loss, answers, over=rows)
         else:
-            ranking = Loss(bradley_terry(margin - batch["wanted"]) * batch["share"], pairs, over=rows)
-        offset = (reward[batch.winners] + reward[batch.losers]) ** 2 * batch["share"]
+            pair_loss = bradley_terry(excess_margin) * batch["pair_weight"]  # [pairs]
+            ranking_loss = Loss(pair_loss, pairs, over=rows)
+
+        # L_center = (r_chosen + r_rejected)^2
+        reward_sum = reward[batch.winners] + reward[batch.losers]  # [pairs]
+        center_loss = reward_sum**2 * batch["pair_weight"]
         return {
-            "ranking_loss": ranking,
-            "center_loss": Loss(offset, pairs, over=rows, weight=self.center_rewards_coefficient),
+            "ranking_loss": ranking_loss,
+            "center_loss": Loss(center_loss, pairs, over=rows, weight=self.center_rewards_coefficient),
             "accuracy": Term(margin > 0, pairs),
             "margin": Term(margin, pairs),
             "mean_reward": Term(reward, answers),

@@ -1,3 +1,5 @@
+"""Simple Preference Optimization (SimPO)."""
+
 from pydantic import Field, NonNegativeFloat, PositiveFloat
 
 from alignkit.core.batch import Batch
@@ -11,23 +13,32 @@ from alignkit.models.policy import Policy
 
 
 class SimPO(PairwiseMethod):
-    """Simple Preference Optimization (Meng et al., 2024): the reward is the mean log-probability."""
+    """Simple Preference Optimization (Meng et al., 2024): the reward is the mean log-probability.
+
+    With `r = beta * log pi / length`, a pair's loss is `-log sigmoid(r_chosen - r_rejected - simpo_gamma)`. It needs
+    no reference model.
+    """
 
     paper = "2405.14734"
     learning_rates = (5e-5, 1e-6)
 
     beta: PositiveFloat = 2.0
-    """Scales the reward."""
+    """The reward is beta times the completion's mean log-probability per token."""
     simpo_gamma: NonNegativeFloat = 0.5
-    """The margin by which the chosen answer's reward should lead."""
+    """The target reward margin: by how much the chosen completion's reward should exceed the rejected one's."""
     label_smoothing: float = Field(0.0, ge=0, lt=0.5)
-    """The share of labels taken to be wrong."""
+    """The share of labels that are assumed to be wrong."""
 
     def updates(self, batch: Batch, run: Run) -> Updates:
+        """Make one optimizer step on the batch."""
         yield Update(run.policy, batch, self.objective)
 
     def objective(self, model: Policy, batch: Batch) -> Terms:
-        logp = model.score(batch).mean_logp  # [answers]
-        reward = self.beta * logp
-        loss = bradley_terry(batch.margins(reward) - self.simpo_gamma, self.label_smoothing)  # [pairs]
-        return {"loss": Loss(loss, pairs)} | pair_metrics(batch, reward, logp)
+        """Compute SimPO's loss for each pair of a micro-batch."""
+        mean_logp = model.score(batch).mean_logp  # [completions]
+        # r = beta * log pi(y | x) / |y|
+        reward = self.beta * mean_logp  # [completions]
+        margin = batch.margins(reward)  # [pairs]
+        # L = -log sigmoid(r_chosen - r_rejected - gamma)
+        loss = bradley_terry(margin - self.simpo_gamma, self.label_smoothing)  # [pairs]
+        return {"loss": Loss(loss, pairs), **pair_metrics(batch, reward, mean_logp)}

@@ -1,1 +1,1 @@
-"""Methods that learn from rewards on their own samples."""
+"""Online methods, which learn from rewards on completions that the policy samples."""

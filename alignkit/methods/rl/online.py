@@ -1,8 +1,5 @@
-"""What the methods on rollouts share: their rows, the KL from the starting model, and their evaluation."""
+"""The base class of methods that learn from rewards on the policy's own completions."""
 
-from functools import partial
-
-from pydantic import NonNegativeFloat, PositiveFloat
 from torch import Tensor
 
 from alignkit.config.schema import ComponentConfig
@@ -16,59 +13,57 @@ from alignkit.engine.component import Component, Setup
 from alignkit.engine.method import Method
 from alignkit.engine.run import Run
 from alignkit.methods.rl.rewards import RewardsComponent
-from alignkit.models.policy import token_logp
+from alignkit.models.policy import Policy
 
 
 class OnlineMethod(Method):
+    """A method that samples completions with `run.sample`, and learns from their rewards.
+
+    A subclass defines only `updates`. It takes the recipe's `reward` and `decoder`, trains on rows of prompts, and is
+    evaluated by its reward and its KL from the reference model.
+    """
+
     online = True
     default_decoder = ComponentConfig(name="sample")
     metrics = ("reward", "kl")
 
-    missing_eos_penalty: NonNegativeFloat = 0.0
-    """Subtracted from the reward of an answer that reaches its length limit."""
-    max_kl: PositiveFloat | None = None
-    """End the run, and keep its result, once a round's answers are this many nats from the starting model."""
-
     @property
     def rows(self) -> RowNeeds:
+        """The prompt of each row. The row's other columns are kept for reward functions."""
         return RowNeeds(shapes=PROMPT_FORMATS, answers="none", keep_row=True)
 
     @property
     def needs_reference(self) -> bool:
+        """By default, `run.reference.token_logp` can score the sampled completions at every step."""
         return True
 
     def create_components(self, setup: Setup) -> list[Component]:
+        """Add the recipe's rewards, which `run.sample` applies."""
         return [*super().create_components(setup), RewardsComponent(setup)]
 
     def check_decoder(self, decoder: Decoder) -> None:
-        require_on_policy(
-            decoder, "the method needs answers drawn from the policy's own distribution, or its ratios and KL are wrong"
-        )
+        """Refuse a decoder that does not sample from the policy itself, as with top-k or a repetition penalty."""
+        reason = "the method needs completions drawn from the policy's own distribution, or its ratios and KL are wrong"
+        require_on_policy(decoder, reason)
 
     def evaluate(self, batch: Batch, run: Run) -> tuple[Batch, Terms]:
-        batch = run.sample(batch)
-        kl = batch.sum(self.current_logp(batch, run) - run.reference.token_logp(batch, run.temperature))
-        values = {name: batch[name] for name in batch.fields if name.startswith("reward")} | {
-            "kl": kl,
-            "completions/mean_length": batch.lengths,
-            "completions/stop_rate": batch["finished"],
-            "completions/repetition": batch["repetition"],
-        }
-        return batch, {name: Term(value, answers) for name, value in values.items()}
+        """Sample one completion for each held-out prompt, and measure its rewards, KL, length and repetition."""
+        rollouts = run.sample(batch)
+        logp = policy_logp(rollouts, run)  # [tokens]
+        reference_logp = run.reference.token_logp(rollouts, run.temperature)  # [tokens]
 
-    def scores(self, batch: Batch) -> Tensor:
-        """[answers]"""
-        return batch["reward"] - self.missing_eos_penalty * (1 - batch["finished"])
+        terms = {name: Term(rollouts[name], answers) for name in rollouts.fields if name.startswith("reward")}
+        terms["kl"] = Term(rollouts.sum(logp - reference_logp), answers)
+        terms["completions/mean_length"] = Term(rollouts.lengths, answers)
+        terms["completions/stop_rate"] = Term(rollouts["finished"], answers)
+        terms["completions/repetition"] = Term(rollouts["repetition"], answers)
+        return rollouts, terms
 
-    def current_logp(self, batch: Batch, run: Run) -> Tensor:
-        """[tokens]"""
-        return run.policy.measure(batch, partial(token_logp, run.temperature))["logp"].values
 
-    def with_reference(self, batch: Batch, run: Run, logp: Tensor) -> Batch:
-        """Attach `old_logp` and `reference_logp`, log the KL between them, and stop the run if it is past its limit."""
-        reference = run.reference.token_logp(batch, run.temperature)
-        kl = float(batch.sum(logp - reference).mean())
-        run.log({"objective/kl": kl})
-        if self.max_kl is not None and kl > self.max_kl:
-            run.stop(f"the KL from the starting model is {kl:.3g}, past method.max_kl.")
-        return batch.attach(tokens, old_logp=logp, reference_logp=reference)
+def policy_logp(rollouts: Batch, run: Run) -> Tensor:
+    """Compute log p of each sampled token under the policy as it is now, without gradients. [tokens]"""
+
+    def token_logp(model: Policy, micro_batch: Batch) -> Tensor:
+        return model.score(micro_batch, temperature=run.temperature).token_logp
+
+    return run.policy.compute(rollouts, token_logp, per=tokens)

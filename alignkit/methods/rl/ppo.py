@@ -1,3 +1,5 @@
+"""Proximal Policy Optimization (PPO) for RLHF."""
+
 from functools import partial
 from typing import Literal, Self
 
@@ -12,135 +14,237 @@ from alignkit.engine.component import Component, Setup
 from alignkit.engine.learner import Update
 from alignkit.engine.method import Updates
 from alignkit.engine.run import Run
-from alignkit.losses import policy as losses
+from alignkit.losses.policy import (
+    adapted_kl_coefficient,
+    clipped_surrogate,
+    clipped_value_loss,
+    explained_variance,
+    generalized_advantages,
+    is_clipped,
+    kl_estimate,
+    whiten,
+)
 from alignkit.methods.rl.critic import SeparateCritic, ValueHeadCritic, state_values
-from alignkit.methods.rl.online import OnlineMethod
+from alignkit.methods.rl.online import policy_logp
+from alignkit.methods.rl.policy_gradient import PolicyGradientMethod
 from alignkit.models.policy import Policy
 
 
-class PPO(OnlineMethod):
-    """Proximal Policy Optimization (Schulman et al., 2017) with a KL penalty on each token (Ziegler et al., 2019)."""
+class PPO(PolicyGradientMethod):
+    """Proximal Policy Optimization (Schulman et al., 2017) with a KL penalty on each token (Ziegler et al., 2019).
+
+    Each token is an action with the reward `-kl_coef * log(pi_old / pi_ref)`, and the last token also gets the
+    completion's score. Advantages come from GAE with a critic. The loss is the clipped policy loss plus `vf_coef`
+    times the clipped value loss.
+    """
 
     paper = "1909.08593"
     learning_rates = (3e-4, 3e-6)
 
     kl_coef: NonNegativeFloat = 0.15
-    """The penalty for each nat of KL from the starting model; with `adap_kl_ctrl`, its first value."""
+    """The KL coefficient: the reward is lowered by this much for each nat of KL from the reference model.
+    With `adap_kl_ctrl`, this is its initial value."""
     adap_kl_ctrl: bool = False
-    """Steer the penalty, so that an answer's KL tends to `target`."""
+    """Use adaptive KL control: adjust the KL coefficient after each step, so that the KL tends to `target`."""
     target: PositiveFloat = 6.0
-    """The KL that `adap_kl_ctrl` aims at, in nats an answer."""
+    """The KL that `adap_kl_ctrl` aims at, in nats per completion."""
     horizon: PositiveInt = 10_000
-    """Episodes over which `adap_kl_ctrl` changes the penalty by a fifth at most."""
+    """The number of completions over which `adap_kl_ctrl` changes the KL coefficient by at most a fifth."""
     num_generations: PositiveInt = 1
-    """Answers sampled for each prompt."""
+    """The number of completions that are sampled for each prompt."""
     num_ppo_epochs: PositiveInt = 2
-    """Passes over each round's answers."""
+    """The number of passes over each step's completions."""
     num_mini_batches: PositiveInt = 1
-    """Optimizer steps in each pass."""
+    """The number of minibatches, and so of optimizer steps, in each pass."""
     target_kl: PositiveFloat | None = None
-    """Skip a round's remaining steps once the policy is this many nats a token from the one that sampled.
-    It costs a forward pass before each step."""
+    """Early stopping: skip a step's remaining optimizer steps once the KL from the policy that sampled exceeds this
+    many nats per token. It costs a forward pass before each optimizer step."""
     cliprange: PositiveFloat = 0.2
-    """How far the probability ratio may move from 1 with any gain."""
+    """The clip range: the probability ratio is clipped to [1 - cliprange, 1 + cliprange]."""
     cliprange_value: PositiveFloat = 0.2
-    """The same for the critic's values."""
+    """The critic's clip range: each value is clipped to within this distance of its value at sampling time."""
     vf_coef: NonNegativeFloat = 0.1
-    """The weight of the critic's loss."""
+    """The weight of the critic's value loss."""
     gamma: Share = 1.0
-    """The discount for each token."""
+    """The discount factor for each token."""
     lam: Share = 0.95
-    """GAE's lambda."""
+    """The lambda of Generalized Advantage Estimation (GAE)."""
     whiten_rewards: bool = False
-    """Scale the tokens' rewards to unit variance, keeping their mean."""
+    """Scale the tokens' rewards to variance 1, keeping their mean."""
     whiten_advantages: bool = True
-    """Shift and scale the round's advantages to mean 0 and variance 1."""
+    """Shift and scale the step's advantages to mean 0 and variance 1."""
     critic: Literal["head", "adapter"] | None = None
-    """A head on the policy's hidden states (the default), or an adapter of its own on the same base weights."""
+    """The critic is a value head on the policy's hidden states (`head`, the default), or an adapter of its own on the
+    same base weights (`adapter`)."""
     value_model: Location | None = None
-    """A reward model from which the critic starts, as an adapter of its own."""
+    """A reward model from which the critic is initialised. The critic is then an adapter of its own."""
     sft_coef: NonNegativeFloat = 0.0
-    """The weight of cross-entropy on the rows' own answers, which the rows must then have."""
+    """The weight of an SFT loss on the rows' own completions, which the rows must then have."""
 
     @property
     def rows(self) -> RowNeeds:
-        return RowNeeds(ANSWERED, "best", keep_row=True, prompted=True) if self.sft_coef else super().rows
+        """The prompt of each row and, for the SFT loss, its best completion."""
+        if self.sft_coef > 0:
+            return RowNeeds(shapes=ANSWERED, answers="best", keep_row=True, prompted=True)
+        return super().rows
 
     def create_components(self, setup: Setup) -> list[Component]:
+        """Add the critic to the rewards."""
         components = super().create_components(setup)
         if self.critic == "adapter" or self.value_model is not None:
             return [*components, SeparateCritic(setup, self.value_model)]
         return [*components, ValueHeadCritic()]
 
     def updates(self, batch: Batch, run: Run) -> Updates:
-        episodes = run.sample(batch, self.num_generations)
-        old = run.policy.measure(episodes, partial(self.estimates, run.temperature))
-        episodes = self.with_reference(episodes, run, old["logp"].values)
+        """Sample completions, estimate their advantages, and train on them for several epochs of minibatches."""
+        # 1. Sample, and record what the policy, the critic and the reference model make of each token.
+        rollouts = run.sample(batch, self.num_generations)
+        old = run.policy.measure(rollouts, partial(_policy_and_critic_outputs, temperature=run.temperature))
+        rollouts = rollouts.attach(tokens, old_logp=old["logp"].values, old_values=old["value"].values)
+        rollouts = self._compare_with_reference(rollouts, run)
         if run.step.stop_reason:
             return
-        episodes = self.with_advantages(episodes, run, old["value"].values)
+
+        # 2. Turn the scores and the KL penalty into an advantage and a return for each token.
+        rewards = self._token_rewards(rollouts, run)
+        rollouts = self._attach_advantages(rewards, rollouts, run)
         run.log({"policy/entropy_avg": old["entropy"].values.mean()})
-
-        for epoch in range(self.num_ppo_epochs):
-            for indices in episodes.shuffled_parts(self.num_mini_batches, run.seed("minibatches", epoch)):
-                part = episodes.select(indices)
-                if self.target_kl and self.drift(part, run) > self.target_kl:
-                    return
-                demonstrations = batch.select([i // self.num_generations for i in indices])
-                supervised = [(demonstrations, self.supervised)] if self.sft_coef else []
-                yield Update(run.policy, part, partial(self.objective, run.temperature), supervised)
-
-    def drift(self, episodes: Batch, run: Run) -> float:
-        """The KL from the policy that sampled, in nats a token."""
-        return float(losses.kl_estimate(self.current_logp(episodes, run) - episodes["old_logp"]).mean())
-
-    def estimates(self, temperature: float, model: Policy, batch: Batch) -> Terms:
-        scores = model.score(batch, temperature=temperature, entropy=True)
-        values = {"logp": scores.token_logp, "value": state_values(model, scores), "entropy": scores.entropy}
-        return {name: Term(value, tokens) for name, value in values.items()}
-
-    def with_advantages(self, episodes: Batch, run: Run, values: Tensor) -> Batch:
-        kl_coef = run.state.get("kl_coef", self.kl_coef)
-        kl, scores = episodes["old_logp"] - episodes["reference_logp"], self.scores(episodes)
-        rewards = (-kl_coef * kl).index_add(0, episodes.lengths.cumsum(0) - 1, scores)  # [tokens]
-        run.log({"objective/scores": scores.mean(), "objective/rlhf_reward": episodes.sum(rewards).mean()})
-        if self.whiten_rewards:
-            rewards = losses.whiten(rewards, keep_mean=True)
-        advantages = losses.generalized_advantages(rewards, values, episodes.lengths, self.gamma, self.lam)
-        returns = advantages + values
-        run.log({"objective/kl_coef": kl_coef, "val/explained_variance": losses.explained_variance(values, returns)})
-        if self.whiten_advantages:
-            advantages = losses.whiten(advantages)
         if self.adap_kl_ctrl:
-            mean_kl, share = float(episodes.sum(kl).mean()), len(episodes) / self.horizon
-            run.state["kl_coef"] = losses.adapted_kl_coefficient(kl_coef, mean_kl, self.target, share)
-        return episodes.attach(tokens, advantages=advantages, returns=returns, old_values=values)
+            self._adapt_kl_coef(rollouts, run)
 
-    def objective(self, temperature: float, model: Policy, batch: Batch) -> Terms:
+        # 3. Make one optimizer step for each minibatch of each epoch.
+        objective = partial(self.objective, temperature=run.temperature)
+        for epoch in range(self.num_ppo_epochs):
+            for indices in rollouts.shuffled_parts(self.num_mini_batches, run.seed("minibatches", epoch)):
+                minibatch = rollouts.select(indices)
+                if self.target_kl is not None and _approximate_kl(minibatch, run) > self.target_kl:
+                    return
+                sft_parts = []
+                if self.sft_coef > 0:
+                    row_indices = [index // self.num_generations for index in indices]
+                    sft_parts.append((batch.select(row_indices), self.sft_objective))
+                yield Update(run.policy, minibatch, objective, plus=sft_parts)
+
+    def compute_advantages(self, rewards: Tensor, batch: Batch, run: Run) -> Tensor:
+        """Compute each token's advantage by GAE. Override this for another estimator.
+
+        The critic is trained towards the result plus `old_values`. `whiten_advantages` is applied after that.
+
+        Args:
+            rewards: The reward of each token: its KL penalty, plus the score on a completion's last token. [tokens]
+            batch: All completions of the step. Its field `old_values` holds the critic's values.
+            run: The run, for its `state` and its `log`.
+
+        Returns:
+            The advantage of each token. [tokens]
+        """
+        return generalized_advantages(rewards, batch["old_values"], batch.lengths, self.gamma, self.lam)
+
+    def policy_loss(self, log_ratio: Tensor, advantages: Tensor, batch: Batch) -> Tensor:
+        """Compute the clipped loss of each token. Override this for another policy loss.
+
+        Args:
+            log_ratio: log(pi / pi_old) of each token, with its gradient. [tokens]
+            advantages: The advantage of each token. [tokens]
+            batch: The micro-batch. Its field `old_logp` holds log pi_old.
+
+        Returns:
+            The loss of each token. [tokens]
+        """
+        return clipped_surrogate(log_ratio, advantages, self.cliprange)
+
+    def objective(self, model: Policy, batch: Batch, temperature: float) -> Terms:
+        """Compute the policy loss and the value loss for each token of a micro-batch."""
         scores = model.score(batch, temperature=temperature)
         log_ratio = scores.token_logp - batch["old_logp"]  # [tokens]
-        policy_loss, clipped = losses.clipped_surrogate(log_ratio, batch["advantages"], self.cliprange, self.cliprange)
-        value_loss, value_clipped = losses.clipped_value_loss(
-            state_values(model, scores), batch["old_values"], batch["returns"], self.cliprange_value
+        advantages = batch["advantages"]  # [tokens]
+        policy_loss = self.policy_loss(log_ratio, advantages, batch)  # [tokens]
+        self._require_same_shape("policy_loss", policy_loss, log_ratio)
+
+        values = state_values(model, scores)  # [tokens]
+        value_loss, value_is_clipped = clipped_value_loss(
+            values, batch["old_values"], batch["returns"], self.cliprange_value
         )
+        # L = L_policy + vf_coef * L_value
         return {
             "loss/policy_avg": Loss(policy_loss, tokens),
             "loss/value_avg": Loss(value_loss, tokens, weight=self.vf_coef),
-            "policy/clipfrac_avg": Term(clipped, tokens),
-            "policy/approxkl_avg": Term(losses.kl_estimate(log_ratio), tokens),
-            "val/clipfrac_avg": Term(value_clipped, tokens),
+            "policy/clipfrac_avg": Term(is_clipped(log_ratio, advantages, self.cliprange), tokens),
+            "policy/approxkl_avg": Term(kl_estimate(log_ratio), tokens),
+            "val/clipfrac_avg": Term(value_is_clipped, tokens),
             "val/ratio": Term(log_ratio.exp(), tokens),
         }
 
-    def supervised(self, model: Policy, batch: Batch) -> Terms:
-        return {"loss/sft_avg": Loss(-model.score(batch).token_logp, tokens, weight=self.sft_coef)}
+    def sft_objective(self, model: Policy, batch: Batch) -> Terms:
+        """Compute the cross-entropy on a micro-batch of the rows' own completions."""
+        logp = model.score(batch).token_logp  # [tokens]
+        return {"loss/sft_avg": Loss(-logp, tokens, weight=self.sft_coef)}
+
+    def _current_kl_coef(self, run: Run) -> float:
+        """The adapted coefficient is kept in the run's state, so that it is saved in checkpoints."""
+        return float(run.state.get("kl_coef", self.kl_coef))
+
+    def _token_rewards(self, rollouts: Batch, run: Run) -> Tensor:
+        """Give each token its KL penalty, and each completion's last token the score as well. [tokens]"""
+        kl_coef = self._current_kl_coef(run)
+        scores = self._scores(rollouts)  # [completions]
+        last_tokens = rollouts.lengths.cumsum(dim=0) - 1  # [completions]
+
+        # r_t = -kl_coef * log(pi_old(y_t) / pi_ref(y_t)), plus the score if t is the last token
+        kl = rollouts["old_logp"] - rollouts["reference_logp"]  # [tokens]
+        rewards = -kl_coef * kl
+        rewards[last_tokens] += scores
+        run.log(
+            {
+                "objective/scores": scores.mean(),
+                "objective/rlhf_reward": rollouts.sum(rewards).mean(),
+                "objective/kl_coef": kl_coef,
+            }
+        )
+        if self.whiten_rewards:
+            rewards = whiten(rewards, keep_mean=True)
+        return rewards
+
+    def _attach_advantages(self, rewards: Tensor, rollouts: Batch, run: Run) -> Batch:
+        """Attach `advantages`, which the policy learns from, and `returns`, which the critic learns to predict."""
+        advantages = self.compute_advantages(rewards, rollouts, run)  # [tokens]
+        self._require_same_shape("compute_advantages", advantages, rewards)
+        # R_t = A_t + V_t, from the advantages before they are whitened
+        returns = advantages + rollouts["old_values"]  # [tokens]
+        run.log({"val/explained_variance": explained_variance(rollouts["old_values"], returns)})
+        if self.whiten_advantages:
+            advantages = whiten(advantages)
+        return rollouts.attach(tokens, advantages=advantages, returns=returns)
+
+    def _adapt_kl_coef(self, rollouts: Batch, run: Run) -> None:
+        """Set the next step's KL coefficient from this step's KL."""
+        kl = rollouts.sum(rollouts["old_logp"] - rollouts["reference_logp"])  # [completions]
+        share_of_horizon = len(rollouts) / self.horizon
+        kl_coef = self._current_kl_coef(run)
+        run.state["kl_coef"] = adapted_kl_coefficient(kl_coef, float(kl.mean()), self.target, share_of_horizon)
 
     @model_validator(mode="after")
     def _options_take_effect(self) -> Self:
-        if not self.adap_kl_ctrl and any(
-            getattr(self, k) != PPO.model_fields[k].default for k in ("target", "horizon")
-        ):
-            raise ValueError("`target` and `horizon` steer an adaptive penalty. Set adap_kl_ctrl, or remove them.")
+        sets_target = self.target != PPO.model_fields["target"].default
+        sets_horizon = self.horizon != PPO.model_fields["horizon"].default
+        if (sets_target or sets_horizon) and not self.adap_kl_ctrl:
+            raise ValueError("`target` and `horizon` are for adaptive KL control. Set adap_kl_ctrl, or remove them.")
         if self.critic == "head" and self.value_model:
             raise ValueError("a `value_model` becomes an adapter of its own. Remove `critic: head`.")
         return self
+
+
+def _policy_and_critic_outputs(model: Policy, batch: Batch, temperature: float) -> Terms:
+    """Compute each token's log-probability, value and entropy together, so that they share one forward pass."""
+    scores = model.score(batch, temperature=temperature, entropy=True)
+    return {
+        "logp": Term(scores.token_logp, tokens),
+        "value": Term(state_values(model, scores), tokens),
+        "entropy": Term(scores.entropy, tokens),
+    }
+
+
+def _approximate_kl(minibatch: Batch, run: Run) -> float:
+    """Estimate KL(pi_old || pi), in nats per token: how far the policy has moved since it sampled."""
+    log_ratio = policy_logp(minibatch, run) - minibatch["old_logp"]  # [tokens]
+    return float(kl_estimate(log_ratio).mean())

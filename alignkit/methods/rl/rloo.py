@@ -1,54 +1,98 @@
+"""REINFORCE Leave-One-Out (RLOO)."""
+
 from functools import partial
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+from torch import Tensor
 
 from alignkit.core.batch import Batch
 from alignkit.core.terms import Loss, Term, Terms, answers, tokens
 from alignkit.engine.learner import Update
 from alignkit.engine.method import Updates
 from alignkit.engine.run import Run
-from alignkit.losses.policy import clipped_surrogate, leave_one_out
-from alignkit.methods.rl.online import OnlineMethod
+from alignkit.losses.policy import clipped_surrogate, is_clipped, leave_one_out
+from alignkit.methods.rl.online import policy_logp
+from alignkit.methods.rl.policy_gradient import PolicyGradientMethod
 from alignkit.models.policy import Policy
 
 
-class RLOO(OnlineMethod):
-    """REINFORCE Leave-One-Out (Ahmadian et al., 2024): a whole answer is one action."""
+class RLOO(PolicyGradientMethod):
+    """REINFORCE Leave-One-Out (Ahmadian et al., 2024): a whole completion is one action.
+
+    A completion's reward is lowered by `beta` times its KL from the reference model. Its advantage is that reward
+    minus the mean reward of the same prompt's other completions.
+    """
 
     paper = "2402.14740"
     learning_rates = (1e-4, 1e-6)
 
     num_generations: int = Field(2, ge=2)
-    """Answers sampled for each prompt."""
+    """The number of completions that are sampled for each prompt."""
     beta: NonNegativeFloat = 0.05
-    """The penalty for each nat of KL from the starting model."""
+    """The KL coefficient: the reward is lowered by this much for each nat of KL from the reference model."""
     num_iterations: PositiveInt = 1
-    """Optimizer steps on each round's answers."""
+    """The number of optimizer steps on each step's completions."""
     epsilon: PositiveFloat = 0.2
-    """How far an answer's probability ratio may move from 1 with any gain."""
+    """The clip range: a whole completion's probability ratio is clipped to [1 - epsilon, 1 + epsilon]."""
     normalize_advantages: bool = False
-    """Scale the round's advantages to unit variance."""
+    """Scale the step's advantages to variance 1."""
 
     def updates(self, batch: Batch, run: Run) -> Updates:
-        episodes = run.sample(batch, self.num_generations)
-        episodes = self.with_reference(episodes, run, self.current_logp(episodes, run))
+        """Sample completions, compute their advantages, and make `num_iterations` optimizer steps."""
+        rollouts = run.sample(batch, self.num_generations)
+        rollouts = rollouts.attach(tokens, old_logp=policy_logp(rollouts, run))
+        rollouts = self._compare_with_reference(rollouts, run)
         if run.step.stop_reason:
             return
-        rewards = self.scores(episodes) - self.beta * episodes.sum(episodes["old_logp"] - episodes["reference_logp"])
-        advantages = leave_one_out(rewards.view(-1, self.num_generations)).flatten()
+
+        kl = rollouts.sum(rollouts["old_logp"] - rollouts["reference_logp"])  # [completions]
+        rewards = self._scores(rollouts) - self.beta * kl  # [completions]
+        advantages = self.compute_advantages(rewards, rollouts, run)  # [completions]
+        self._require_same_shape("compute_advantages", advantages, rewards)
+        rollouts = rollouts.attach(answers, advantages=advantages)
+
+        for _ in range(self.num_iterations):
+            yield Update(run.policy, rollouts, partial(self.objective, temperature=run.temperature))
+
+    def compute_advantages(self, rewards: Tensor, batch: Batch, run: Run) -> Tensor:
+        """Compute each completion's advantage over the leave-one-out baseline. Override this for another estimator.
+
+        Args:
+            rewards: The reward of each completion, with the KL penalty. Those of one prompt are adjacent. [completions]
+            batch: All completions of the step.
+            run: The run, for its `state` and its `log`.
+
+        Returns:
+            The advantage of each completion. [completions]
+        """
+        grouped_rewards = rewards.view(-1, self.num_generations)  # [prompts, num_generations]
+        advantages = leave_one_out(grouped_rewards).flatten()
         if self.normalize_advantages:
             advantages = advantages / (advantages.std() + 1e-4)
-        for _ in range(self.num_iterations):
-            yield Update(
-                run.policy, episodes.attach(answers, advantages=advantages), partial(self.objective, run.temperature)
-            )
+        return advantages
 
-    def objective(self, temperature: float, model: Policy, batch: Batch) -> Terms:
+    def policy_loss(self, log_ratio: Tensor, advantages: Tensor, batch: Batch) -> Tensor:
+        """Compute the clipped loss of each completion. Override this for another policy loss.
+
+        Args:
+            log_ratio: log(pi / pi_old) of each whole completion, with its gradient. [completions]
+            advantages: The advantage of each completion. [completions]
+            batch: The micro-batch.
+
+        Returns:
+            The loss of each completion. [completions]
+        """
+        return clipped_surrogate(log_ratio, advantages, self.epsilon)
+
+    def objective(self, model: Policy, batch: Batch, temperature: float) -> Terms:
+        """Compute the policy loss on a micro-batch."""
         scores = model.score(batch, temperature=temperature, entropy=True)
-        log_ratio = batch.sum(scores.token_logp - batch["old_logp"])  # [answers]
-        loss, clipped = clipped_surrogate(log_ratio, batch["advantages"], self.epsilon, self.epsilon)
+        log_ratio = batch.sum(scores.token_logp - batch["old_logp"])  # [completions]
+        advantages = batch["advantages"]  # [completions]
+        loss = self.policy_loss(log_ratio, advantages, batch)  # [completions]
+        self._require_same_shape("policy_loss", loss, log_ratio)
         return {
             "loss": Loss(loss, answers),
             "entropy": Term(scores.entropy, tokens),
-            "clip_ratio/region_mean": Term(clipped, answers),
+            "clip_ratio/region_mean": Term(is_clipped(log_ratio, advantages, self.epsilon), answers),
         }

@@ -1,0 +1,59 @@
+"""What PPO, GRPO and RLOO share: two options, and the two hooks through which a subclass changes the algorithm."""
+
+from abc import abstractmethod
+
+from pydantic import NonNegativeFloat, PositiveFloat
+from torch import Tensor
+
+from alignkit.core.batch import Batch
+from alignkit.core.errors import UserError
+from alignkit.core.terms import tokens
+from alignkit.engine.run import Run
+from alignkit.methods.rl.online import OnlineMethod
+
+
+class PolicyGradientMethod(OnlineMethod):
+    """An online method that turns rewards into advantages, and advantages into a policy loss.
+
+    `compute_advantages` and `policy_loss` are public, and users override them. Their signatures must not change:
+    anything further that they need becomes a field of their batch.
+    """
+
+    missing_eos_penalty: NonNegativeFloat = 0.0
+    """This is subtracted from the reward of a completion that reaches its length limit without ending."""
+    max_kl: PositiveFloat | None = None
+    """End the run, and keep its result, once the KL from the reference model exceeds this many nats per completion."""
+
+    @abstractmethod
+    def compute_advantages(self, rewards: Tensor, batch: Batch, run: Run) -> Tensor:
+        """Estimate an advantage for each reward. It is called once a step, with all of the step's completions."""
+
+    @abstractmethod
+    def policy_loss(self, log_ratio: Tensor, advantages: Tensor, batch: Batch) -> Tensor:
+        """Compute an unreduced loss for each element of `log_ratio`. It is called for each micro-batch."""
+
+    def _scores(self, rollouts: Batch) -> Tensor:
+        """The reward of each completion, after `missing_eos_penalty`. [completions]"""
+        unfinished = 1 - rollouts["finished"]
+        return rollouts["reward"] - self.missing_eos_penalty * unfinished
+
+    def _compare_with_reference(self, rollouts: Batch, run: Run) -> Batch:
+        """Attach `reference_logp` to rollouts that have `old_logp`. Log the KL, and end the run at `max_kl`."""
+        reference_logp = run.reference.token_logp(rollouts, run.temperature)  # [tokens]
+        # KL = sum_t log(pi_old(y_t) / pi_ref(y_t))
+        kl = rollouts.sum(rollouts["old_logp"] - reference_logp)  # [completions]
+        mean_kl = float(kl.mean())
+        run.log({"objective/kl": mean_kl})
+        if self.max_kl is not None and mean_kl > self.max_kl:
+            run.stop(f"the KL from the reference model is {mean_kl:.3g}, past method.max_kl.")
+        return rollouts.attach(tokens, reference_logp=reference_logp)
+
+    def _require_same_shape(self, hook: str, result: object, argument: Tensor) -> None:
+        """Refuse a hook's result unless it has the shape of the hook's first argument. Another might broadcast."""
+        if isinstance(result, Tensor) and result.shape == argument.shape:
+            return
+        found = f"the shape {list(result.shape)}" if isinstance(result, Tensor) else f"a {type(result).__name__}"
+        raise UserError(
+            f"{type(self).__name__}.{hook} returned {found}. Return one unreduced tensor in the shape of its first "
+            f"argument, here {list(argument.shape)}."
+        )
