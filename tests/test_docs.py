@@ -67,11 +67,16 @@ def test_the_tutorial_works_as_typed(cli, hub, llama):
 
 def test_the_examples_of_extending_work_as_typed(cli, hub, llama):
     hub.publish(CHAT_MODEL, llama)
+    hub.publish("distilbert/distilgpt2", llama)
+    classifier = tiny.save_encoder("classifier", ["NEGATIVE", "POSITIVE"])
+    hub.publish("distilbert/distilbert-base-uncased-finetuned-sst-2-english", classifier)
     pages.write_examples(".")
     assert len(Path("exponential.py").read_text().splitlines()) < 30
     tickets = [{"subject": f"the {word}", "reply": " good!", "solved": word != "red"} for word in tiny.WORDS[:4]]
     tiny.write_rows("tickets.jsonl", tickets)
     for arguments in pages.commands("docs/extending.md"):
+        if arguments[1] in ("cpu/grpo", "cpu/sft"):  # test_extend.py checks the numbers of these methods
+            arguments += ["train.max_steps=1", "train.eval_on_start=false", "data.eval=null"]
         code, _, stderr = cli(*arguments)
         assert code == 0, stderr
     losses = [line["loss"] for line in runs.metrics("runs/dpo")]

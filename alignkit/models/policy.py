@@ -1,20 +1,25 @@
-"""A causal language model that scores answers."""
+"""The policy: a causal language model that gives the log-probabilities of completions.
+
+The scored tokens of a batch are those of its completions that carry a loss. A tensor of shape [tokens] has one value
+for each of them, one completion after another, without padding.
+"""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from alignkit.core.batch import Batch
 from alignkit.core.errors import UserError
 from alignkit.core.groups import Answer, Group, Tokens
 from alignkit.core.terms import Term, Terms, answers, tokens
-from alignkit.models import head
 from alignkit.models.finite import require_finite_outputs
-from alignkit.models.head import Head, LogProbQuery
+from alignkit.models.head import CHUNK_LOGITS, Head, LogProbQuery
+from alignkit.models.head import entropy as entropy_statistic
 from alignkit.models.network import Network, States, relative_error
 from alignkit.models.prefix_cache import PrefixCache
 
@@ -23,26 +28,31 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Scores:
+    """The result of `Policy.score`: the log-probabilities of a batch's completions."""
+
     batch: Batch
-    #: log p of each scored token. [tokens]
+    #: The log-probability of each scored token. [tokens]
     token_logp: Tensor
-    #: If asked for: of the distribution that each scored token was drawn from, without gradient. [tokens]
+    #: The entropy of the distribution that predicts each scored token, without gradient. It is 0 unless it was asked
+    #: for. [tokens]
     entropy: Tensor
-    #: The states that predict the scored tokens. [tokens, hidden]
+    #: The last layer's hidden state that predicts each scored token. [tokens, hidden]
     hidden: Tensor
 
     @property
     def logp(self) -> Tensor:
-        """log p of each answer. [answers]"""
+        """The log-probability of each completion: the sum over its scored tokens. [completions]"""
         return self.batch.sum(self.token_logp)
 
     @property
     def mean_logp(self) -> Tensor:
-        """The same, per token. [answers]"""
+        """The mean log-probability of each completion's scored tokens. [completions]"""
         return self.logp / self.batch.lengths
 
 
 class Policy(Network):
+    """A causal language model. Except in `logits`, it projects to the vocabulary only a chunk of tokens at a time."""
+
     #: A sum over the logits that were decoded from in this forward pass. It stays on the device until the pass ends.
     _decoded_logits: Tensor | None = None
 
@@ -51,49 +61,114 @@ class Policy(Network):
         try:
             return super().forward(call, *args)
         finally:  # also after an error, since sampling from such logits fails with an obscure one
-            total, self._decoded_logits = self._decoded_logits, None
+            total = self._decoded_logits
+            self._decoded_logits = None
             if total is not None:
                 require_finite_outputs(self, total)
 
     def watch_logits(self, logits: Tensor) -> None:
-        """Have `forward` check these, so that decoding need not wait for the device at each token."""
+        """Have `forward` check that these logits are finite, so that decoding need not wait for the device."""
         total = logits.detach()[:, 0].sum()  # a hidden state that is not finite spoils all its logits
-        self._decoded_logits = total if self._decoded_logits is None else self._decoded_logits + total
+        if self._decoded_logits is not None:
+            total = self._decoded_logits + total
+        self._decoded_logits = total
 
     def score(
         self, batch: Batch, *, temperature: float = 1.0, entropy: bool = False, states: States | None = None
     ) -> Scores:
-        """One pass over the batch's distinct prefixes, unless `states` has it, and one projection a prediction."""
-        hidden, places, targets = self.predictors(batch, states)
-        distinct, inverse = np.unique(np.stack([places, targets]), axis=1, return_inverse=True)
-        (places_, targets_), spread = self.tensor(distinct), self.tensor(inverse.ravel())
-        hidden = hidden[places_]
-        reading = LogProbQuery(
-            lambda rows: targets_[rows, None], statistic=head.entropy if entropy else LogProbQuery.statistic
-        )
-        logp, entropies = self.head(temperature).read(hidden, reading)
-        return Scores(batch, logp[spread], entropies[spread], hidden[spread])
+        """Compute the log-probability of each scored token, in one forward pass over the batch's distinct prefixes.
 
-    def read(self, batch: Batch, reading: LogProbQuery) -> tuple[Tensor, Tensor]:
-        """The reading's values and notes for each scored token. [tokens], [tokens]"""
-        hidden, places, _ = self.predictors(batch)
-        return self.head().read(hidden[self.tensor(places)], reading)
+        Args:
+            batch: A micro-batch of prompts with their completions.
+            temperature: The logits are divided by it.
+            entropy: Whether to compute `Scores.entropy` too.
+            states: The batch's hidden states, if the caller has already made the forward pass.
+        """
+        hidden, positions, targets = self.predictors(batch, states)
+        # Completions with a common prefix predict the same token from the same position. It is projected only once.
+        distinct, inverse = np.unique(np.stack([positions, targets]), axis=1, return_inverse=True)
+        distinct_positions, distinct_targets = self.tensor(distinct)
+        distinct_hidden = hidden[distinct_positions]  # [distinct, hidden]
+
+        query = LogProbQuery(token_ids=lambda chunk: distinct_targets[chunk, None])
+        if entropy:
+            query = replace(query, statistic=entropy_statistic)
+        logp, entropies = self.head(temperature).read(distinct_hidden, query)  # [distinct], [distinct]
+
+        to_tokens = self.tensor(inverse.ravel())  # [tokens]
+        return Scores(batch, logp[to_tokens], entropies[to_tokens], distinct_hidden[to_tokens])
+
+    def read(self, batch: Batch, query: LogProbQuery) -> tuple[Tensor, Tensor]:
+        """Compute a query's value and its statistic at each scored token. [tokens], [tokens]"""
+        hidden = self._predicting_states(batch)
+        return self.head().read(hidden, query)
+
+    def map_distributions(
+        self, batch: Batch, function: Callable[..., Tensor], *token_tensors: Tensor, temperature: float = 1.0
+    ) -> Tensor:
+        """Apply a differentiable function to the distribution over the vocabulary that predicts each scored token.
+
+        The distributions exist for one chunk of tokens at a time, and are computed again in the backward pass.
+
+        Args:
+            batch: A micro-batch of prompts with their completions.
+            function: Maps the log-probabilities of a chunk, [chunk, vocabulary], and the same chunk of each of
+                `token_tensors`, to [chunk] or [chunk, k]. It must treat each token on its own.
+            token_tensors: Further inputs of the function, such as `batch.targets`. [tokens, ...]
+            temperature: The logits are divided by it.
+
+        Returns:
+            The function's results. [tokens] or [tokens, k]
+        """
+        hidden = self._predicting_states(batch)  # [tokens, hidden]
+        for tensor in token_tensors:
+            if tensor.shape[:1] != hidden.shape[:1]:
+                raise UserError(
+                    f"map_distributions got a tensor of the shape {list(tensor.shape)} for {len(hidden)} tokens. "
+                    "Give it one row for each token; `batch.spread` repeats a completion's value for its tokens."
+                )
+        head = self.head(temperature)
+
+        def apply_to_chunk(chunk_hidden: Tensor, *chunk_tensors: Tensor) -> Tensor:
+            logp = head.logits(chunk_hidden).log_softmax(dim=-1)  # [chunk, vocabulary]
+            result = function(logp, *chunk_tensors)
+            if result.shape[:1] != logp.shape[:1]:
+                raise UserError(
+                    f"The function of map_distributions returned the shape {list(result.shape)} for {len(logp)} "
+                    "tokens. Return one value, or one row of values, for each token."
+                )
+            return result.clone()  # a view, such as `logp[:, 0]`, would keep the whole chunk in memory
+
+        logits_per_chunk = CHUNK_LOGITS.get(hidden.device.type, CHUNK_LOGITS["cpu"])
+        chunk_size = max(logits_per_chunk // len(head.weight), 1)
+        split_inputs = [tensor.split(chunk_size) for tensor in (hidden, *token_tensors)]
+        results = [checkpoint(apply_to_chunk, *chunk, use_reentrant=False) for chunk in zip(*split_inputs, strict=True)]
+        return torch.cat(results)
 
     def logits(self, batch: Batch, temperature: float = 1.0) -> Tensor:
-        """The whole distribution that each scored token was drawn from. [tokens, vocabulary]"""
-        hidden, places, _ = self.predictors(batch)
-        return self.head(temperature).logits(hidden[self.tensor(places)])
+        """Compute all logits that predict each scored token, at once. [tokens, vocabulary]"""
+        hidden = self._predicting_states(batch)
+        return self.head(temperature).logits(hidden)
 
     def continued(self, cache: PrefixCache, pairs: Sequence[tuple[Tokens, Tokens]]) -> Tensor:
-        """log p of the second of each pair after the first, by a cache of this network. [pairs]"""
-        batch = Batch([Group(start, (Answer(rest),)) for start, rest in pairs], {}, self.device)
-        hidden = cache.states([start + rest[:i] for start, rest in pairs for i in range(len(rest))])
-        return batch.sum(self.head().read(hidden, LogProbQuery(lambda places: batch.targets[places, None]))[0])
+        """Compute log p(continuation | prefix) for each (prefix, continuation), from this network's `cache`. [pairs]"""
+        groups = []
+        contexts = []  # for each token of each continuation, all that comes before it
+        for prefix, continuation in pairs:
+            groups.append(Group(prefix, (Answer(continuation),)))
+            contexts += [prefix + continuation[:length] for length in range(len(continuation))]
+        batch = Batch(groups, device=self.device)
+        hidden = cache.states(contexts)  # [tokens, hidden]
+        query = LogProbQuery(token_ids=lambda chunk: batch.targets[chunk, None])
+        logp, _ = self.head().read(hidden, query)
+        return batch.sum(logp)
 
     def head(self, temperature: float = 1.0) -> Head:
+        """The projection from hidden states to logits. Under ZeRO-3, take it after the backbone's forward pass."""
         return Head.of(self.transformer, temperature)
 
     def choose_layout(self) -> None:
+        """Check that `head` gives the model's own logits, and then choose between packed and padded batches."""
         trial = (5, 3, 4, 6)
         expected = self.transformer(torch.tensor([trial], device=self.device), use_cache=False).logits[0]
         require_finite_outputs(self, expected)
@@ -105,12 +180,20 @@ class Policy(Network):
             )
         super().choose_layout()
 
+    def _predicting_states(self, batch: Batch) -> Tensor:
+        """Run the backbone, and take the hidden state that predicts each scored token. [tokens, hidden]"""
+        hidden, positions, _ = self.predictors(batch)
+        return hidden[self.tensor(positions)]
+
 
 def answer_logp(policy: Policy, batch: Batch) -> Terms:
+    """An objective whose one term, `logp`, is each completion's log-probability. It refuses any that is not finite."""
     logp = policy.score(batch).logp
     require_finite_outputs(policy, logp)
     return {"logp": Term(logp, answers)}
 
 
 def token_logp(temperature: float, policy: Policy, batch: Batch) -> Terms:
-    return {"logp": Term(policy.score(batch, temperature=temperature).token_logp, tokens)}
+    """An objective, once `temperature` is bound, whose one term, `logp`, is each scored token's log-probability."""
+    logp = policy.score(batch, temperature=temperature).token_logp
+    return {"logp": Term(logp, tokens)}
