@@ -90,16 +90,14 @@ class RecordReader:
 
     def unused_columns(self) -> Iterator[tuple[str, list[str]]]:
         """For each source with columns that are neither read nor kept: the first row that has one, and their names."""
-        self._read_once()
-        for source in self.sources:
+        for source in self._sources_with_known_columns():
             if names := self._unused_columns_of(source):
                 yield source.column_use.filled[names[0]], names
 
     def column_warnings(self, prompts_only: bool) -> Iterator[str]:
         """What to tell the user about columns that are not written. With `prompts_only`, no completion is."""
-        self._read_once()
         kept = set(map(normal, self._keep_columns))
-        for source in self.sources:
+        for source in self._sources_with_known_columns():
             yield from source.column_use.label_warnings(self._keep_columns)
             names = self._unused_columns_of(source)
             if prompts_only:
@@ -111,6 +109,11 @@ class RecordReader:
                     "reward function, name it in keep_columns. To make it a part of the prompt or a completion, map "
                     "it with `columns`."
                 )
+
+    def _sources_with_known_columns(self) -> list[DatasetReader]:
+        """The sources, once they are read. If no row gave a record, nothing shows which columns would be used."""
+        records = self._read_once()
+        return self.sources if len(records) else []
 
     def _unused_columns_of(self, source: DatasetReader) -> list[str]:
         read_elsewhere = {*self._keep_columns, *chain.from_iterable(_PAIR_SCORE_COLUMNS), *_LABELLING_COLUMNS}

@@ -46,6 +46,11 @@ def test_a_planted_fault_is_found_with_its_origin_and_nothing_else_is(name):
     assert finding["examples"][0]["place"] in [f"train.jsonl, line {51 + i}" for i in range(len(PLANTED[name]))]
 
 
+def test_the_columns_of_malformed_rows_are_not_called_unused():
+    result = alignkit.audit([{"prompt": "Q", "response": "a", "score": "4/5"}])
+    assert ([finding["name"] for finding in result["findings"]], result["notes"]) == (["malformed"], [])
+
+
 def test_length_and_position_biases():
     rows = [
         {"prompt": f"q{i}", "answer_a": "longer", "answer_b": "short", "winner": "ab"[i % 5 == 0]} for i in range(100)
