@@ -1,4 +1,4 @@
-# RAG teaches an 82M model to completion from retrieved passages. First build the index:
+# RAG teaches an 82M model to answer from retrieved passages. First build the index:
 #   alignkit init recipes && alignkit index recipes/islands/passages.jsonl --out runs/islands_index
 method:
   name: rag
