@@ -4,13 +4,23 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import count
+from typing import NamedTuple
 
 from alignkit.data.conversation import INSTRUCTING_ROLES, Message
-from alignkit.data.rendering.chat import Arguments, Chat
+from alignkit.data.rendering.chat import Arguments, Chat, continuing, opens_reasoning
 from alignkit.data.rendering.markers import Part, marked_messages
 from alignkit.data.rendering.template import ChatTemplate, TemplateRefusal
 
 _SHORT_CALL_ID = re.compile(r"[A-Za-z0-9]{9}")
+
+
+class _OpenCall(NamedTuple):
+    """A tool call that has no reply yet."""
+
+    row_id: str | None
+    name: str
+    #: The id that the template gets in place of the row's.
+    template_id: str | None
 
 
 def adapt(chat: Chat, messages: Sequence[Message], arguments: Arguments) -> tuple[list[Message], set[str]]:
@@ -18,8 +28,8 @@ def adapt(chat: Chat, messages: Sequence[Message], arguments: Arguments) -> tupl
     adapted = list(messages)
     if any(message.tool_calls for message in adapted):
         adapted = _with_linked_replies(adapted, chat.template)
-    if any(message.role == "assistant" for message in adapted) and chat.template.writes_reasoning:
-        adapted = [message.with_reasoning_apart() for message in adapted]
+    if any(message.role == "assistant" for message in adapted):
+        adapted = _with_reasoning_in_place(adapted, chat.template)
     if _writes_instructions(chat, adapted, arguments):
         return adapted, set()
 
@@ -42,8 +52,27 @@ def adapt(chat: Chat, messages: Sequence[Message], arguments: Arguments) -> tupl
     return adapted, set()  # verifying it will say what is lost
 
 
+def _with_reasoning_in_place(messages: list[Message], template: ChatTemplate) -> list[Message]:
+    """Move `<think>` blocks from the content to the reasoning, if the template writes reasoning.
+
+    A prefill that is nothing but such a block, open or closed, keeps its text, and so does the turn that continues it.
+    """
+    restated: list[Message] = []
+    for message in messages:
+        previous = restated[-1] if restated else None
+        if previous and previous.is_prefill and opens_reasoning(previous):
+            restated.append(continuing(previous, message))
+        elif not template.writes_reasoning:
+            restated.append(message)
+        else:
+            apart = message.with_reasoning_apart()
+            has_nothing_to_continue = message.is_prefill and not apart.content
+            restated.append(message if has_nothing_to_continue else apart)
+    return restated
+
+
 def _writes_instructions(chat: Chat, messages: list[Message], arguments: Arguments) -> bool:
-    """Whether every system and developer turn reaches the prompt of the conversation's last answer."""
+    """Whether every system and developer turn reaches the prompt of the conversation's last completion."""
     if not any(message.role in INSTRUCTING_ROLES for message in messages):
         return True
     context = list(messages)
@@ -107,27 +136,29 @@ def _with_linked_replies(messages: list[Message], template: ChatTemplate) -> lis
     """
     numbers = count(1)
 
-    def usable_id(own: str | None) -> str | None:
-        if own is None and template.writes_optional_call_ids:
+    def usable_id(row_id: str | None) -> str | None:
+        if row_id is None and template.writes_optional_call_ids:
             return None
-        if own is not None and (template.takes_any_call_id or _SHORT_CALL_ID.fullmatch(own)):
-            return own
+        if row_id is not None and (template.takes_any_call_id or _SHORT_CALL_ID.fullmatch(row_id)):
+            return row_id
         return f"call{next(numbers):05d}"
 
     linked = []
-    #: The calls that have no reply yet: the row's id, the function's name, and the id that the template gets.
-    open_calls: list[tuple[str | None, str, str | None]] = []
+    open_calls: list[_OpenCall] = []
     for message in messages:
         if message.tool_calls:
-            open_calls = [(call.id, call.name, usable_id(call.id)) for call in message.tool_calls]
-            calls = [replace(call, id=ids[2]) for call, ids in zip(message.tool_calls, open_calls, strict=True)]
+            open_calls = []
+            calls = []
+            for call in message.tool_calls:
+                template_id = usable_id(call.id)
+                open_calls.append(_OpenCall(call.id, call.name, template_id))
+                calls.append(replace(call, id=template_id))
             message = replace(message, tool_calls=tuple(calls))
         elif message.role == "tool" and open_calls:
-            by_id = [call for call in open_calls if call[0] is not None and call[0] == message.tool_call_id]
-            by_name = [call for call in open_calls if call[1] == message.tool_name]
+            by_id = [call for call in open_calls if call.row_id is not None and call.row_id == message.tool_call_id]
+            by_name = [call for call in open_calls if call.name == message.tool_name]
             answered = [*by_id, *by_name, *open_calls][0]
             open_calls.remove(answered)
-            _, name, call_id = answered
-            message = replace(message, tool_call_id=call_id, tool_name=message.tool_name or name)
+            message = replace(message, tool_call_id=answered.template_id, tool_name=message.tool_name or answered.name)
         linked.append(message)
     return linked

@@ -1,4 +1,4 @@
-"""Typed conversations as text: the generation prompt, and what the model should write after it."""
+"""Typed conversations as text: the generation prompt, and what the model should generate after it."""
 
 import json
 import re
@@ -10,15 +10,17 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from alignkit.core.errors import UserError
-from alignkit.data.conversation import Message
+from alignkit.data.conversation import THINK_CLOSING, THINK_OPENING, Message
 from alignkit.data.rendering.control_tokens import BREAK, ControlTokens
 from alignkit.data.rendering.template import ChatTemplate, MessageDict
 
-#: Texts that are put into a conversation to find a place in what the template makes of it.
+#: Texts that are put into a conversation to find a position in what the template makes of it.
 _END_OF_CONTEXT = "zqcontextqz"
 _PLACEHOLDER = "zqplaceholderqz"
 _OPEN_TAG = re.compile(r"\s*(?:<(?P<angled>\w+)>|\[(?P<square>\w+)\])(?P<space>\s*)")
 _CLOSES_A_BLOCK = re.compile(r"(</\w+>|\[/\w+\]|<\w+\|>|^)\s*\Z")
+#: The end of a generation prompt that opens a reasoning block, or holds an empty one.
+_FINAL_THINK_TAGS = re.compile(rf"{THINK_OPENING}\s*(?:{THINK_CLOSING}\s*)?\Z")
 
 #: The row's tools and `chat_template_kwargs`.
 Arguments = Mapping[str, Any]
@@ -30,7 +32,7 @@ class TurnText:
 
     #: What inference gives the model before this turn.
     prompt: str
-    #: What the model should write then, up to and including its end token.
+    #: What the model should generate then, up to and including its end token.
     completion: str
 
 
@@ -50,12 +52,23 @@ class Chat:
         """What inference gives the model: the conversation and the generation prompt, or a prefill left open."""
         if not messages or not messages[-1].is_prefill:
             return self._render(messages, arguments, add_generation_prompt=True)
+        if self._is_think_prefill(messages[-1]):
+            # A template would strip these tags, or put a block of its own before them.
+            header = _FINAL_THINK_TAGS.sub("", self.prompt(messages[:-1], arguments))
+            return header + self.control_tokens.defuse(messages[-1].content.lstrip())
         begun_field = "content" if messages[-1].content else "reasoning_content"
         return self._render(messages, arguments, continue_final_message=begun_field)
 
     def turn(self, context: Sequence[Message], turn: Message, arguments: Arguments) -> TurnText:
-        """The assistant's `turn` after `context`, as the model should write it."""
+        """The assistant's `turn` after `context`, as the model should generate it."""
         prompt = self.prompt(context, arguments)
+        if self._is_think_prefill(context[-1]):
+            return TurnText(prompt, self._verbatim(context[:-1], turn, arguments))
+        if self.template.has_think_tags and ends_in_reasoning(turn) and not context[-1].is_prefill:
+            # A template would take a completion that was cut off in its reasoning for content after an empty block.
+            if prompt.rstrip().endswith(THINK_OPENING):
+                turn = replace(turn, content=_after_think_opening(turn.content))
+            return TurnText(prompt, self._verbatim(context, turn, arguments))
         finished = self.finished(with_turn(context, turn), arguments)
         if finished.startswith(prompt):
             completion = finished[len(prompt) :]
@@ -64,6 +77,15 @@ class Chat:
         else:
             completion = self._after_other_prompt(context, turn, arguments)
         return TurnText(prompt, self.control_tokens.closed(completion))
+
+    def _is_think_prefill(self, message: Message) -> bool:
+        return message.is_prefill and opens_reasoning(message) and self.template.has_think_tags
+
+    def _verbatim(self, context: Sequence[Message], turn: Message, arguments: Arguments) -> str:
+        """The turn's content exactly as it is, followed by its calls and end token as the template writes them."""
+        rendered = self.turn(context, replace(turn, content=_PLACEHOLDER, reasoning=""), arguments).completion
+        ending = rendered.rpartition(_PLACEHOLDER)[2]
+        return str(self.control_tokens.defuse(turn.content)) + ending
 
     def _after_other_prompt(self, context: Sequence[Message], turn: Message, arguments: Arguments) -> str:
         """The completion, under a template whose finished conversation does not start with its generation prompt.
@@ -78,28 +100,30 @@ class Chat:
         def written(message: Message) -> str:
             return self.finished([*marked_context, message], arguments).rpartition(_END_OF_CONTEXT)[2]
 
+        # Only the earlier turns differ. Mistral-Nemo's template moves the system prompt to the last user's turn.
         if written(turn).startswith(opening):
             return written(turn).removeprefix(opening)
 
-        # Some templates write the block that the generation prompt opens only if the turn has reasoning.
+        # The template writes the block that its generation prompt opens only if the turn has reasoning. Nemotron 3's
+        # writes `<think></think>` otherwise.
         turn = turn.with_reasoning_apart()
         with_reasoning = written(replace(turn, reasoning=turn.reasoning or _PLACEHOLDER))
         if with_reasoning.startswith(opening):
             return with_reasoning.removeprefix(opening).replace(_PLACEHOLDER, "")
 
-        # If the generation prompt has closed the block, there is no room for reasoning.
+        # The generation prompt has closed the block, so the turn can have no reasoning: Qwen3 with thinking off.
         without_reasoning = written(replace(turn, reasoning=""))
         if without_reasoning.startswith(opening):
             return without_reasoning.removeprefix(opening)
 
-        # The generation prompt adds something to the header of a finished turn.
+        # The generation prompt adds something to the header of a finished turn, as DeepSeek-R1's adds `<think>`.
         header = written(Message("assistant", _PLACEHOLDER)).partition(_PLACEHOLDER)[0]
         if opening.startswith(header) and without_reasoning.startswith(header):
             addition = opening.removeprefix(header)
             body = without_reasoning.removeprefix(header)
             if tag := _OPEN_TAG.fullmatch(addition):
                 return self.control_tokens.defuse(turn.reasoning) + _closing_of(tag) + body
-            if _CLOSES_A_BLOCK.search(addition):
+            if _CLOSES_A_BLOCK.search(addition):  # Gemma 4's adds an empty thought channel
                 return body
         raise _prompt_is_lost(opening, written(turn))
 
@@ -116,6 +140,34 @@ class Chat:
                 function = call["function"]
                 function["arguments"] = json.dumps(function["arguments"], ensure_ascii=False, default=str)
         return fields | self.template.message(message.role, message.content)
+
+
+def opens_reasoning(message: Message) -> bool:
+    """Whether it is a turn of the assistant's that has its reasoning in its content, after a leading `<think>`."""
+    return message.role == "assistant" and not message.reasoning and message.content.lstrip().startswith(THINK_OPENING)
+
+
+def ends_in_reasoning(message: Message) -> bool:
+    """Whether the turn's content opens a `<think>` block and never closes it."""
+    return opens_reasoning(message) and THINK_CLOSING not in message.content
+
+
+def with_open_reasoning_apart(message: Message) -> Message:
+    """The same turn with a `<think>` block that is never closed moved from its content to its reasoning."""
+    if not ends_in_reasoning(message):
+        return message
+    return replace(message, content="", reasoning=_after_think_opening(message.content))
+
+
+def continuing(prefill: Message, turn: Message) -> Message:
+    """The turn as it follows `prefill`. If that leaves a `<think>` block open, the turn's reasoning completes it."""
+    if not ends_in_reasoning(prefill) or not turn.reasoning:
+        return turn
+    return replace(turn, content=f"{turn.reasoning}\n{THINK_CLOSING}\n\n{turn.content}", reasoning="")
+
+
+def _after_think_opening(content: str) -> str:
+    return content.lstrip().removeprefix(THINK_OPENING).lstrip("\n")
 
 
 def with_turn(context: Sequence[Message], turn: Message) -> list[Message]:

@@ -7,6 +7,7 @@ from alignkit.core.errors import UserError
 from alignkit.core.groups import Group
 from alignkit.data.conversation import Content, Message
 from alignkit.data.formats.parsing import Example
+from alignkit.data.rendering.chat import with_open_reasoning_apart
 from alignkit.data.rendering.control_tokens import BREAK
 from alignkit.data.rendering.renderer import Renderer
 from alignkit.data.rendering.sequences import TokenSequence, without_finished_prefill
@@ -15,7 +16,10 @@ from alignkit.data.rendering.tokenizing import Encoding, encode
 
 @dataclass
 class ClassifierRenderer(Renderer):
-    """Nothing is predicted, so the prompt may be empty, and is only the part that the completions share."""
+    """Renders each completion with its prompt as one finished text, which a classifier scores.
+
+    No token is predicted, so a group's prompt may be empty. It is only the part that the completions share.
+    """
 
     #: An encoder closes a text its own way, such as with [SEP]; a causal model's text ends in EOS.
     bidirectional: bool = False
@@ -28,45 +32,66 @@ class ClassifierRenderer(Renderer):
         self._no_prompt = ()
 
     def group(self, example: Example, limit: int | None = None) -> tuple[Group, list[str]]:
-        group, notes = super().group(self._readable(example), limit)
-        return replace(group, answers=tuple(replace(answer, mask=None) for answer in group.answers)), notes
+        """The example's tokens, without loss masks, and the keys of `NOTES` that apply to it."""
+        readable, losses = self._readable(example)
+        group, notes = super().group(readable, limit)
+        completions = tuple(replace(completion, mask=None) for completion in group.answers)
+        return replace(group, answers=completions), sorted({*notes, *losses})
 
     def prompt_group(self, example: Example, limit: int | None = None) -> tuple[Group, list[str]]:
-        return super().prompt_group(self._readable(example), limit)
+        """The example's prompt as a group without completions, and the keys of `NOTES` that apply to it."""
+        readable, losses = self._readable(example)
+        group, notes = super().prompt_group(readable, limit)
+        return group, sorted({*notes, *losses})
 
     def left_open(self, group: Group) -> Group:
         """The group without the tokens that close its completion, which a causal model would take for the end."""
-        (answer,) = group.answers
+        (completion,) = group.answers
         closing = () if self.bidirectional else self.chat.control_tokens.end_tokens
-        end = max((index for index, token in enumerate(answer.tokens) if token in closing), default=0)
-        return replace(group, answers=(replace(answer, tokens=answer.tokens[: end or None]),))
+        end_indices = [index for index, token in enumerate(completion.tokens) if token in closing]
+        if not end_indices or end_indices[-1] == 0:
+            return group
+        return replace(group, answers=(replace(completion, tokens=completion.tokens[: end_indices[-1]]),))
 
-    def _readable(self, example: Example) -> Example:
+    def _readable(self, example: Example) -> tuple[Example, set[str]]:
+        """The example in a form that the model can read, and the keys of `NOTES` for what that form leaves out."""
         if not self.flatten or isinstance(example.prompt, str):
-            return example
-        if not self.tokenizer.chat_template:
-            return _flattened(example)
-        has_tools = "tools" in example.template_arguments
-        has_calls = any(message.tool_calls for turns in (example.prompt, *example.answers) for message in _turns(turns))
-        if (has_tools or has_calls) and not self._writes_tools(example):
-            return _without_tools(example)
-        return example
+            return example, set()
+        messages = list(example.prompt)
+        for completion in example.answers:
+            messages += _turns(completion)
+        has_tools = bool(example.template_arguments.get("tools"))
+        losses = {"tools_dropped"} if has_tools else set()
 
-    def _writes_tools(self, example: Example) -> bool:
+        if not self.tokenizer.chat_template:
+            if any(message.reasoning.strip() for message in messages):
+                losses.add("reasoning_dropped")
+            return _flattened(example), losses
+        has_calls = any(message.tool_calls for message in messages)
+        if (has_tools or has_calls) and not self._renders_with_tools(example):
+            return _without_tools(example), losses
+        return example, set()
+
+    def _renders_with_tools(self, example: Example) -> bool:
+        """Whether the template takes the example as it is. An error that tools do not cause returns without them."""
         try:
-            for answer in example.answers or [[]]:
-                self._sequences(example, answer, limit=1)
+            for completion in example.answers or [[]]:
+                self._sequences(example, completion, limit=1)
         except UserError:
             return False
         return True
 
-    def _sequences(self, example: Example, answer: Content, limit: int | None) -> tuple[list[TokenSequence], set[str]]:
-        if isinstance(answer, str):
-            return [self._plain_sequence(example, answer, limit)], set()
+    def _sequences(
+        self, example: Example, completion: Content, limit: int | None
+    ) -> tuple[list[TokenSequence], set[str]]:
+        if isinstance(completion, str):
+            return [self._plain_sequence(example, completion, limit)], set()
         assert isinstance(example.prompt, list)
         arguments = example.template_arguments
-        conversation = without_finished_prefill(example.prompt + answer)
+        conversation = without_finished_prefill(example.prompt + completion)
         messages, notes = self._adapt([replace(message, train=False) for message in conversation], arguments)
+        if self.chat.template.has_think_tags and self.chat.template.writes_reasoning:
+            messages = [with_open_reasoning_apart(message) for message in messages]
         text = self.chat.finished(messages, arguments)
         notes |= self._verifier.finished(messages, arguments, text)
         if BREAK in text:
@@ -80,10 +105,10 @@ class ClassifierRenderer(Renderer):
             prompt_size = len(encode(self.tokenizer, shared_text, limit).tokens)
         return [TokenSequence(tokens, [(prompt_size, len(tokens))])], notes
 
-    def _plain_sequence(self, example: Example, answer: str, limit: int | None) -> TokenSequence:
+    def _plain_sequence(self, example: Example, completion: str, limit: int | None) -> TokenSequence:
         if not self.bidirectional:
-            return super()._plain_sequence(example, answer, limit)
-        tokens = self._encode_plain(f"{example.prompt}{answer}", limit).tokens
+            return super()._plain_sequence(example, completion, limit)
+        tokens = self._encode_plain(f"{example.prompt}{completion}", limit).tokens
         return TokenSequence(tokens, [(0, len(tokens))])
 
     def _encode_plain(self, text: str, limit: int | None) -> Encoding:
@@ -104,7 +129,7 @@ def _flattened(example: Example) -> Example:
     prompt = _joined(turns)
     if prompt and not turns[-1].is_prefill:
         prompt += "\n\n"
-    return replace(example, prompt=prompt, answers=[_joined(_turns(answer)) for answer in example.answers])
+    return replace(example, prompt=prompt, answers=[_joined(_turns(completion)) for completion in example.answers])
 
 
 def _joined(turns: list[Message]) -> str:
@@ -126,5 +151,5 @@ def _without_tools(example: Example) -> Example:
         return restated
 
     arguments = {key: value for key, value in example.template_arguments.items() if key != "tools"}
-    answers = [as_text(answer) for answer in example.answers]
+    answers = [as_text(completion) for completion in example.answers]
     return replace(example, prompt=as_text(example.prompt), answers=answers, template_arguments=arguments)

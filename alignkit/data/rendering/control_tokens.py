@@ -84,6 +84,7 @@ class ControlTokens:
         return value
 
     def occur_in(self, text: str) -> bool:
+        """Whether the text holds a control token."""
         return self._pattern.search(text) is not None
 
     @cached_property
@@ -108,7 +109,8 @@ class ControlTokens:
         if not self._template.source:
             return set()
         # Only special tokens count outside `between_turns`: a default system prompt may mention any tag.
-        special = {t for t in self._tokens_of(self._template.framing) if t in self._added and self._added[t].special}
+        added_in_framing = set(self._tokens_of(self._template.framing)) & set(self._added)
+        special = {token for token in added_in_framing if self._added[token].special}
         opening_turns = self._template.between_turns + self._template.generation_prompt
         tokens = special | (set(self._tokens_of(opening_turns)) & set(self._added))
         return {token for token in tokens if self._added[token].content not in (THINK_OPENING, THINK_CLOSING)}
@@ -119,6 +121,6 @@ class ControlTokens:
         return {token for token in tokens if token in self._added}
 
     def _tokens_of(self, text: str) -> list[int]:
-        """Its tokens, without those that are white space."""
+        """The text's tokens, without those that are white space."""
         tokens = self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
         return [token for token in tokens if self._tokenizer.decode([token]).strip()]

@@ -25,10 +25,12 @@ class Part:
 
     @property
     def marker(self) -> str:
+        """A text that stands for this part, and that no template writes by itself."""
         return f"zq{self.kind}{self.index}x{self.number}qz"
 
 
 def parts_of(messages: Sequence[Message]) -> list[Part]:
+    """The texts, reasoning and calls of a conversation that are not blank."""
     parts = []
     for index, message in enumerate(messages):
         if message.content.strip():
@@ -40,8 +42,15 @@ def parts_of(messages: Sequence[Message]) -> list[Part]:
 
 
 def tool_parts(arguments: Mapping[str, Any]) -> list[Part]:
+    """The tools that are functions."""
     tools = arguments.get("tools") or []
     return [Part("tool", index) for index, tool in enumerate(tools) if _is_function(tool)]
+
+
+def builtin_tool_parts(arguments: Mapping[str, Any]) -> list[Part]:
+    """The tools that are not functions, such as `{"type": "web_search"}`. They have no name to put a marker in."""
+    tools = arguments.get("tools") or []
+    return [Part("tool", index) for index, tool in enumerate(tools) if not _is_function(tool)]
 
 
 def marked_messages(messages: Sequence[Message]) -> list[Message]:
@@ -56,7 +65,7 @@ def marked_messages(messages: Sequence[Message]) -> list[Message]:
 
 
 def marked_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """The template's arguments with each tool's name replaced by its marker."""
+    """The template's arguments with each function's name replaced by its marker."""
     marked = dict(arguments)
     if parts := tool_parts(arguments):
         marked["tools"] = tools = list(arguments["tools"])

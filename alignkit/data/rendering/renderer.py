@@ -56,7 +56,7 @@ class Renderer:
         return settings | {"template_defaults": defaults}
 
     def prompt(self, example: Example, limit: int | None = None) -> Tokens:
-        """The tokens after which a model writes its completion."""
+        """The tokens after which a model generates its completion."""
         group, _ = self.prompt_group(example, limit)
         return group.prompt
 
@@ -81,35 +81,40 @@ class Renderer:
         A completion of several turns may give several sequences, if the template rewrites earlier turns.
         """
         notes = set[str]()
-        sequences: list[tuple[TokenSequence, float, int]] = []
-        for answer, score in zip(example.answers, example.scores or [1.0] * len(example.answers), strict=True):
-            own_sequences, own_notes = self._sequences(example, answer, limit)
-            if not own_sequences:
+        scores = example.scores or [1.0] * len(example.answers)
+        # Each sequence, with the score and the number of characters of the completion that it comes from.
+        rendered: list[tuple[TokenSequence, float, int]] = []
+        for completion, score in zip(example.answers, scores, strict=True):
+            completion_sequences, completion_notes = self._sequences(example, completion, limit)
+            if not completion_sequences:
                 raise _nothing_to_train()
-            sequences += [(sequence, score, len(text_of(answer))) for sequence in own_sequences]
-            notes |= own_notes
-        if not sequences:
+            rendered += [(sequence, score, len(text_of(completion))) for sequence in completion_sequences]
+            notes |= completion_notes
+        if not rendered:
             raise _nothing_to_train()
 
-        all_tokens = [sequence.tokens for sequence, _, _ in sequences]
-        prompt_size = self._prompt_size(example, [sequence for sequence, _, _ in sequences], limit)
-        answers = tuple(_answer(sequence, prompt_size, score, size) for sequence, score, size in sequences)
-        if any(map(self._has_unknown_token, all_tokens)):
+        sequences = [sequence for sequence, _, _ in rendered]
+        if any(self._has_unknown_token(sequence.tokens) for sequence in sequences):
             notes.add("unknown_token")
-        return Group(tuple(all_tokens[0][:prompt_size]) or self._no_prompt, answers), sorted(notes)
+        prompt_size = self._prompt_size(example, sequences, limit)
+        prompt = tuple(sequences[0].tokens[:prompt_size]) or self._no_prompt
+        completions = tuple(_completion(sequence, prompt_size, score, size) for sequence, score, size in rendered)
+        return Group(prompt, completions), sorted(notes)
 
-    def _sequences(self, example: Example, answer: Content, limit: int | None) -> tuple[list[TokenSequence], set[str]]:
-        if isinstance(answer, str):
-            return [self._plain_sequence(example, answer, limit)], set()
+    def _sequences(
+        self, example: Example, completion: Content, limit: int | None
+    ) -> tuple[list[TokenSequence], set[str]]:
+        if isinstance(completion, str):
+            return [self._plain_sequence(example, completion, limit)], set()
         assert isinstance(example.prompt, list)
         arguments = example.template_arguments
-        messages, notes = _with_trained_turns(example.prompt, answer)
+        messages, notes = _with_trained_turns(example.prompt, completion)
         if not messages:
             return [], notes
         messages, adapting_notes = self._adapt(messages, arguments)
         builder = SequenceBuilder(self.chat, self._verifier, arguments, limit)
         if example.format in self.scored_whole:
-            sequences = [_trained_whole(builder, messages, [*example.prompt, *answer])]
+            sequences = [_trained_whole(builder, messages, [*example.prompt, *completion])]
         else:
             sequences = builder.build(messages)
         if len(sequences) > 1 and example.format not in ("messages", "prompt_completion"):
@@ -120,10 +125,10 @@ class Renderer:
         adapted, notes = adapt(self.chat, messages, arguments)
         return adapted, notes | self._verifier.unused_keys(adapted, arguments)
 
-    def _plain_sequence(self, example: Example, answer: str, limit: int | None) -> TokenSequence:
+    def _plain_sequence(self, example: Example, completion: str, limit: int | None) -> TokenSequence:
         """The prompt and the completion joined, and closed by EOS unless the text has an end token already."""
-        text = f"{example.prompt}{answer}"
-        if not self.chat.control_tokens.is_ended(answer):
+        text = f"{example.prompt}{completion}"
+        if not self.chat.control_tokens.is_ended(completion):
             text += self.tokenizer.eos_token
         tokens = self._encode_plain(text, limit).tokens
         return TokenSequence(tokens, [(0, len(tokens))])
@@ -176,12 +181,12 @@ def _as_context(prompt: list[Message]) -> list[Message]:
     return [replace(message, train=False) if message.is_trained else message for message in prompt]
 
 
-def _with_trained_turns(prompt: list[Message], answer: list[Message]) -> tuple[list[Message], set[str]]:
+def _with_trained_turns(prompt: list[Message], completion: list[Message]) -> tuple[list[Message], set[str]]:
     """The conversation up to its last trained turn, with every other turn of the assistant's marked as context."""
     notes = set()
     messages = _as_context(prompt)
-    has_text = bool(text_of(answer).strip())
-    for message in answer:
+    has_text = bool(text_of(completion).strip())
+    for message in completion:
         is_empty = message.is_trained and has_text and not message.text.strip()
         if is_empty:
             notes.add("empty_turn")
@@ -197,19 +202,24 @@ def _with_trained_turns(prompt: list[Message], answer: list[Message]) -> tuple[l
     return messages, notes
 
 
-def _trained_whole(builder: SequenceBuilder, messages: list[Message], marked: list[Message]) -> TokenSequence:
+def _trained_whole(builder: SequenceBuilder, messages: list[Message], row_messages: list[Message]) -> TokenSequence:
     """The conversation as one sequence with a loss on every token, but for the turns that the row marks as context.
 
-    `marked` are the row's own messages, and `messages` those that are rendered.
+    `row_messages` are the row's own, and `messages` those that are rendered. In these, more turns count as context
+    than the row marks, and some may have been joined. So a marked turn is recognised by its `original`, the row's own
+    dict, which every restated copy keeps.
     """
     *context, last = messages
     context = _as_context(without_finished_prefill(context))
     (sequence,) = builder.build([*context, last])
-    excluded = {id(message.original) for message in marked if message.role == "assistant" and message.train is False}
+    marked_originals = set()
+    for message in row_messages:
+        if message.role == "assistant" and message.train is False and message.original is not None:
+            marked_originals.add(id(message.original))
     spans = []
     start = 0
     for index, message in enumerate(context):
-        if index == 0 or message.role != "assistant" or id(message.original) not in excluded:
+        if index == 0 or message.role != "assistant" or id(message.original) not in marked_originals:
             continue
         (turn,) = builder.build([*context[:index], replace(message, train=True)])
         if sequence.tokens[: len(turn.tokens)] != turn.tokens:
@@ -223,12 +233,15 @@ def _trained_whole(builder: SequenceBuilder, messages: list[Message], marked: li
     return TokenSequence(sequence.tokens, [*spans, (start, len(sequence.tokens))])
 
 
-def _answer(sequence: TokenSequence, prompt_size: int, score: float, characters: int) -> Answer:
+def _completion(sequence: TokenSequence, prompt_size: int, score: float, characters: int) -> Answer:
+    """The sequence's tokens after the prompt, with a loss mask if only some of them are trained."""
     tokens = tuple(sequence.tokens[prompt_size:])
-    trained = [index - prompt_size for start, stop in sequence.spans for index in range(max(start, prompt_size), stop)]
+    trained: list[int] = []
+    for start, stop in sequence.spans:
+        trained += range(max(start - prompt_size, 0), stop - prompt_size)
     mask = None if len(trained) == len(tokens) else tuple(trained)
     return Answer(tokens, mask, score, characters)
 
 
 def _nothing_to_train() -> UserError:
-    return UserError("has no answer, or one with no turn of the assistant's. Add one, or remove the row.")
+    return UserError("has no completion, or one with no turn of the assistant's. Add one, or remove the row.")

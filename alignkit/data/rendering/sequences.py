@@ -1,10 +1,10 @@
 """A conversation as token sequences in which each trained turn follows exactly the ids that inference would give it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from alignkit.data.conversation import Message
-from alignkit.data.rendering.chat import Arguments, Chat, with_turn
+from alignkit.data.rendering.chat import Arguments, Chat, continuing
 from alignkit.data.rendering.control_tokens import BREAK
 from alignkit.data.rendering.tokenizing import encode, encode_completion
 from alignkit.data.rendering.verifying import Verifier
@@ -15,6 +15,8 @@ _TURNS_A_WINDOW = 16
 
 @dataclass
 class TokenSequence:
+    """The tokens of one forward pass, and which of them are trained."""
+
     tokens: list[int]
     #: The start and stop of each trained turn.
     spans: list[tuple[int, int]] = field(default_factory=list)
@@ -85,8 +87,8 @@ class SequenceBuilder:
         context = without_finished_prefill(messages[:last])
         true_prompt = encode(self.chat.tokenizer, self.chat.prompt(context, self.arguments), self.limit).tokens
         last_start, _ = sequence.spans[-1]
-        own_prompt = sequence.tokens[:last_start]
-        agrees = self._starts_with(true_prompt, own_prompt) and self._starts_with(own_prompt, true_prompt)
+        joined_prompt = sequence.tokens[:last_start]
+        agrees = self._starts_with(true_prompt, joined_prompt) and self._starts_with(joined_prompt, true_prompt)
         return sequence if agrees else None
 
     def _tokens_of_turn(self, context: list[Message], turn: Message) -> tuple[list[int], list[int]]:
@@ -111,5 +113,7 @@ def without_finished_prefill(messages: list[Message]) -> list[Message]:
     """The conversation with a prefill joined to the turn that completes it, if that turn is there."""
     for index, message in enumerate(messages[:-1]):
         if message.is_prefill:
-            return with_turn(messages[: index + 1], messages[index + 1]) + messages[index + 2 :]
+            rest = continuing(message, messages[index + 1])
+            turn = replace(rest, content=message.content + rest.content, reasoning=message.reasoning + rest.reasoning)
+            return [*messages[:index], turn, *messages[index + 2 :]]
     return messages

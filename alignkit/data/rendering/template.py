@@ -4,6 +4,7 @@ Templates differ in what they take and in what they write. All of that is found 
 source may name a key and still never write it.
 """
 
+import re
 from collections.abc import Mapping, Sequence
 from datetime import date
 from functools import cached_property
@@ -13,6 +14,7 @@ import jinja2
 from transformers import PreTrainedTokenizerBase
 
 from alignkit.core.errors import UserError, first_line
+from alignkit.data.conversation import THINK_CLOSING, THINK_OPENING
 
 #: The key of `chat_template_kwargs` that sets the date which a template takes for today.
 DATE_KEY = "template_date"
@@ -62,7 +64,28 @@ class ChatTemplate:
 
     @property
     def reads_date(self) -> bool:
+        """Whether the template writes today's date."""
         return _CLOCK in self.source
+
+    @cached_property
+    def has_think_tags(self) -> bool:
+        """Whether `<think>` or `</think>` means anything to the template. To Qwen2.5's they are ordinary text."""
+        return THINK_OPENING in self.source or THINK_CLOSING in self.source
+
+    @cached_property
+    def variable_names(self) -> set[str]:
+        """The names in the template's code that may be variables. Attributes and the words of its texts are not."""
+        try:
+            tokens = list(jinja2.Environment().lex(self.source))
+        except jinja2.TemplateError:
+            return set(re.findall(r"\w+", self.source))  # rendering will report the error
+        names = set()
+        previous_text = ""
+        for _, token_type, text in tokens:
+            if token_type == "name" and previous_text != ".":
+                names.add(text)
+            previous_text = text
+        return names
 
     def render(
         self,
@@ -163,7 +186,7 @@ class ChatTemplate:
 
     @cached_property
     def generation_prompt(self) -> str:
-        """What it writes after the user's text, up to where the model begins."""
+        """What it writes after the user's text, up to where the model begins to generate."""
         return self._try([self.message("user", QUESTION)], add_generation_prompt=True).rpartition(QUESTION)[2]
 
     @cached_property
@@ -194,7 +217,7 @@ class ChatTemplate:
         return f'{{"at": "{ARGUMENT}"}}' if self.takes_arguments_as_text else {"at": ARGUMENT}
 
     def _try_calls(self, arguments: list[Any], call_id: str | None) -> str:
-        calls = [{"type": "function", "function": {"name": "look", "arguments": own}} for own in arguments]
+        calls = [{"type": "function", "function": {"name": "look", "arguments": value}} for value in arguments]
         if call_id is not None:
             calls = [{"id": call_id, **call} for call in calls]
         messages = [self.message("user", QUESTION), self.message("assistant", "", tool_calls=calls)]

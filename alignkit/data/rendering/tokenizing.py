@@ -16,6 +16,8 @@ _GUARDS = ("\n", "0", "a")
 
 @dataclass(frozen=True)
 class Encoding:
+    """The tokens of a text, with their positions in it."""
+
     tokens: list[int]
     #: For each token, the index in the text at which it ends.
     ends: list[int]
@@ -42,7 +44,7 @@ def encode(
 def encode_completion(
     tokenizer: PreTrainedTokenizerBase, prompt: str, prompt_tokens: list[int], completion: str, limit: int | None
 ) -> list[int]:
-    """The tokens with which a model writes `completion` after `prompt_tokens`, the tokens of `prompt`.
+    """The tokens with which a model generates `completion` after `prompt_tokens`, the tokens of `prompt`.
 
     These are the usual tokens of the whole text, unless one of them would span the boundary. At inference the prompt's
     tokens are given, so the completion is then tokenised by itself.

@@ -3,15 +3,23 @@
 import json
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 from alignkit.core.errors import UserError
 from alignkit.core.hashing import fingerprint
 from alignkit.data.conversation import THINK_CLOSING, THINK_OPENING, Message
 from alignkit.data.reasons import UNUSED_KEY
-from alignkit.data.rendering.chat import Arguments, Chat, TurnText
+from alignkit.data.rendering.chat import Arguments, Chat, TurnText, opens_reasoning
 from alignkit.data.rendering.control_tokens import BREAK
-from alignkit.data.rendering.markers import Part, marked_arguments, marked_messages, parts_of, tool_parts
+from alignkit.data.rendering.markers import (
+    Part,
+    builtin_tool_parts,
+    marked_arguments,
+    marked_messages,
+    parts_of,
+    tool_parts,
+)
 from alignkit.data.rendering.template import DATE_KEY, TemplateRefusal
 
 #: Most rows have one of a few structures, and a structure needs to be rendered with markers only once.
@@ -42,15 +50,15 @@ class Verifier:
         """Check that the context is in the prompt, and that the turn is in the completion, which is trained."""
         messages = [*context, turn]
         missing = self._missing("turn", messages, arguments)
-        missing_in_turn = [replace(part, index=0) for part in missing if part.index == len(context)]
         notes = self._judge(missing, messages)
-        return notes | _altered(context, missing, text.prompt) | _altered([turn], missing_in_turn, text.completion)
+        for part in _written_texts(messages, missing):
+            notes |= _changes_to(part, messages, text.completion if part.index == len(context) else text.prompt)
+        return notes
 
     def unused_keys(self, messages: Sequence[Message], arguments: Arguments) -> set[str]:
         """Notes for the further keys of messages, and the `chat_template_kwargs`, that change nothing."""
         template = self._chat.template
-        # A template cannot read a variable whose name it does not have.
-        unused = {key for key in {**template.defaults, **arguments} if str(key) not in template.source}
+        unused = {key for key in {**template.defaults, **arguments} if str(key) not in template.variable_names}
         notes = {f"{UNUSED_KEY}chat_template_kwargs.{key}" for key in unused - {DATE_KEY, "tools"}}
         for index, message in enumerate(messages):
             for key in message.extra:
@@ -83,19 +91,33 @@ class Verifier:
         return self._missing_by_structure[structure]
 
     def _find_missing(self, purpose: str, marked: list[Message], arguments: Arguments) -> list[Part]:
-        if purpose == "turn":
-            turn = self._chat.turn(marked[:-1], marked[-1], arguments)
-            context_text, last_text = turn.prompt, turn.completion
-        elif purpose == "prompt":
-            context_text = last_text = self._chat.prompt(marked, arguments)
-        else:
-            context_text = last_text = self._chat.finished(marked, arguments)
+        context_text, last_text = self._render(purpose, marked, arguments)
         missing = []
         for part in parts_of(marked):
             text = last_text if part.index == len(marked) - 1 else context_text
             if part.marker not in text:
                 missing.append(part)
-        return missing + [part for part in tool_parts(arguments) if part.marker not in context_text]
+        missing += [part for part in tool_parts(arguments) if part.marker not in context_text]
+        for part in builtin_tool_parts(arguments):
+            # The template reads such a tool if it writes something else for another one.
+            other_tools = list(arguments["tools"])
+            other_tools[part.index] = {"type": part.marker}
+            with suppress(TemplateRefusal):
+                other_text, _ = self._render(purpose, marked, {**arguments, "tools": other_tools})
+                if other_text == context_text:
+                    missing.append(part)
+        return missing
+
+    def _render(self, purpose: str, messages: list[Message], arguments: Arguments) -> tuple[str, str]:
+        """The text that should hold the context, and the text that should hold the last message."""
+        if purpose == "turn":
+            turn = self._chat.turn(messages[:-1], messages[-1], arguments)
+            return turn.prompt, turn.completion
+        if purpose == "prompt":
+            text = self._chat.prompt(messages, arguments)
+        else:
+            text = self._chat.finished(messages, arguments)
+        return text, text
 
     def _judge(self, missing: list[Part], messages: Sequence[Message]) -> set[str]:
         """Reasoning, and words beside a call, may be left out. Without any other part the row would mean something
@@ -135,19 +157,41 @@ def _lost_call(part: Part) -> str:
 
 
 def _altered(messages: Sequence[Message], missing: list[Part], text: str) -> set[str]:
-    """Notes a template that has a place for a text, but cuts or changes this one, as some do at a `</think>`."""
+    """Notes for the texts that the template has a place for, but has cut or changed in `text`."""
+    notes = set[str]()
+    for part in _written_texts(messages, missing):
+        notes |= _changes_to(part, messages, text)
+    return notes
+
+
+def _written_texts(messages: Sequence[Message], missing: list[Part]) -> list[Part]:
+    return [part for part in parts_of(messages) if part.kind != "call" and part not in missing]
+
+
+def _changes_to(part: Part, messages: Sequence[Message], text: str) -> set[str]:
+    """The note for a part that does not stand whole in `text`. Some templates cut a turn at a `</think>`."""
     text = text.replace(BREAK, "")
-    for part in parts_of(messages):
-        if part.kind == "call" or part in missing:
-            continue
-        message = messages[part.index]
-        own = message.content if part.kind == "content" else message.reasoning
-        pieces = _THINK_TAG.split(own.replace(BREAK, ""))
-        if len(messages) > 1 and message.role == "assistant":
-            pieces = pieces[-1:]  # the reasoning of an earlier turn may go
-        if not all(_occurs(piece.strip(), text) for piece in pieces):
-            return {"text_altered"}
-    return set()
+    message = messages[part.index]
+    part_text = message.content if part.kind == "content" else message.reasoning
+    *before_last_tag, after_last_tag = _THINK_TAG.split(part_text.replace(BREAK, ""))
+    if not _occurs(after_last_tag.strip(), text):
+        return {"text_altered"}
+    # A short reasoning may occur elsewhere by chance, so it must stand before the tag that closes it.
+    has_block = part.kind == "content" and opens_reasoning(message) and THINK_CLOSING in part_text
+    is_block_kept = not has_block or _stands_before_tag(before_last_tag[-1].strip(), text)
+    if is_block_kept and all(_occurs(piece.strip(), text) for piece in before_last_tag):
+        return set()
+
+    is_last = part.index == len(messages) - 1
+    if message.role == "assistant" and not is_last:
+        # A trained turn was checked as a completion, and inference leaves its reasoning out of later prompts too.
+        return set() if message.is_trained else {"earlier_reasoning_dropped"}
+    return {"reasoning_dropped" if opens_reasoning(message) else "text_altered"}
+
+
+def _stands_before_tag(piece: str, text: str) -> bool:
+    """Whether the piece is blank, or stands directly before a think tag in `text`."""
+    return not piece or any(before.rstrip().endswith(piece) for before in _THINK_TAG.split(text)[:-1])
 
 
 def _occurs(piece: str, text: str) -> bool:
