@@ -1,4 +1,4 @@
-"""Decide what a method trains on from each row: the whole of it, a cut of it, or nothing, with the reason."""
+"""Decide what a method trains on from each row: the whole row, a truncated part, or nothing, with the reason."""
 
 from bisect import bisect_left
 from dataclasses import dataclass, replace
@@ -6,14 +6,14 @@ from typing import Literal
 
 from alignkit.config.source import DatasetFormat
 from alignkit.core.errors import UserError
-from alignkit.core.groups import Group
+from alignkit.core.groups import Answer, Group
 from alignkit.data.conversation import Message, as_json, text_of, user_turns
 from alignkit.data.formats.columns import is_blank, number
 from alignkit.data.formats.parsing import Example, last_turn_of, parse_row, prompt_of
 from alignkit.data.reading.files import Row
 from alignkit.data.rendering.renderer import Renderer
 
-#: The shapes in which a prompt has an answer.
+#: The dataset formats in which a prompt has a completion.
 ANSWERED: tuple[DatasetFormat, ...] = ("unpaired", "prompt_completion", "messages", "preference", "ranking")
 
 
@@ -21,22 +21,23 @@ ANSWERED: tuple[DatasetFormat, ...] = ("unpaired", "prompt_completion", "message
 class RowNeeds:
     """What a method asks of its rows."""
 
-    #: The shapes that it takes, the preferred one first.
+    #: The dataset formats that it takes, the preferred one first.
     shapes: tuple[DatasetFormat, ...]
-    #: `best`: a row's best answer. `compared`: answers that make pairs. `all`: every answer. `none`: the prompt alone.
+    #: The completions that it takes. `best`: the row's best one. `compared`: those that make pairs. `all`: every one.
+    #: `none`: none, but the prompt alone.
     answers: Literal["best", "compared", "all", "none"]
-    #: Shapes whose every token is trained.
+    #: The dataset formats whose every token is trained, the prompt's included.
     scored_whole: tuple[DatasetFormat, ...] = ()
-    #: Whether groups carry their row's columns.
+    #: Whether each group carries its row's columns.
     keep_row: bool = False
-    #: Whether the policy will answer the prompt itself, beside the row's own answer.
+    #: Whether the policy will generate a completion of the prompt too, beside the row's own.
     prompted: bool = False
-    #: With `best`: whether an answer labelled false is kept too, with a score of 0.
+    #: With `best`: whether a completion that is labelled false is kept too, with a score of 0.
     undesirable: bool = False
 
 
 class Dropped(Exception):
-    """Carries a key of `DROP_REASONS`."""
+    """A row is of no use to the method. The message is a key of `DROP_REASONS`."""
 
 
 @dataclass(frozen=True)
@@ -46,99 +47,147 @@ class Selector:
     renderer: Renderer
     needs: RowNeeds
     max_length: int
+    #: Whether a prompt that is too long loses its oldest exchanges. Otherwise its row is dropped.
     cut_prompts: bool = False
     #: Columns that the run reads apart from its tokens, such as a reward function's. They are not reported as unused.
     read_elsewhere: frozenset[str] = frozenset()
 
-    def __call__(self, origin: str, row: Row, shape: DatasetFormat | None = None) -> tuple[Group, list[str]]:
-        """The row's group and its `NOTES`. Raises `Dropped` for a row that is of no use."""
+    def __call__(self, origin: str, row: Row, dataset_format: DatasetFormat | None = None) -> tuple[Group, list[str]]:
+        """The row's group and its keys of `NOTES`. Raises `Dropped` for a row that is of no use."""
         try:
-            example, group, notes = self._fit_prompt(self.example(row, shape))
-            kept = self._columns(row, example) if self.needs.keep_row else {}
+            example, whole, notes = self._fit_prompt(self.example(row, dataset_format))
+            columns = self._kept_columns(row, example)
         except UserError as error:
             raise UserError(f"{origin}: {error}") from None
-        if self.needs.answers == "compared" and len({answer.score for answer in group.answers}) < 2:
+        if self.needs.answers == "compared" and not _scores_differ(whole):
             raise Dropped("tied_scores")
 
-        limit = self.max_length - len(group.prompt)
-        answers = [cut for answer in group.answers if (cut := answer.cut(limit))]
-        needed = min(len(group.answers), 1) if self.needs.answers == "best" else len(group.answers)
-        if len(answers) < needed:
-            raise Dropped("prompt_too_long")
-        is_truncated = tuple(answers) != group.answers
-        fitted = Group(group.prompt, tuple(answers), origin, kept)
-        if len({answer.score for answer in answers}) > 1 and not fitted.pairs:
-            texts_differ = any(answer != example.answers[0] for answer in example.answers)
+        group = Group(whole.prompt, self._truncated_completions(whole), origin, columns)
+        is_truncated = group.answers != whole.answers
+        if _scores_differ(group) and not group.pairs:
+            texts_differ = any(completion != example.answers[0] for completion in example.answers)
             raise Dropped("identical_after_truncation" if is_truncated and texts_differ else "identical_answers")
 
         if is_truncated:
             notes.append("truncated")
         if not example.prompt and example.format not in ("text", "messages"):
             notes.append("no_prompt")
-        return fitted, notes
+        return group, notes
 
-    def example(self, row: Row, shape: DatasetFormat | None = None) -> Example:
+    def example(self, row: Row, dataset_format: DatasetFormat | None = None) -> Example:
         """The row with the completions that the method takes. Raises `Dropped` if it has none."""
-        example = self._choose_answers(parse_row(row, [shape] if shape else self.needs.shapes))
-        asked = user_turns(example.prompt)
-        if isinstance(example.prompt, list) and asked and not asked[-1].strip():
+        formats = [dataset_format] if dataset_format else self.needs.shapes
+        example = self._choose_completions(parse_row(row, formats))
+        questions = user_turns(_turns_before_last_completion(example))
+        if questions and not questions[-1].strip():
             raise Dropped("empty_prompt")
         return example
 
-    def _choose_answers(self, example: Example) -> Example:
-        unanswered = example.format == "messages" and "prompt" in self.needs.shapes and _ends_unanswered(example)
-        if self.needs.answers == "none" or example.format == "prompt" or unanswered:
+    def _choose_completions(self, example: Example) -> Example:
+        if self._takes_prompt_alone(example):
             return prompt_of(example)
         if example.scores is None:
             raise UserError("has `completions` but no `scores`. Add one number for each completion.")
         if self.needs.answers == "best" and example.answers:
-            good = example.format != "unpaired" or example.scores[0]
-            if not (good or self.needs.undesirable):
-                raise Dropped("undesirable")
-            if example.format in ("unpaired", "preference", "ranking"):
-                best = example.answers[example.scores.index(max(example.scores))]
-                example = replace(example, format="prompt_completion", answers=[best], scores=[float(good)])
-            elif self.needs.prompted:
-                example = last_turn_of(example)
-        said = [a[1:] if example.format == "messages" else a for a in example.answers]  # nothing prompts a first turn
-        if not said or not all(text_of(answer).strip() for answer in said):
+            example = self._with_best_completion(example)
+
+        completions = list(example.answers)
+        if example.format == "messages":
+            completions = [turns[1:] for turns in completions]  # a first turn has no prompt, so it is never trained
+        if not completions or not all(text_of(completion).strip() for completion in completions):
             raise Dropped("empty_answer")
-        if len(said) > 1 and any(isinstance(answer, list) and answer[0].role != "assistant" for answer in said):
-            raise Dropped("different_prompts")
+        if len(completions) > 1:
+            for completion in completions:
+                if isinstance(completion, list) and completion[0].role != "assistant":
+                    raise Dropped("different_prompts")
+        return example
+
+    def _takes_prompt_alone(self, example: Example) -> bool:
+        if self.needs.answers == "none" or example.format == "prompt":
+            return True
+        return example.format == "messages" and "prompt" in self.needs.shapes and _awaits_completion(example)
+
+    def _with_best_completion(self, example: Example) -> Example:
+        assert example.scores is not None
+        is_desirable = example.format != "unpaired" or bool(example.scores[0])
+        if not is_desirable and not self.needs.undesirable:
+            raise Dropped("undesirable")
+        if example.format in ("unpaired", "preference", "ranking"):
+            best = example.answers[example.scores.index(max(example.scores))]
+            score = 1.0 if is_desirable else 0.0
+            return replace(example, format="prompt_completion", answers=[best], scores=[score])
+        if self.needs.prompted:
+            return last_turn_of(example)
         return example
 
     def _fit_prompt(self, example: Example) -> tuple[Example, Group, list[str]]:
-        group, notes = self._encode(example)
+        """The example with a prompt that is shorter than `max_length`, with its group and its notes."""
+        group, notes = self._render(example)
         if self.cut_prompts and len(group.prompt) >= self.max_length:
             # Cut until the completions fit too, or only the last exchange is left.
             shorter = _ShorterPrompts(example)
-            cuts = range(shorter.most_cuts)
-            example = shorter[bisect_left(cuts, True, key=lambda count: self._fits_whole(shorter[count]))]
-            group, notes = self._encode(example)
+            fewest_cuts = bisect_left(range(shorter.most_cuts), True, key=lambda cuts: self._fits_whole(shorter[cuts]))
+            example = shorter[fewest_cuts]
+            group, notes = self._render(example)
             notes.append("prompt_cut")
         if len(group.prompt) >= self.max_length:
             raise Dropped("prompt_too_long")
         return example, group, notes
 
     def _fits_whole(self, example: Example) -> bool:
-        """A completion that is yet to be generated gets half of `max_length`."""
-        group, _ = self._encode(example)
-        return max(map(len, group.sequences), default=2 * len(group.prompt)) <= self.max_length
+        """Whether nothing of the example is truncated. A completion yet to be generated gets half of `max_length`."""
+        group, _ = self._render(example)
+        longest = max(map(len, group.sequences), default=2 * len(group.prompt))
+        return longest <= self.max_length
 
-    def _encode(self, example: Example) -> tuple[Group, list[str]]:
+    def _render(self, example: Example) -> tuple[Group, list[str]]:
         if example.answers:
             return self.renderer.group(example, self.max_length)
         return self.renderer.prompt_group(example, self.max_length)
 
-    def _columns(self, row: Row, example: Example) -> Row:
+    def _truncated_completions(self, group: Group) -> tuple[Answer, ...]:
+        """The group's completions within `max_length`, without those that have no trained token left."""
+        token_limit = self.max_length - len(group.prompt)
+        kept = []
+        for completion in group.answers:
+            truncated = completion.cut(token_limit)
+            if truncated:
+                kept.append(truncated)
+        needed = len(group.answers)
+        if self.needs.answers == "best":
+            needed = min(needed, 1)  # the sequences are turns of one conversation, and the first ones are of use alone
+        if len(kept) < needed:
+            raise Dropped("prompt_too_long")
+        return tuple(kept)
+
+    def _kept_columns(self, row: Row, example: Example) -> Row:
+        """The columns that the row's group carries."""
+        if not self.needs.keep_row:
+            return {}
         if self.needs.answers != "compared":
             return row | {"prompt": as_json(example.prompt)}
-        return row | {"margin": None if is_blank(row.get("margin")) else number(row["margin"], "margin")}
+        margin = None if is_blank(row.get("margin")) else number(row["margin"], "margin")
+        return row | {"margin": margin}
 
 
-def _ends_unanswered(example: Example) -> bool:
-    (whole,) = example.answers
-    return isinstance(whole, list) and bool(whole) and whole[-1].role != "assistant"
+def _scores_differ(group: Group) -> bool:
+    return len({completion.score for completion in group.answers}) > 1
+
+
+def _awaits_completion(example: Example) -> bool:
+    """Whether a `messages` row ends in a turn that is not the assistant's."""
+    (conversation,) = example.answers
+    return isinstance(conversation, list) and bool(conversation) and conversation[-1].role != "assistant"
+
+
+def _turns_before_last_completion(example: Example) -> list[Message]:
+    """The prompt's turns or, of a `messages` row, those before its last trained turn. Plain text has none."""
+    if example.format == "messages":
+        (conversation,) = example.answers
+        assert isinstance(conversation, list)
+        last_trained = max(index for index, message in enumerate(conversation) if text_of([message]).strip())
+        return conversation[:last_trained]
+    return example.prompt if isinstance(example.prompt, list) else []
 
 
 class _ShorterPrompts:
@@ -146,19 +195,19 @@ class _ShorterPrompts:
 
     def __init__(self, example: Example) -> None:
         self._example = example
-        turns = example.answers[0] if example.format == "messages" else example.prompt
-        self._turns: list[Message] = [] if isinstance(turns, str) else turns
-        self._starts = [index for index, message in enumerate(self._turns) if message.role == "user"]
-        if example.format == "messages":  # a trained turn must be left
-            last_trained = max(index for index, message in enumerate(self._turns) if text_of([message]).strip())
-            self._starts = [index for index in self._starts if index < last_trained]
-        self.most_cuts = max(len(self._starts) - 1, 0)
+        # Only the turns before the last trained one may be cut, so that a trained turn is left.
+        cuttable = _turns_before_last_completion(example)
+        self._exchange_starts = [index for index, message in enumerate(cuttable) if message.role == "user"]
+        self.most_cuts = max(len(self._exchange_starts) - 1, 0)
 
     def __getitem__(self, cuts: int) -> Example:
+        example = self._example
         if cuts == 0:
-            return self._example
-        first, kept = self._starts[0], self._starts[cuts]
-        rest = self._turns[:first] + self._turns[kept:]
-        if self._example.format == "messages":
-            return replace(self._example, answers=[rest])
-        return replace(self._example, prompt=rest)
+            return example
+        turns = example.answers[0] if example.format == "messages" else example.prompt
+        assert isinstance(turns, list)
+        opening = turns[: self._exchange_starts[0]]
+        kept_exchanges = turns[self._exchange_starts[cuts] :]
+        if example.format == "messages":
+            return replace(example, answers=[opening + kept_exchanges])
+        return replace(example, prompt=opening + kept_exchanges)

@@ -1,15 +1,15 @@
-"""Tokenise sources once, in parallel, into one memory-mapped Arrow file."""
+"""Tokenise datasets once, in parallel, into one memory-mapped Arrow file in the cache."""
 
 import json
 import logging
 import os
 from collections import Counter, deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
 from dataclasses import asdict
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -29,38 +29,55 @@ from alignkit.data.tally import Tally
 logger = logging.getLogger(__name__)
 
 #: Part of the cache's key: raise it whenever the same rows would give other tokens or another layout.
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
+#: The number of rows that a worker process gets at a time.
 CHUNK_ROWS = 512
+#: With fewer chunks than this, starting worker processes is not worth it.
+_FEWEST_PARALLEL_CHUNKS = 3
+_MOST_PROCESSES = 16
 
-_ANSWER = pa.struct(
+_COMPLETION = pa.struct(
     {"tokens": pa.list_(pa.int32()), "mask": pa.list_(pa.int32()), "score": pa.float64(), "characters": pa.int64()}
 )
 SCHEMA = pa.schema(
     {
         "prompt": pa.list_(pa.int32()),
-        "answers": pa.list_(_ANSWER),
+        "answers": pa.list_(_COMPLETION),
         "origin": pa.string(),
         "row": pa.string(),
         "prompt_key": pa.int64(),
     }
 )
 
+#: A row with its origin, and with the format that its dataset states, if it states one.
 Item = tuple[str, Row, DatasetFormat | None]
+#: What became of a row, as the arguments of `Tally.add`: its origin, why it was dropped if it was, and its notes.
+Outcome = tuple[str, str | None, list[str]]
+
+
+class _TokenisedChunk(NamedTuple):
+    kept_rows: pa.RecordBatch
+    #: One for every row, kept or dropped.
+    outcomes: list[Outcome]
+    #: The fingerprints of the kept rows, joined.
+    fingerprints: bytes
 
 
 class Tokenised:
-    """The kept rows of some sources. Only the rows that are asked for come into memory."""
+    """The kept rows of some datasets, as groups of tokens. Only the rows that are asked for come into memory."""
 
     def __init__(self, folder: Path) -> None:
-        self._table = pa.ipc.open_file(pa.memory_map(str(folder / "groups.arrow"))).read_all()
+        mapped_file = pa.memory_map(str(folder / "groups.arrow"))
+        self._table = pa.ipc.open_file(mapped_file).read_all()
         record = _read_record(folder)
         counters = {key: Counter(record["tally"][key]) for key in ("dropped", "notes", "left_out")}
+        #: How many rows were read, dropped and noted.
         self.tally = Tally(**record["tally"] | counters)
-        #: Stands for the tokens of all rows in their order, with their masks and scores.
+        #: Identifies the tokens of all rows in their order, with their masks and scores.
         self.fingerprint: str = record["fingerprint"]
         #: The columns that any row has.
         self.columns: set[str] = set(record["columns"])
-        #: What there is to say about columns that do not reach the model.
+        #: The warnings about columns that do not reach the model.
         self.column_warnings: list[str] = record["column_warnings"]
 
     def __len__(self) -> int:
@@ -68,11 +85,8 @@ class Tokenised:
 
     def __getitem__(self, index: int) -> Group:
         (record,) = self._table.slice(index, 1).to_pylist()
-        answers = tuple(
-            Answer(**answer | {"tokens": tuple(answer["tokens"]), "mask": answer["mask"] and tuple(answer["mask"])})
-            for answer in record["answers"]
-        )
-        return Group(tuple(record["prompt"]), answers, record["origin"], json.loads(record["row"]))
+        completions = tuple(map(_stored_completion, record["answers"]))
+        return Group(tuple(record["prompt"]), completions, record["origin"], json.loads(record["row"]))
 
     def __iter__(self) -> Iterator[Group]:
         return map(self.__getitem__, range(len(self)))
@@ -81,19 +95,21 @@ class Tokenised:
         """The distinct tokens of all rows."""
         tokens: set[int] = set()
         for chunk in self._table.to_batches():
-            for lists in (chunk["prompt"], chunk["answers"].flatten().field("tokens")):
-                tokens.update(lists.flatten().unique().to_pylist())
+            prompt_tokens = chunk["prompt"].flatten()
+            completion_tokens = chunk["answers"].flatten().field("tokens").flatten()
+            tokens.update(prompt_tokens.unique().to_pylist())
+            tokens.update(completion_tokens.unique().to_pylist())
         return tokens
 
     @property
     def prompt_keys(self) -> np.ndarray:
-        """Equal for rows with the same prompt."""
+        """A number for each row, which is equal for rows with the same prompt tokens. [rows]"""
         keys: np.ndarray = self._table["prompt_key"].to_numpy()
         return keys
 
 
 def tokenise(sources: Sequence[DatasetReader], selector: Selector, processes: int | None = None) -> Tokenised:
-    """The sources' rows as tokens, from the cache if they are there and whole."""
+    """The datasets' rows as tokens. They come from the cache if they are there and undamaged."""
     folder = cache_folder("data") / fingerprint(
         FORMAT_VERSION,
         [(source.label, source.fingerprint) for source in sources],
@@ -105,47 +121,60 @@ def tokenise(sources: Sequence[DatasetReader], selector: Selector, processes: in
         sorted(selector.read_elsewhere),
     )
     with FileLock(folder.with_suffix(".lock")):  # one process builds it, and the others find it built
-        if folder.exists() and not _is_whole(folder):
+        if folder.exists() and not _is_undamaged(folder):
             logger.warning("The cached tokens in %s are damaged, and are made again.", folder)
             remove(folder)
         if not folder.exists():
             with atomic(folder) as scratch:
-                _build(scratch, sources, selector, processes or min(os.cpu_count() or 1, 16))
+                _build(scratch, sources, selector, processes or min(os.cpu_count() or 1, _MOST_PROCESSES))
     return Tokenised(folder)
 
 
 def items(sources: Sequence[DatasetReader]) -> Iterator[Item]:
-    return ((origin, row, source.format) for source in sources for origin, row in source)
+    """The rows of all datasets, in order."""
+    for source in sources:
+        for origin, row in source:
+            yield origin, row, source.format
 
 
 def left_out(sources: Sequence[DatasetReader]) -> Counter[str]:
-    """Once they have been read."""
+    """How many rows the datasets left out, by reason. Call it after they have been read."""
     return sum((source.left_out for source in sources), Counter[str]())
 
 
 def column_warnings(sources: Sequence[DatasetReader], selector: Selector) -> list[str]:
-    """Once the sources have been read."""
-    shapes = selector.needs.shapes
-    return [warning for source in sources for warning in source.column_warnings(shapes, selector.read_elsewhere)]
+    """The warnings about columns that do not reach the model. Call it after the datasets have been read."""
+    warnings = []
+    for source in sources:
+        warnings += source.column_warnings(selector.needs.shapes, selector.read_elsewhere)
+    return warnings
 
 
-def select(selector: Selector, item: Item) -> tuple[Group | None, tuple[str, str | None, list[str]]]:
-    """A row's group, if it is kept, and the arguments for `Tally.add`."""
+def select(selector: Selector, item: Item) -> tuple[Group | None, Outcome]:
+    """A row's group, or None if the row is dropped, and what became of it."""
+    origin, row, dataset_format = item
     try:
-        group, notes = selector(*item)
+        group, notes = selector(origin, row, dataset_format)
     except Dropped as reason:
-        return None, (item[0], str(reason), [])
-    return group, (item[0], None, notes)
+        return None, (origin, str(reason), [])
+    return group, (origin, None, notes)
 
 
 def tokens_fingerprint(group: Group) -> str:
-    """Stands for all that a method is given of a row. Stored runs depend on it: never change it."""
-    return fingerprint(group.prompt, [(answer.tokens, answer.mask, float(answer.score)) for answer in group.answers])
+    """Identifies all that a method is given of a row. Stored runs depend on it: never change it."""
+    completions = [(completion.tokens, completion.mask, float(completion.score)) for completion in group.answers]
+    return fingerprint(group.prompt, completions)
 
 
 def tokenizer_fingerprint(tokenizer: PreTrainedTokenizerBase) -> str:
+    """Identifies a tokenizer's vocabulary, rules and chat template. Its truncation and padding do not count."""
     definition = json.loads(tokenizer.backend_tokenizer.to_str()) | {"truncation": None, "padding": None}
     return fingerprint(definition, tokenizer.chat_template, tokenizer.special_tokens_map)
+
+
+def _stored_completion(record: dict[str, Any]) -> Answer:
+    mask = None if record["mask"] is None else tuple(record["mask"])
+    return Answer(tuple(record["tokens"]), mask, record["score"], record["characters"])
 
 
 def _read_record(folder: Path) -> dict[str, Any]:
@@ -153,10 +182,11 @@ def _read_record(folder: Path) -> dict[str, Any]:
     return record
 
 
-def _is_whole(folder: Path) -> bool:
+def _is_undamaged(folder: Path) -> bool:
     try:
         record = _read_record(folder)
-        return bool(record.pop("checksum") == _checksum(folder, record))
+        stored_checksum: str = record.pop("checksum")
+        return stored_checksum == _checksum(folder, record)
     except (OSError, ValueError, KeyError, TypeError, AttributeError):
         return False
 
@@ -166,6 +196,7 @@ def _checksum(folder: Path, record: dict[str, Any]) -> str:
 
 
 def _build(folder: Path, sources: Sequence[DatasetReader], selector: Selector, processes: int) -> None:
+    """Write the tokens to `groups.arrow`, and all that is known about them to `record.json`."""
     folder.mkdir()
     tally = Tally()
     columns = set[str]()
@@ -174,14 +205,15 @@ def _build(folder: Path, sources: Sequence[DatasetReader], selector: Selector, p
     def chunks() -> Iterator[list[Item]]:
         rows = items(sources)
         while chunk := list(islice(rows, CHUNK_ROWS)):
-            columns.update(str(name) for _, row, _ in chunk for name in row)
+            for _, row, _ in chunk:
+                columns.update(map(str, row))
             yield chunk
 
     with pa.ipc.new_file(str(folder / "groups.arrow"), SCHEMA) as writer:
-        for records, outcomes, row_digests in _convert_all(chunks(), selector, processes):
-            writer.write_batch(records)
-            digest.update(row_digests)
-            for outcome in outcomes:
+        for tokenised in _tokenise_chunks(chunks(), selector, processes):
+            writer.write_batch(tokenised.kept_rows)
+            digest.update(tokenised.fingerprints)
+            for outcome in tokenised.outcomes:
                 tally.add(*outcome)
     tally.left_out = left_out(sources)
     record = {
@@ -190,42 +222,54 @@ def _build(folder: Path, sources: Sequence[DatasetReader], selector: Selector, p
         "columns": sorted(columns),
         "column_warnings": column_warnings(sources, selector),
     }
-    (folder / "record.json").write_text(json.dumps(record | {"checksum": _checksum(folder, record)}), encoding="utf-8")
+    checksum = _checksum(folder, record)
+    (folder / "record.json").write_text(json.dumps(record | {"checksum": checksum}), encoding="utf-8")
 
 
-def _convert_all(chunks: Iterator[list[Item]], selector: Selector, processes: int) -> Iterable[Any]:
-    """Convert in order, with few chunks in flight, so that memory stays flat."""
-    head = list(islice(chunks, 3))
-    if processes == 1 or len(head) < 3:  # not worth starting processes
-        yield from (_convert(chunk, selector) for chunk in chain(head, chunks))
+def _tokenise_chunks(chunks: Iterator[list[Item]], selector: Selector, processes: int) -> Iterator[_TokenisedChunk]:
+    """Tokenise the chunks in their order. Few are in flight at once, so that memory does not grow with the dataset."""
+    first_chunks = list(islice(chunks, _FEWEST_PARALLEL_CHUNKS))
+    all_chunks = chain(first_chunks, chunks)
+    if processes == 1 or len(first_chunks) < _FEWEST_PARALLEL_CHUNKS:
+        for chunk in all_chunks:
+            yield _tokenise_chunk(chunk, selector)
         return
+
     with ProcessPoolExecutor(processes, initializer=_start_worker, initargs=(selector,)) as pool:
-        pending: deque[Future[Any]] = deque()
-        for chunk in chain(head, chunks):
-            pending.append(pool.submit(_convert_in_worker, chunk))
+        pending: deque[Future[_TokenisedChunk]] = deque()
+        for chunk in all_chunks:
+            pending.append(pool.submit(_tokenise_in_worker, chunk))
             if len(pending) > 2 * processes:
                 yield pending.popleft().result()
-        yield from (future.result() for future in pending)
+        for future in pending:
+            yield future.result()
 
 
-def _convert(chunk: list[Item], selector: Selector) -> tuple[pa.RecordBatch, list[Any], bytes]:
-    """The kept rows, each row's arguments for `Tally.add`, and the kept rows' fingerprints."""
-    groups, outcomes = zip(*(select(selector, item) for item in chunk), strict=True)
-    records = [
-        {
-            "prompt": group.prompt,
-            "answers": [vars(answer) for answer in group.answers],
-            "origin": group.origin,
-            "row": json.dumps(group.row, default=str),
-            "prompt_key": group.prompt_key,
-        }
-        for group in groups
-        if group is not None
-    ]
-    row_digests = "".join(tokens_fingerprint(group) for group in groups if group is not None)
-    return pa.RecordBatch.from_pylist(records, SCHEMA), list(outcomes), row_digests.encode()
+def _tokenise_chunk(chunk: list[Item], selector: Selector) -> _TokenisedChunk:
+    groups = []
+    outcomes = []
+    for item in chunk:
+        group, outcome = select(selector, item)
+        outcomes.append(outcome)
+        if group is not None:
+            groups.append(group)
+    kept_rows = pa.RecordBatch.from_pylist([_as_record(group) for group in groups], SCHEMA)
+    fingerprints = "".join(map(tokens_fingerprint, groups))
+    return _TokenisedChunk(kept_rows, outcomes, fingerprints.encode())
 
 
+def _as_record(group: Group) -> dict[str, Any]:
+    """The group as a row of `SCHEMA`."""
+    return {
+        "prompt": group.prompt,
+        "answers": [vars(completion) for completion in group.answers],
+        "origin": group.origin,
+        "row": json.dumps(group.row, default=str),
+        "prompt_key": group.prompt_key,
+    }
+
+
+#: A worker process gets the selector once, and not with every chunk, because its tokenizer is slow to pickle.
 _worker_selector: Selector
 
 
@@ -235,5 +279,5 @@ def _start_worker(selector: Selector) -> None:
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
 
 
-def _convert_in_worker(chunk: list[Item]) -> tuple[pa.RecordBatch, list[Any], bytes]:
-    return _convert(chunk, _worker_selector)
+def _tokenise_in_worker(chunk: list[Item]) -> _TokenisedChunk:
+    return _tokenise_chunk(chunk, _worker_selector)

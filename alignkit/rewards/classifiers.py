@@ -1,7 +1,7 @@
-"""A reward model or a classifier as a scorer."""
+"""A reward model or a classifier as a source of reward."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,6 +15,7 @@ from alignkit.core.groups import Answer, Group, Tokens
 from alignkit.core.terms import Term, Terms, answers
 from alignkit.data.formats.parsing import parse_row
 from alignkit.data.reading.files import Row
+from alignkit.data.reasons import LOSSES
 from alignkit.data.rendering.template import DATE_KEY
 from alignkit.models.classifier import Classifier
 from alignkit.models.locate import ModelSource, locate
@@ -26,66 +27,102 @@ logger = logging.getLogger(__name__)
 
 
 class ClassifierScorer:
-    """It is checked without weights. Whoever loads them sets `executor`."""
+    """Scores completions with a model that has a classification head, in that model's own tokenizer and template.
+
+    Creating it loads no weights. Whoever loads them sets `runner`.
+    """
 
     runner: ModelRunner
 
-    def __init__(self, options: Reward, files: ModelSource, tokenizer: PreTrainedTokenizerBase, label: int = 0) -> None:
-        self.files, self.name = files, Path(options.source).name
-        self.renderer = classifier_renderer(files, tokenizer, options.chat_template_kwargs, flatten=True)
-        self.limit, self.prefixes = context_length(files, tokenizer), scores_prefixes(tokenizer)
-        self._label, self._probability, self._warned = label, options.probability, False
+    def __init__(
+        self, options: Reward, source: ModelSource, tokenizer: PreTrainedTokenizerBase, label: int = 0
+    ) -> None:
+        """`label` is the index of the output that is the reward."""
+        self.files = source
+        self.name = Path(options.source).name
+        self.renderer = classifier_renderer(source, tokenizer, options.chat_template_kwargs, flatten=True)
+        #: The most tokens that the model reads, if that is known.
+        self.limit = context_length(source, tokenizer)
+        #: Whether the model was trained to score unfinished completions too.
+        self.prefixes = scores_prefixes(tokenizer)
+        self._label = label
+        self._gives_probability = options.probability
+        self._has_warned_of_length = False
+        self._reported_losses: set[str] = set()
 
     @classmethod
-    def named(cls, options: Reward, trust_remote_code: bool, today: str | None = None) -> "ClassifierScorer":
-        """`today` is the date for a chat template that writes one, unless the options set it."""
+    def from_options(cls, options: Reward, trust_remote_code: bool, today: str | None = None) -> "ClassifierScorer":
+        """Find and check the model that `options` name.
+
+        `today` is the date for a chat template that writes one, unless the options set it.
+        """
         if today is not None:
-            options = options.model_copy(
-                update={"chat_template_kwargs": {DATE_KEY: today} | options.chat_template_kwargs}
-            )
-        files = locate(options.source, trust_remote_code=trust_remote_code)
-        files.require_head()
-        return cls(
-            options, files, load_tokenizer(files), files.label_index(options.label, "{source: ..., label: NAME}")
-        )
+            template_arguments = {DATE_KEY: today} | options.chat_template_kwargs
+            options = options.model_copy(update={"chat_template_kwargs": template_arguments})
+        source = locate(options.source, trust_remote_code=trust_remote_code)
+        source.require_head()
+        tokenizer = load_tokenizer(source)
+        label = source.label_index(options.label, "{source: ..., label: NAME}")
+        return cls(options, source, tokenizer, label)
 
     @property
     def fingerprint(self) -> str:
+        """Identifies the model's files."""
         return self.files.fingerprint
 
     def __call__(self, samples: Sequence[RewardInput], step: int) -> list[float | None]:
-        values = self.runner.measure(Batch([self.group(sample) for sample in samples]), self._score)["score"].values
-        for value, sample in zip(values, samples, strict=True):
-            if not value.isfinite():
-                raise UserError(f"The reward model {self.name} gave {value} for {sample}. Check its weights.")
-        return list(values.tolist())
+        """The model's reward for each sample."""
+        batch = Batch([self.group(sample) for sample in samples])
+        rewards = self.runner.measure(batch, self._score)["score"].values
+        for reward, sample in zip(rewards, samples, strict=True):
+            if not reward.isfinite():
+                raise UserError(f"The reward model {self.name} gave {reward} for {sample}. Check its weights.")
+        return list(rewards.tolist())
 
     def value(self, outputs: Tensor) -> Tensor:
-        """[texts, labels] -> [texts]"""
-        if self._probability:
-            outputs = outputs.softmax(-1) if outputs.shape[1] > 1 else outputs.sigmoid()
+        """The reward: the chosen label's logit or, with the option `probability`, its probability.
+
+        outputs: [texts, labels]. Returns [texts].
+        """
+        if self._gives_probability:
+            has_several_labels = outputs.shape[1] > 1
+            outputs = outputs.softmax(-1) if has_several_labels else outputs.sigmoid()
         return outputs[:, self._label]
 
     def _score(self, model: Classifier, batch: Batch) -> Terms:
         return {"score": Term(self.value(model.outputs(batch)), answers)}
 
     def prompt(self, row: Row) -> Tokens:
-        """What it reads before an answer to the row."""
+        """The tokens that the model reads before a completion of the row's prompt."""
         return self.renderer.prompt(parse_row(row, ["prompt"]))
 
     def group(self, sample: RewardInput) -> Group:
-        """What it reads to score the sample."""
+        """The tokens that the model reads to score the sample. A text past its context loses its start."""
         try:
-            asked = parse_row(dict(sample.row), ["prompt"])
-            group, _ = self.renderer.group(replace(asked, format="prompt_completion", answers=[sample.completion]))
+            prompt = parse_row(dict(sample.row), ["prompt"])
+            example = replace(prompt, format="prompt_completion", answers=[sample.completion])
+            group, notes = self.renderer.group(example)
         except UserError as error:
             raise UserError(f"{sample.origin}, for the reward model {self.name}: {error}") from None
+        self._report_losses(notes, sample)
         if sample.partial and self.prefixes:
             group = self.renderer.left_open(group)
+
         (tokens,) = group.sequences
         if self.limit is None or len(tokens) <= self.limit:
             return group
-        if not self._warned:
-            self._warned = True
+        if not self._has_warned_of_length:
+            self._has_warned_of_length = True
             logger.warning("%s reads %d tokens: longer texts lose their start.", self.name, self.limit)
-        return Group(tokens[:1], (Answer(tokens[1 - self.limit :]),))  # the first is [CLS] or BOS
+        # The first token stays, because it is [CLS] or BOS.
+        return Group(tokens[:1], (Answer(tokens[1 - self.limit :]),))
+
+    def _report_losses(self, notes: Iterable[str], sample: RewardInput) -> None:
+        """Warn once of each way in which a part of a prompt or completion does not reach the model."""
+        for note in notes:
+            if note not in LOSSES or note in self._reported_losses:
+                continue
+            self._reported_losses.add(note)
+            # The advice that follows the cause is for rows, and cannot be applied to a generated completion.
+            cause = LOSSES[note].partition(";")[0]
+            logger.warning("The reward model %s does not read all of %s: %s (%s).", self.name, sample, cause, note)

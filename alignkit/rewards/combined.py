@@ -1,4 +1,4 @@
-"""A recipe's `reward`: the weighted sum of its sources."""
+"""A recipe's `reward`: the weighted sum of reward models and reward functions."""
 
 import logging
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -21,79 +21,99 @@ from alignkit.rewards.scorer import RewardInput, Scorer
 
 logger = logging.getLogger(__name__)
 
-#: For each normalised source, the mean and standard deviation of its values on the starting policy's samples.
+#: For each normalised source, the mean and standard deviation of its rewards before the policy was trained.
 Scales = Mapping[str, Sequence[float]]
+
+#: A source whose rewards vary less than this is shifted, but not scaled.
+_SMALLEST_DEVIATION = 1e-6
 
 
 @dataclass(frozen=True)
 class Rewarded:
-    #: [samples]
+    """The rewards of some samples."""
+
+    #: The weighted sum over the sources. [samples]
     total: Tensor
-    #: Each source's own values, NaN where it does not apply. [samples]
+    #: Each source's unweighted rewards by its name, with NaN where it does not apply. [samples]
     parts: dict[str, Tensor]
 
     @property
     def applies(self) -> Tensor:
         """Whether any source scored the sample. [samples]"""
-        return ~torch.stack(list(self.parts.values())).isnan().all(0)
+        by_source = torch.stack(list(self.parts.values()))
+        return ~by_source.isnan().all(0)
 
 
 class Rewards:
-    """Creating it checks every source. No weights load before `connect`."""
+    """Scores completions with several sources, and sums their weighted rewards.
+
+    Creating it checks every source. No weights are loaded before `load` or `connect`.
+    """
 
     def __init__(
         self, options: Sequence[Reward], trust_remote_code: bool = False, key: str = "reward", today: str | None = None
     ) -> None:
         """`key` is what messages call the sources. `today` is the date for chat templates that write one."""
-        self._key, self._connected = key, False
         self.scorers: dict[str, Scorer] = {}
         self.options: dict[str, Reward] = {}
-        modules: dict[str, Any] = {}
+        self._key = key
+        self._is_connected = False
+        self._has_warned_of_no_reward = False
+
+        imported_modules: dict[str, Any] = {}
         for option in options:
-            is_function = names_function(option.source)
-            scorer = (
-                FunctionScorer(option.source, modules, key)
-                if is_function
-                else ClassifierScorer.named(option, trust_remote_code, today)
-            )
-            if is_function and (option.label or option.probability):
-                raise UserError(f"{key}: `label` and `probability` are for models, and {scorer.name} is a function.")
+            scorer: FunctionScorer | ClassifierScorer
+            if names_function(option.source):
+                scorer = FunctionScorer(option.source, imported_modules, key)
+                if option.label or option.probability:
+                    raise UserError(
+                        f"{key}: `label` and `probability` are for models, and {scorer.name} is a function."
+                    )
+            else:
+                scorer = ClassifierScorer.from_options(option, trust_remote_code, today)
             name = option.name or scorer.name
             if name in self.scorers:
                 raise UserError(f"{key}: two sources are called `{name}`. Give one a `name` of its own.")
-            self.scorers[name], self.options[name] = scorer, option
-        self._warned = False
+            self.scorers[name] = scorer
+            self.options[name] = option
 
     @classmethod
     def of(cls, scorer: ClassifierScorer) -> "Rewards":
-        """One model that is loaded already."""
+        """The reward that consists of one model, which is loaded already."""
         rewards = cls([])
-        rewards.scorers[scorer.name], rewards.options[scorer.name] = scorer, Reward(source=scorer.name)
+        rewards.scorers[scorer.name] = scorer
+        rewards.options[scorer.name] = Reward(source=scorer.name)
         return rewards
 
     @property
     def fingerprint(self) -> str:
-        settings = [
-            option.model_dump(exclude={"source", "name"}, exclude_defaults=True) for option in self.options.values()
-        ]
-        return fingerprint([scorer.fingerprint for scorer in self.scorers.values()], settings)
+        """Identifies the sources and their settings. The functions' code has a fingerprint of its own, `code`."""
+        sources = [scorer.fingerprint for scorer in self.scorers.values()]
+        settings = []
+        for option in self.options.values():
+            settings.append(option.model_dump(exclude={"source", "name"}, exclude_defaults=True))
+        return fingerprint(sources, settings)
 
     @property
     def code(self) -> str:
-        """Stands for the functions' text, which may change only while the work is unfinished."""
+        """A fingerprint of the functions' code, which may change only while the work is unfinished."""
         return fingerprint([function.code for function in self._functions])
 
     @property
     def models(self) -> dict[str, ModelSource]:
+        """The sources that are models, by their names."""
         return {name: scorer.files for name, scorer in self.scorers.items() if isinstance(scorer, ClassifierScorer)}
 
     @property
     def columns(self) -> set[str]:
-        """The columns that the functions name as parameters."""
-        return {parameter.name for function in self._functions for parameter in function.named_columns}
+        """The names of the columns that the functions may read. These are not reported as unused."""
+        columns: set[str] = set()
+        for function in self._functions:
+            columns |= function.columns
+        return columns
 
     def require_columns(self, columns: Collection[str], where: str) -> None:
-        """Refuse the rows called `where`, which have `columns`, if a function needs another one."""
+        """Refuse the rows called `where`, which have `columns`, if a function needs another column."""
         for function in self._functions:
             function.require_columns(columns, where)
 
@@ -103,51 +123,65 @@ class Rewards:
 
     @property
     def normalised(self) -> list[str]:
+        """The names of the sources that have `normalize` set."""
         return [name for name, option in self.options.items() if option.normalize]
 
     def refuse_normalised(self) -> None:
+        """Refuse `normalize` outside a training run, where there are no samples to take the scales from."""
         if self.normalised:
             raise UserError(f"{self._key}: `normalize` needs a run's starting policy. Set each source's `weight`.")
 
     def load(self, loader: Loader, budget: int | str = "auto") -> None:
-        """Load the models, once, for inference on this process alone."""
-        if not self._connected:
-            self.connect(lambda name: loader.alone(loader.classifier(self.models[name]), budget), Ranks())
+        """Load the models for inference on this process alone, unless they are loaded already."""
+        if self._is_connected:
+            return
+
+        def load_runner(name: str) -> ModelRunner:
+            return loader.alone(loader.classifier(self.models[name]), budget)
+
+        self.connect(load_runner, Ranks())
 
     def unload(self) -> None:
+        """Let go of the models, so that their memory can be freed."""
         for scorer in self.scorers.values():
             vars(scorer).pop("runner", None)
-        self._connected = False
+        self._is_connected = False
 
-    def connect(self, executor_of: Callable[[str], ModelRunner], ranks: Ranks) -> None:
-        """`executor_of` gives the loaded network for each name in `models`."""
+    def connect(self, runner_of: Callable[[str], ModelRunner], ranks: Ranks) -> None:
+        """Make the sources ready to score. `runner_of` gives the loaded model for each name in `models`."""
         for name, scorer in self.scorers.items():
             if isinstance(scorer, ClassifierScorer):
-                scorer.runner = executor_of(name)
+                scorer.runner = runner_of(name)
             elif isinstance(scorer, FunctionScorer):
                 scorer.ranks = ranks
-        self._connected = True
+        self._is_connected = True
 
     def __call__(self, samples: Sequence[RewardInput], step: int = 0, scales: Scales | None = None) -> Rewarded:
-        parts, total = {}, torch.zeros(len(samples))
+        """Score the samples. A source adds nothing to the total of a sample to which it does not apply."""
+        scales = scales or {}
+        parts = {}
+        total = torch.zeros(len(samples))
         for name, scorer in self.scorers.items():
-            parts[name] = torch.tensor([torch.nan if value is None else value for value in scorer(samples, step)])
-            mean, deviation = (scales or {}).get(name, (0.0, 1.0))
-            total += self.options[name].weight * ((parts[name] - mean) / deviation).nan_to_num(nan=0.0)
+            rewards = torch.tensor([torch.nan if reward is None else reward for reward in scorer(samples, step)])
+            parts[name] = rewards
+            mean, deviation = scales.get(name, (0.0, 1.0))
+            # total = sum over the sources of weight * (reward - mean) / deviation
+            normalised = (rewards - mean) / deviation
+            total += self.options[name].weight * normalised.nan_to_num(nan=0.0)
+
         rewarded = Rewarded(total, parts)
-        if not rewarded.applies.all() and not self._warned:
-            self._warned = True
-            logger.warning(
-                "No reward applies to %s. Such answers get 0, or no vote.",
-                samples[int(rewarded.applies.int().argmin())],
-            )
+        if not rewarded.applies.all() and not self._has_warned_of_no_reward:
+            self._has_warned_of_no_reward = True
+            first_unscored = samples[int(rewarded.applies.int().argmin())]
+            logger.warning("No reward applies to %s. Such completions get 0, or no vote.", first_unscored)
         return rewarded
 
     def fit_scales(self, samples: Sequence[RewardInput]) -> dict[str, list[float]]:
-        """What makes these samples score mean 0 and standard deviation 1 under each normalised source."""
+        """For each normalised source, the mean and the standard deviation of its rewards for these samples."""
         scales = {}
         for name in self.normalised:
-            values = torch.tensor([value for value in self.scorers[name](samples, 0) if value is not None] or [0.0])
-            deviation = float(values.std(correction=0))
-            scales[name] = [float(values.mean()), deviation if deviation > 1e-6 else 1.0]
+            applying = [reward for reward in self.scorers[name](samples, 0) if reward is not None]
+            rewards = torch.tensor(applying or [0.0])
+            deviation = float(rewards.std(correction=0))
+            scales[name] = [float(rewards.mean()), deviation if deviation > _SMALLEST_DEVIATION else 1.0]
         return scales

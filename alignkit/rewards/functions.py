@@ -1,4 +1,4 @@
-"""A user's reward function, with TRL's signature."""
+"""A user's reward function, with TRL's signature, as a source of reward."""
 
 import asyncio
 import inspect
@@ -10,7 +10,7 @@ from contextlib import suppress
 from copy import deepcopy
 from numbers import Real
 from pathlib import Path
-from types import SimpleNamespace
+from types import CodeType, SimpleNamespace
 from typing import Any
 
 from alignkit.core import user_code
@@ -19,37 +19,52 @@ from alignkit.core.hashing import file_fingerprint, fingerprint
 from alignkit.core.ranks import Ranks
 from alignkit.rewards.scorer import RewardInput
 
-#: What every call passes, beside the rows' columns.
+#: The arguments of every call, beside the rows' columns.
 _ALWAYS_PASSED = ("prompts", "completions", "completion_ids", "trainer_state")
 
 
 class FunctionScorer:
-    """It runs on the main rank alone: all ranks need the same rewards, and a function may not give them twice."""
+    """Calls a reward function, which may be `async`, and checks what it returns.
+
+    The function runs on the main rank alone: all ranks need the same rewards, and it may not be deterministic.
+    """
 
     def __init__(self, source: str | Callable[..., Any], modules: dict[str, Any], key: str = "reward") -> None:
-        """`modules` are those imported so far: a file with several functions is run once."""
-        self._function = user_code.load(source, key, modules) if isinstance(source, str) else source
-        self.name = source.rpartition(":")[2] if isinstance(source, str) else _name_of(source)
-        # Only the name: a function that stopped a run must be open to mending before the run resumes.
+        """`modules` are those imported so far, so that a file with several functions is run only once."""
+        if isinstance(source, str):
+            module_name, _, self.name = source.rpartition(":")
+            self._function = user_code.load(source, key, modules)
+            self.code = fingerprint(_code_of(modules[module_name]))
+        else:
+            self.name = _name_of(source)
+            self._function = source
+            self.code = fingerprint(_code_of(source))
+        # Only the name counts, because a user must be able to fix a function that stopped a run, and then resume.
         self.fingerprint = fingerprint(self.name)
-        self.code = fingerprint(_code_of(modules[source.rpartition(":")[0]] if isinstance(source, str) else source))
         self.ranks = Ranks()
-        # One event loop for all calls, as clients that keep connections need; in a thread, as notebooks need.
-        self._thread, self._loop = ThreadPoolExecutor(1), asyncio.Runner()
+        # Clients that keep connections need one event loop for all calls. Notebooks need it to run in its own thread.
+        self._event_loop = asyncio.Runner()
+        self._event_loop_thread = ThreadPoolExecutor(1)
 
     def __call__(self, samples: Sequence[RewardInput], step: int) -> list[float | None]:
-        return self.ranks.on_main(lambda: self._checked(samples, step))
+        """The function's reward for each sample, or None where it does not apply."""
+        return self.ranks.on_main(lambda: self._checked_rewards(samples, step))
 
     @property
-    def named_columns(self) -> list[inspect.Parameter]:
-        """The function's parameters that stand for columns of the rows."""
-        parameters = inspect.signature(self._function).parameters.values()
-        named = (p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD))
-        return [parameter for parameter in named if parameter.name not in _ALWAYS_PASSED]
+    def columns(self) -> set[str]:
+        """The names of the columns that the function may read.
+
+        These are its parameters. With `**kwargs` it is given all columns, and those count too whose names stand in
+        its code as strings, as in `kwargs["answer"]`.
+        """
+        columns = {parameter.name for parameter in self._column_parameters}
+        if self._takes_any_keyword:
+            columns |= _strings_in(self._function)
+        return columns
 
     def require_columns(self, columns: Collection[str], where: str) -> None:
-        """Refuse the rows called `where`, which have `columns`, if the function needs another one."""
-        for parameter in self.named_columns:
+        """Refuse the rows called `where`, which have `columns`, if the function needs another column."""
+        for parameter in self._column_parameters:
             if parameter.default is not parameter.empty:
                 continue
             if parameter.name in ("prompt", "completion"):
@@ -64,41 +79,59 @@ class FunctionScorer:
                     f"them again with keep_columns={parameter.name}."
                 )
 
-    def _checked(self, samples: Sequence[RewardInput], step: int) -> list[float | None]:
+    @property
+    def _column_parameters(self) -> list[inspect.Parameter]:
+        """The function's parameters that stand for columns of the rows."""
+        parameters = []
+        for parameter in inspect.signature(self._function).parameters.values():
+            is_variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+            if not is_variadic and parameter.name not in _ALWAYS_PASSED:
+                parameters.append(parameter)
+        return parameters
+
+    @property
+    def _takes_any_keyword(self) -> bool:
+        parameters = inspect.signature(self._function).parameters.values()
+        return any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
+
+    def _checked_rewards(self, samples: Sequence[RewardInput], step: int) -> list[float | None]:
         try:
             result = self._call(samples, step)
         except (Exception, SystemExit) as error:
             frame = traceback.extract_tb(error.__traceback__)[-1]
-            raise self._fault(
-                f"raised {error!r} ({frame.filename}, line {frame.lineno}) on {self._culprit(samples, step)}"
-            ) from error
-        values = result.tolist() if hasattr(result, "tolist") else result
-        if not isinstance(values, list | tuple) or len(values) != len(samples):
-            got = f"{len(values)} values" if isinstance(values, list | tuple) else f"{values!r:.40}"
-            raise self._fault(f"returned {got} for {len(samples)} samples, the first of which is {samples[0]}")
-        values = [value.item() if getattr(value, "ndim", None) == 0 else value for value in values]
-        for value, sample in zip(values, samples, strict=True):
-            if value is not None and not (isinstance(value, Real) and math.isfinite(value)):
-                raise self._fault(f"returned {value!r:.40} for {sample}")
-        return [None if value is None else float(value) for value in values]
+            culprit = self._find_culprit(samples, step)
+            raise self._error(f"raised {error!r} ({frame.filename}, line {frame.lineno}) on {culprit}") from error
+
+        if hasattr(result, "tolist"):  # a tensor or an array
+            result = result.tolist()
+        is_sequence = isinstance(result, list | tuple)
+        if not is_sequence or len(result) != len(samples):
+            returned = f"{len(result)} values" if is_sequence else f"{result!r:.40}"
+            raise self._error(f"returned {returned} for {len(samples)} samples, the first of which is {samples[0]}")
+        return [self._checked_reward(value, sample) for value, sample in zip(result, samples, strict=True)]
+
+    def _checked_reward(self, value: Any, sample: RewardInput) -> float | None:
+        if getattr(value, "ndim", None) == 0:  # a tensor or an array with one number
+            value = value.item()
+        if value is None:
+            return None
+        if not (isinstance(value, Real) and math.isfinite(value)):
+            raise self._error(f"returned {value!r:.40} for {sample}")
+        return float(value)
 
     def _call(self, samples: Sequence[RewardInput], step: int) -> Any:
-        columns = {column for sample in samples for column in sample.row} - {"prompt", "completion"}
-        arguments: dict[str, Any] = {column: [sample.row.get(column) for sample in samples] for column in columns}
-        arguments |= {
-            "prompts": [sample.row["prompt"] for sample in samples],
-            "completions": [sample.completion_for_function for sample in samples],
-            "completion_ids": [list(sample.tokens) for sample in samples],
-            "trainer_state": SimpleNamespace(global_step=step),
-        }
-        parameters = inspect.signature(self._function).parameters
-        if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        arguments = _arguments_for(samples, step)
+        if not self._takes_any_keyword:
+            parameters = inspect.signature(self._function).parameters
             arguments = {name: value for name, value in arguments.items() if name in parameters}
+        # The function gets a copy, so that it cannot change what the next function sees.
         result = self._function(**deepcopy(arguments))
-        return self._thread.submit(self._loop.run, result).result() if inspect.iscoroutine(result) else result
+        if inspect.iscoroutine(result):
+            return self._event_loop_thread.submit(self._event_loop.run, result).result()
+        return result
 
-    def _culprit(self, samples: Sequence[RewardInput], step: int) -> str:
-        """The first sample on which the function raises when given it alone."""
+    def _find_culprit(self, samples: Sequence[RewardInput], step: int) -> str:
+        """Describe the first sample on which the function raises when it is given that sample alone."""
         for sample in samples:
             try:
                 self._call([sample], step)
@@ -106,25 +139,67 @@ class FunctionScorer:
                 return str(sample)
         return f"a batch that starts with {samples[0]}"
 
-    def _fault(self, what: str) -> UserError:
+    def _error(self, what_it_did: str) -> UserError:
         return UserError(
-            f"The reward function `{self.name}` {what}. It must return one finite number, or None, for each "
-            "completion. Mend it and run again: a run resumes from its last checkpoint."
+            f"The reward function `{self.name}` {what_it_did}. It must return one finite number, or None, for each "
+            "completion. Fix it and run again: a run resumes from its last checkpoint."
         )
 
 
 def names_function(source: Any) -> bool:
-    """`file.py:function` or `package.module:function`, or a callable."""
-    return callable(source) or (":" in source and not Path(source).exists()) or source.endswith(".py")
+    """Whether a reward's source is a function and not a model: a callable, `file.py:name` or `package.module:name`."""
+    if callable(source):
+        return True
+    has_function_name = ":" in source and not Path(source).exists()
+    return has_function_name or source.endswith(".py")
+
+
+def _arguments_for(samples: Sequence[RewardInput], step: int) -> dict[str, Any]:
+    """TRL's keyword arguments: a list for each column of the rows, and those of `_ALWAYS_PASSED`."""
+    columns: set[str] = set()
+    for sample in samples:
+        columns.update(sample.row)
+    arguments: dict[str, Any] = {}
+    for column in columns - {"prompt", "completion"}:
+        arguments[column] = [sample.row.get(column) for sample in samples]
+    arguments["prompts"] = [sample.row["prompt"] for sample in samples]
+    arguments["completions"] = [sample.completion_for_function for sample in samples]
+    arguments["completion_ids"] = [list(sample.tokens) for sample in samples]
+    arguments["trainer_state"] = SimpleNamespace(global_step=step)
+    return arguments
+
+
+def _without_partial(function: Any) -> Any:
+    """The function inside a `functools.partial`. Any other is returned as it is."""
+    return getattr(function, "func", function)
 
 
 def _name_of(function: Any) -> str:
-    return str(getattr(getattr(function, "func", function), "__name__", type(function).__name__))
+    return str(getattr(_without_partial(function), "__name__", type(function).__name__))
 
 
-def _code_of(thing: Any) -> str | None:
-    if file := inspect.ismodule(thing) and thing.__file__:
-        return file_fingerprint(Path(file))
-    with suppress(OSError, TypeError):  # typed at a prompt, or built in
-        return inspect.getsource(getattr(thing, "func", thing))
+def _code_of(definition: Any) -> str | None:
+    """A fingerprint of a module's file, or a function's source text. It is None if there is neither."""
+    if inspect.ismodule(definition) and definition.__file__:
+        return file_fingerprint(Path(definition.__file__))
+    with suppress(OSError, TypeError):  # it was typed at a prompt, or is built in
+        return inspect.getsource(_without_partial(definition))
     return None
+
+
+def _strings_in(function: Any) -> set[str]:
+    """The string constants in the code of a function or a callable object, with those of its inner functions."""
+    function = inspect.unwrap(_without_partial(function))
+    if not inspect.isroutine(function):
+        function = type(function).__call__
+    strings = set()
+    pending = [getattr(function, "__code__", None)]
+    while pending:
+        constant = pending.pop()
+        if isinstance(constant, str):
+            strings.add(constant)
+        elif isinstance(constant, CodeType):
+            pending += constant.co_consts
+        elif isinstance(constant, tuple):
+            pending += constant
+    return strings

@@ -403,7 +403,7 @@ def test_an_interrupted_generate_keeps_its_finished_rows(llama):
             alignkit.generate(llama, rows, options, out="out.jsonl")
         with Path("out.jsonl.unfinished").open("a") as file:
             file.write('{"row": 5, "compl')
-        with pytest.raises(UserError, match="holds 4 answers for another"):
+        with pytest.raises(UserError, match="holds 4 completions for another"):
             alignkit.generate(llama, rows, {"decoder.max_new_tokens": 4}, out="out.jsonl")
         finished = alignkit.generate(llama, rows, options, out="out.jsonl")
     assert len(calls) == 7 and finished == alignkit.generate(llama, rows, options)

@@ -1,4 +1,4 @@
-"""`score` and `generate`: a model over the rows of a source."""
+"""`score` and `generate`: run a model over the rows of a dataset."""
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -32,29 +32,33 @@ class Inference(Options):
     model: Model
     data: Source
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
-    """Passed to the chat template; a row's own `chat_template_kwargs` win."""
+    """Keyword arguments for the chat template. A row's own `chat_template_kwargs` take precedence."""
     micro_batch_tokens: TokenBudget = "auto"
-    """Tokens a forward pass. It changes speed and memory only."""
+    """The number of tokens in one forward pass. It changes only speed and memory, not the result."""
 
 
 class Scoring(Inference):
+    """The overrides that `score` takes."""
+
     label: str | None = None
-    """For `score`: which of a classifier's outputs to write."""
+    """For `score`: the label of a classifier whose output is written as the score."""
 
 
 class Generation(Inference):
+    """The overrides that `generate` takes."""
+
     decoder: Annotated[ComponentConfig, decoder_named("greedy")] = UnnamedConfig(name="greedy")
     reward: schema.Rewards | None = None
-    """For `generate`: what guides the decoder, as in a recipe."""
+    """For `generate`: the reward models or functions that guide the decoder, given as in a recipe."""
     seed: int = 0
-    """With a row's place in the source, decides its sample."""
+    """The random seed. Together with a row's position in the dataset, it decides that row's sample."""
 
 
 @HUB.falling_back_to_cache()
 def score(
     model: PathLike, data: Any, overrides: Overrides = (), *, out: PathLike | None = None, overwrite: bool = False
 ) -> list[Row]:
-    """Each row of `data` plus `scores`: each answer's summed log-probability, or a reward model's raw output.
+    """Each row of `data` plus `scores`: each completion's summed log-probability, or a reward model's raw output.
 
     `data` is a source as in a recipe, a `datasets.Dataset` or a list of rows. With `out`, the rows are also written
     there as JSON Lines.
@@ -69,6 +73,7 @@ def generate(
     """Each row of `prompts` plus `completion`: the model's new text. `overrides` choose the decoder.
 
     Where the model reasons or calls tools, `completion` is the content, beside `reasoning_content` and `tool_calls`.
+    A `messages` row that ends in the assistant's turn also gets `prompt`: the conversation without that turn.
 
     `prompts` is a source as in a recipe, a `datasets.Dataset`, or a list of rows or of strings. With `out`, a call
     that was interrupted continues from its finished rows.
@@ -79,15 +84,17 @@ def generate(
 def stream_scores(
     model: PathLike, data: Any, overrides: Overrides, out: PathLike | None, overwrite: bool
 ) -> Iterator[Row]:
+    """The rows that `score` returns, one at a time, so that memory does not grow with the dataset."""
     options = Scoring.parse(_settings(model, data, overrides))
-    target = _free(out, overwrite)
-    inference_model, source = _open(options)
-    return _written(inference_model.scores(source, options.label), target, overwrite)
+    target = _output_path(out, overwrite)
+    inference_model, dataset = _open(options)
+    return _written(inference_model.scores(dataset, options.label), target, overwrite)
 
 
 def stream_generations(
     model: PathLike, prompts: Any, overrides: Overrides, out: PathLike | None, overwrite: bool
 ) -> Iterator[Row]:
+    """The rows that `generate` returns, one at a time, so that memory does not grow with the dataset."""
     with no_silent_exit():
         yield from _generations(model, prompts, overrides, out, overwrite)
 
@@ -98,23 +105,46 @@ def _generations(
     if isinstance(prompts, list):
         prompts = [{"prompt": prompt} if isinstance(prompt, str) else prompt for prompt in prompts]
     options = Generation.parse(_settings(model, prompts, overrides))
-    target = _free(out, overwrite)
-    inference_model, source = _open(options)
+    target = _output_path(out, overwrite)
+    inference_model, dataset = _open(options)
     decoder = inference_model.decoder(options.decoder)
-    reward, journal = inference_model.guide(decoder, options.reward), None
+    reward = inference_model.guide(decoder, options.reward)
+    journal = None
     if target:
         from alignkit.api.infer.journal import Journal
 
-        settings = inference_model.fingerprint(decoder, reward), source.fingerprint, options.seed
+        settings = (inference_model.fingerprint(decoder, reward), dataset.fingerprint, options.seed)
         journal = Journal(target, fingerprint(settings), overwrite)
-    answered = inference_model.generations(source, decoder, options.seed, reward, journal)
-    yield from _written((_with_completion(row, completion) for row, completion in answered), target, overwrite)
+
+    generations = inference_model.generations(dataset, decoder, options.seed, reward, journal)
+    rows = (_with_completion(_with_prompt(row, dataset), completion) for row, completion in generations)
+    yield from _written(rows, target, overwrite)
     if journal:
         journal.path.unlink()
 
 
+def _with_prompt(row: Row, dataset: "DatasetReader") -> Row:
+    """Add `prompt` to a `messages` row that ends in the assistant's turn.
+
+    Otherwise `train` and `score` would read the output as `messages`, and take that turn in place of the new one.
+    """
+    from alignkit.data.conversation import as_json
+    from alignkit.data.formats.parsing import PROMPT_FORMATS, parse_row, prompt_of
+
+    if row.get("messages") is None:
+        return row
+    example = parse_row(row, dataset.formats(PROMPT_FORMATS))
+    if example.format != "messages":
+        return row
+    (conversation,) = example.answers
+    prompt = prompt_of(example).prompt
+    if len(prompt) == len(conversation):
+        return row
+    return row | {"prompt": as_json(prompt)}
+
+
 def _with_completion(row: Row, completion: "Completion") -> Row:
-    """The row with the model's turn. A field of a turn that the row had before is no part of this one."""
+    """The row with the generated turn. Reasoning or calls that the row had belong to another turn, and are emptied."""
     from alignkit.data.formats.completion_columns import FURTHER_COLUMNS, as_columns
 
     emptied = {name: None for name in FURTHER_COLUMNS if name in row}
@@ -122,11 +152,13 @@ def _with_completion(row: Row, completion: "Completion") -> Row:
 
 
 def _open(options: Inference) -> tuple["InferenceModel", "DatasetReader"]:
+    # These import torch, which is slow. Bad options are refused before that.
     from alignkit.api.infer.model import InferenceModel
     from alignkit.data.sources import DatasetReader
 
-    source = DatasetReader(options.data, "test")
-    return InferenceModel(options.model, options.chat_template_kwargs, options.micro_batch_tokens), source
+    dataset = DatasetReader(options.data, "test")
+    inference_model = InferenceModel(options.model, options.chat_template_kwargs, options.micro_batch_tokens)
+    return inference_model, dataset
 
 
 def _settings(model: PathLike, data: Any, overrides: Overrides) -> dict[str, Any]:
@@ -134,7 +166,8 @@ def _settings(model: PathLike, data: Any, overrides: Overrides) -> dict[str, Any
     return apply_overrides({"model": {"name": model}, "data": source}, overrides)
 
 
-def _free(out: PathLike | None, overwrite: bool) -> Path | None:
+def _output_path(out: PathLike | None, overwrite: bool) -> Path | None:
+    """The path to write to, if there is one. A file that exists is refused without `overwrite`."""
     if out is None:
         return None
     path = Path(out).expanduser()

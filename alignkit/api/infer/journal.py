@@ -1,4 +1,4 @@
-"""The answers of a `generate` that has not finished, kept beside the file that it will write."""
+"""The journal from which an interrupted `generate` continues. It lies beside the file that `generate` will write."""
 
 import logging
 from collections.abc import Iterable
@@ -16,44 +16,61 @@ FORMAT_VERSION = 1
 
 
 class Journal:
-    """JSON Lines: a header, then each finished row's number with its answer, in any order."""
+    """The completions that `generate` has finished so far.
+
+    The file is JSON Lines: a header, then each finished row's index with its completion, in any order.
+    """
 
     def __init__(self, target: Path, fingerprint: str, overwrite: bool) -> None:
+        """`target` is the file that `generate` will write, and `fingerprint` identifies all that decides its rows."""
         self.path = target.with_name(f"{target.name}.unfinished")
         self._header = {"format_version": FORMAT_VERSION, "fingerprint": fingerprint}
         # Another `generate` may be adding to the journal, or may have finished while this one was starting.
         with exclusive(target):
             if target.exists() and not overwrite:
                 raise UserError(f"{target} exists. Choose another name, or pass --overwrite.")
-            rows = self._read(overwrite)
-        self._rows = {row["row"]: row for row in rows}
-        if rows:
-            logger.info("Continuing after the %d answers in %s.", len(rows), self.path)
+            entries = self._read(overwrite)
+        self._entries = {entry["row"]: entry for entry in entries}
+        if entries:
+            logger.info("Continuing after the %d completions in %s.", len(entries), self.path)
 
     def _read(self, overwrite: bool) -> list[dict[str, Any]]:
-        """The rows that an earlier call with the same settings finished."""
-        header, *rows = read_lines(self.path) or [self._header]
-        if header != self._header:
-            if not overwrite:
-                raise DifferentRun(
-                    f"{self.path} holds {len(rows)} answers for another model, other rows or other options. Repeat "
-                    "that command to finish it, or pass --overwrite to start afresh."
-                )
-            self.path.unlink()
+        """The entries of an earlier call with the same settings."""
+        lines = read_lines(self.path)
+        if not lines:
             return []
-        return rows
+        header, *entries = lines
+        if header == self._header:
+            return entries
+        if not overwrite:
+            raise DifferentRun(
+                f"{self.path} holds {len(entries)} completions for another model, other rows or other options. Repeat "
+                "that command to finish it, or pass --overwrite to start afresh."
+            )
+        self.path.unlink()
+        return []
 
-    def answers(self, numbers: Iterable[int]) -> dict[int, Completion]:
-        rows = [self._rows.pop(number) for number in numbers if number in self._rows]
-        return {row["row"]: Completion((), row["completion"], True, columns=row["columns"]) for row in rows}
+    def take(self, indices: Iterable[int]) -> dict[int, Completion]:
+        """The completions that an earlier call finished for these rows. Each is given once, and has no tokens."""
+        completions = {}
+        for index in indices:
+            if index in self._entries:
+                entry = self._entries.pop(index)
+                completions[index] = Completion((), entry["completion"], True, columns=entry["columns"])
+        return completions
 
-    def add(self, answers: dict[int, Completion]) -> None:
-        rows = [{"row": i, "completion": answer.text, "columns": _columns(answer)} for i, answer in answers.items()]
-        is_new = not self.path.exists() or not self.path.stat().st_size
-        append_lines(self.path, [self._header, *rows] if is_new else rows)
+    def add(self, completions: dict[int, Completion]) -> None:
+        """Append finished completions, which are given by the indices of their rows."""
+        lines: list[dict[str, Any]] = []
+        if not self.path.exists() or not self.path.stat().st_size:
+            lines.append(self._header)
+        for index, completion in completions.items():
+            lines.append({"row": index, "completion": completion.text, "columns": _further_columns(completion)})
+        append_lines(self.path, lines)
 
 
-def _columns(answer: Completion) -> dict[str, Any]:
-    """All that its row in the output gets beside `completion`."""
-    further = {name: value for name, value in as_columns(answer.message).items() if name != "completion"}
-    return further | dict(answer.columns)
+def _further_columns(completion: Completion) -> dict[str, Any]:
+    """All that the completion's row in the output gets beside `completion`."""
+    columns = as_columns(completion.message)
+    del columns["completion"]
+    return columns | dict(completion.columns)

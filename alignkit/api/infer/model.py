@@ -1,10 +1,10 @@
-"""One model, loaded for inference on one device, over a stream of rows."""
+"""One model, loaded for inference on one device, that scores or completes a stream of rows."""
 
 import logging
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, TypeVar
 
 from torch import Tensor
@@ -38,16 +38,28 @@ from alignkit.models.tokenizer import context_length, load_tokenizer, stop_token
 from alignkit.rewards.combined import Rewards
 
 logger = logging.getLogger(__name__)
-T = TypeVar("T")
 
+#: What a row is rendered to: a request for `generate`, or tokens for `score`.
+Rendered = TypeVar("Rendered")
+
+#: The dataset formats that `score` takes, the preferred one first.
 SCORED_FORMATS: tuple[DatasetFormat, ...] = ("ranking", "preference", "prompt_completion", "messages", "text")
-#: A row's own completions and their scores, of which `generate` has no need.
-ANSWER_COLUMNS = frozenset({"scores", *(column for columns in COLUMNS.values() for column in columns)})
-#: Rows that are sorted and batched together; memory does not grow past them.
+#: The columns with a row's own completions and their scores. `generate` does not report them as unused.
+COMPLETION_COLUMNS = frozenset({"scores", *chain.from_iterable(COLUMNS.values())})
+#: The number of rows that are sorted and batched together. Memory does not grow past them.
 WINDOW = 256
 
 
+@dataclass(frozen=True)
+class _RowToScore:
+    group: Group
+    #: If so, all sequences of the group are turns of that completion, which the template has rendered apart.
+    has_one_completion: bool
+
+
 class InferenceModel:
+    """A model with its tokenizer and renderer. Its weights are loaded when `runner` is first used."""
+
     def __init__(
         self,
         options: Model,
@@ -55,78 +67,81 @@ class InferenceModel:
         budget: int | str = "auto",
         beside: "InferenceModel | None" = None,
     ) -> None:
-        """It shares the base weights that it has in common with the runner `beside` it."""
+        """`budget` is the number of tokens in a forward pass. Base weights that `beside` has too are shared."""
         if options.from_config is not None:
             raise UserError("model.from_config: it starts a run from random weights, and is for recipes. Remove it.")
         self.source = locate(options.name, options.revision, options.trust_remote_code)
         self._loader: Loader = beside._loader if beside else Loader(options, default_device())
-        self._budget, self._options = budget, options.model_dump(exclude={"name", "revision"})
+        self._budget = budget
+        self._options = options.model_dump(exclude={"name", "revision"})
         tokenizer = load_tokenizer(self.source, options.chat_template)
+        #: The model's context length, if it is known.
         self.limit = context_length(self.source, tokenizer)
         self.kind = kind_of(self.source)
         self.renderer = self.kind.inference_renderer(self.source, tokenizer, template_defaults)
 
-    def scores(self, source: DatasetReader, label: str | None = None) -> Iterator[Row]:
-        objective = answer_logp
-        if not self.source.has_head:
-            self.source.require_language_model()
-        else:
-            self.source.require_head()
-            column = self.source.label_index(label, "label=NAME")
+    @cached_property
+    def runner(self) -> ModelRunner:
+        """Runs the model, whose weights are loaded on first use."""
+        return self._loader.alone(self.kind.load(self._loader, self.source), self._budget)
 
-            def objective(policy: Any, batch: Batch) -> Terms:
-                return {"logp": Term(Classifier.outputs(policy, batch)[:, column], answers)}
+    def unload(self) -> None:
+        """Let go of the weights, so that their memory can be freed. They are loaded again if they are needed."""
+        vars(self).pop("runner", None)
+        self._loader.forget()
 
-        for window in self._windows(source, SCORED_FORMATS, self._group):
-            batch = Batch([group for _, (group, _) in window])
-            values = batch.split(self.runner.measure(batch, objective)["logp"])
-            for (row, (_, is_one_answer)), scores in zip(window, values, strict=True):
-                yield row | {"scores": [float(scores.sum())] if is_one_answer else scores.tolist()}
+    @cached_property
+    def context(self) -> Context:
+        """What a decoder needs beside the model: the tokenizer and the stop tokens."""
+        tokenizer = self.renderer.tokenizer
+        return Context(tokenizer, frozenset(stop_tokens(self.source, tokenizer)))
 
-    def generations(
-        self,
-        source: DatasetReader,
-        decoder: Decoder,
-        seed: int,
-        reward: Rewards | None = None,
-        journal: Journal | None = None,
-        quiet: bool = False,
-    ) -> Iterator[tuple[Row, Completion]]:
-        """Answers that the `journal` has are not written again, and it gets the others batch by batch."""
-        windows, first = self.prompts(source, decoder, reward, quiet), 0
-        if reward is not None:
-            self.runner  # noqa: B018 (the policy loads first, so that a reward adapter finds its base weights)
-            reward.load(self._loader, self._budget)
-        context = replace(self.context, reward=reward)
-        sampler = LocalSampler(self.runner, decoder.fitted(self.runner, self.renderer, context), context)
-        for window in windows:
-            requests = {i: replace(request, seed=derive_seed(seed, i)) for i, (_, request) in enumerate(window, first)}
-            done = journal.answers(requests) if journal else {}
-            done |= sampler.answer(
-                {i: r for i, r in requests.items() if i not in done}, journal.add if journal else None
-            )
-            yield from ((row, done[i]) for i, (row, _) in enumerate(window, first))
-            first += len(window)
+    # Scoring
 
-    def fingerprint(self, decoder: Decoder, reward: Rewards | None) -> str:
-        """Of all that decides the answer to a request."""
-        options = type(decoder).__name__, decoder.model_dump(exclude_defaults=True), decoder.inputs, decoder.code
-        guide = reward and (reward.fingerprint, reward.code)
-        # Without today's date, so that an interrupted call can be finished tomorrow.
-        settings = self.renderer.settings | {"template_defaults": self.renderer.template_defaults}
-        return fingerprint(self.source.fingerprint, self._options, settings, options, guide)
+    def scores(self, dataset: DatasetReader, label: str | None = None) -> Iterator[Row]:
+        """Each row with `scores`: its completions' log-probabilities, or a classifier's output for `label`."""
+        objective = self._scoring_objective(label)
+        for window in self._windows(dataset, SCORED_FORMATS, self._render_to_score):
+            batch = Batch([rendered.group for _, rendered in window])
+            scores_by_row = batch.split(self.runner.measure(batch, objective)["logp"])
+            for (row, rendered), scores in zip(window, scores_by_row, strict=True):
+                if rendered.has_one_completion:
+                    yield row | {"scores": [float(scores.sum())]}
+                else:
+                    yield row | {"scores": scores.tolist()}
 
     def logp(self, batch: Batch) -> Tensor:
-        """log p of each answer. [answers]"""
+        """The log-probability of each completion. [completions]"""
         return self.runner.measure(batch, answer_logp)["logp"].values
 
-    def decoder(self, named: ComponentConfig, section: str = "decoder") -> Decoder:
+    def _scoring_objective(self, label: str | None) -> Callable[[Any, Batch], Terms]:
+        """The function that gives each completion its score, under the key `logp`."""
+        if not self.source.has_head:
+            self.source.require_language_model()
+            return answer_logp
+        self.source.require_head()
+        label_index = self.source.label_index(label, "label=NAME")
+
+        def classifier_output(model: Any, batch: Batch) -> Terms:
+            return {"logp": Term(Classifier.outputs(model, batch)[:, label_index], answers)}
+
+        return classifier_output
+
+    def _render_to_score(self, origin: str, row: Row, example: Example) -> tuple[_RowToScore, list[str]]:
+        group, notes = self.renderer.group(replace(example, scores=None), self.limit)
+        self._require_context_length(max(map(len, group.sequences)))
+        return _RowToScore(group, has_one_completion=len(example.answers) == 1), notes
+
+    # Generating
+
+    def decoder(self, config: ComponentConfig, section: str = "decoder") -> Decoder:
+        """The decoder that `config` describes, checked against this model. Messages call it `section`."""
         if self.kind.gives_scores:
             self.source.require_language_model()
-        return decoder_for(named, self.source, self.kind, self.limit, section)
+        return decoder_for(config, self.source, self.kind, self.limit, section)
 
     def guide(self, decoder: Decoder, sources: schema.Rewards | None) -> Rewards | None:
-        """The decoder's `reward`, checked."""
+        """The reward that guides the decoder, checked but not loaded. It is None for a decoder that takes none."""
         if decoder.guided and not sources:
             raise UserError("reward: this decoder needs one. Set reward=MODEL or reward=file.py:function.")
         if not sources:
@@ -138,33 +153,74 @@ class InferenceModel:
         decoder.check_reward(reward, self.context)
         return reward
 
-    def prompts(
-        self, source: DatasetReader, decoder: Decoder, reward: Rewards | None = None, quiet: bool = False
-    ) -> Iterator[list[tuple[Row, Request]]]:
-        """Check every row, and return them in windows. `reward` may read further columns.
+    def generations(
+        self,
+        dataset: DatasetReader,
+        decoder: Decoder,
+        seed: int,
+        reward: Rewards | None = None,
+        journal: Journal | None = None,
+        quiet: bool = False,
+    ) -> Iterator[tuple[Row, Completion]]:
+        """Each row with a completion of its prompt, in the dataset's order.
 
-        With `quiet`, what does not reach the model is not reported, as it has been before.
+        The completions that `journal` has are not generated again. The others are added to it batch by batch.
         """
-        first_plain: list[str] = []
+        windows = self.prompts(dataset, decoder, reward, quiet)
+        # The policy is loaded first, so that a reward model which is an adapter can share its base weights.
+        runner = self.runner
+        if reward is not None:
+            reward.load(self._loader, self._budget)
+        context = replace(self.context, reward=reward)
+        sampler = LocalSampler(runner, decoder.fitted(runner, self.renderer, context), context)
 
-        def request(origin: str, row: Row, example: Example) -> tuple[Request, list[str]]:
-            if not first_plain and isinstance(example.prompt, str) and example.format != "text":
-                first_plain.extend(self.plain_prompt_warnings(origin, example.prompt))
-            return self._request(decoder, origin, row, example)
+        first_index = 0
+        for window in windows:
+            requests = {}
+            for index, (_, request) in enumerate(window, first_index):
+                requests[index] = replace(request, seed=derive_seed(seed, index))
+            completions = journal.take(requests) if journal else {}
+            pending = {index: request for index, request in requests.items() if index not in completions}
+            completions |= sampler.answer(pending, journal.add if journal else None)
+            for index, (row, _) in enumerate(window, first_index):
+                yield row, completions[index]
+            first_index += len(window)
 
-        read_elsewhere = {*ANSWER_COLUMNS, *decoder.reads, *(reward.columns if reward else ())}
-        windows = self._windows(source, PROMPT_FORMATS, request, read_elsewhere, quiet)
-        if first_plain and not quiet:
-            logger.warning("%s", first_plain[0])
+    def fingerprint(self, decoder: Decoder, reward: Rewards | None) -> str:
+        """Identifies all that decides the completion of a request."""
+        decoding = (type(decoder).__name__, decoder.model_dump(exclude_defaults=True), decoder.inputs, decoder.code)
+        guidance = None if reward is None else (reward.fingerprint, reward.code)
+        # Today's date is left out, so that an interrupted call can be finished tomorrow.
+        rendering = self.renderer.settings | {"template_defaults": self.renderer.template_defaults}
+        return fingerprint(self.source.fingerprint, self._options, rendering, decoding, guidance)
+
+    def prompts(
+        self, dataset: DatasetReader, decoder: Decoder, reward: Rewards | None = None, quiet: bool = False
+    ) -> Iterator[list[tuple[Row, Request]]]:
+        """Check every row, and return the rows with their requests in windows. `reward` may read further columns.
+
+        With `quiet`, what does not reach the model is not reported, because it has been before.
+        """
+        plain_prompt_warnings: list[str] = []
+
+        def render(origin: str, row: Row, example: Example) -> tuple[Request, list[str]]:
+            if not plain_prompt_warnings and isinstance(example.prompt, str) and example.format != "text":
+                plain_prompt_warnings.extend(self.plain_prompt_warnings(origin, example.prompt))
+            return self._render_request(decoder, origin, row, example)
+
+        read_elsewhere = {*COMPLETION_COLUMNS, *decoder.reads}
+        if reward is not None:
+            read_elsewhere |= reward.columns
+        windows = self._windows(dataset, PROMPT_FORMATS, render, read_elsewhere, quiet)
+        if plain_prompt_warnings and not quiet:
+            logger.warning("%s", plain_prompt_warnings[0])
         return windows
 
     def plain_prompt_warnings(self, origin: str, prompt: str) -> list[str]:
-        """A chat model often ends at once on a plain prompt, unless that is written out in its template."""
-        if (
-            not self.renderer.tokenizer.chat_template
-            or not prompt
-            or self.renderer.chat.control_tokens.occur_in(prompt)
-        ):
+        """A warning if a chat model gets plain text that is not written out in its template. It often ends at once."""
+        if not self.renderer.tokenizer.chat_template or not prompt:
+            return []
+        if self.renderer.chat.control_tokens.occur_in(prompt):
             return []
         return [
             f"{origin}: the prompt is plain text, so {self.source} continues it without its chat template, and may "
@@ -172,67 +228,56 @@ class InferenceModel:
             "column `instruction`, as with data.rename.prompt=instruction."
         ]
 
-    @cached_property
-    def context(self) -> Context:
-        return Context(self.renderer.tokenizer, frozenset(stop_tokens(self.source, self.renderer.tokenizer)))
-
-    def unload(self) -> None:
-        vars(self).pop("runner", None)
-        self._loader.forget()
-
-    @cached_property
-    def runner(self) -> ModelRunner:
-        return self._loader.alone(self.kind.load(self._loader, self.source), self._budget)
-
-    def _windows(
-        self,
-        source: DatasetReader,
-        shapes: Sequence[DatasetFormat],
-        encode: Callable[[str, Row, Example], tuple[T, list[str]]],
-        read_elsewhere: Collection[str] = (),
-        quiet: bool = False,
-    ) -> Iterator[list[tuple[Row, T]]]:
-        """`encode` gives a row's tokens with their notes."""
-
-        def encoded(tally: Tally) -> Iterator[tuple[Row, T]]:
-            for origin, row in source:
-                try:
-                    result, notes = encode(origin, row, parse_row(row, source.formats(shapes)))
-                except UserError as error:
-                    raise UserError(f"{origin}: {error}") from None
-                tally.add(origin, None, notes)
-                yield row, result
-
-        # A first pass finds every bad row before weights load. Keeping its tokens would take memory for every row.
-        tally = Tally()
-        total = sum(1 for _ in encoded(tally))
-        if not total:
-            raise UserError(f"{source.label} has no rows.")
-        if not quiet:
-            for warning in (
-                *left_out_warnings(source),
-                *source.column_warnings(shapes, read_elsewhere),
-                *tally.warnings(),
-            ):
-                logger.warning("%s", warning)
-        rows = encoded(Tally())
-        return counted(iter(lambda: list(islice(rows, WINDOW)), []), total)
-
-    def _group(self, origin: str, row: Row, example: Example) -> tuple[tuple[Group, bool], list[str]]:
-        """The row's group, and whether it is one answer, which a template may have cut into several sequences."""
-        group, notes = self.renderer.group(replace(example, scores=None), self.limit)
-        self._require_room(max(map(len, group.sequences)))
-        return (group, len(example.answers) == 1), notes
-
-    def _request(self, decoder: Decoder, origin: str, row: Row, example: Example) -> tuple[Request, list[str]]:
+    def _render_request(self, decoder: Decoder, origin: str, row: Row, example: Example) -> tuple[Request, list[str]]:
         example = prompt_of(example)
         group, notes = self.renderer.prompt_group(example, self.limit)
-        self._require_room(len(group.prompt) + 1)
-        request = Request(group.prompt, 0, self.limit, row | {"prompt": as_json(example.prompt)}, origin)
+        self._require_context_length(len(group.prompt) + 1)
+        row_with_prompt = row | {"prompt": as_json(example.prompt)}
+        request = Request(group.prompt, seed=0, max_length=self.limit, row=row_with_prompt, origin=origin)
         decoder.check_request(self.context, request)
         return request, notes
 
-    def _require_room(self, tokens: int) -> None:
+    # Reading rows
+
+    def _windows(
+        self,
+        dataset: DatasetReader,
+        formats: Sequence[DatasetFormat],
+        render: Callable[[str, Row, Example], tuple[Rendered, list[str]]],
+        read_elsewhere: Collection[str] = (),
+        quiet: bool = False,
+    ) -> Iterator[list[tuple[Row, Rendered]]]:
+        """Check all rows at once, and return an iterator that renders them again, `WINDOW` rows at a time.
+
+        `render` gives a row's tokens with their notes. The first pass finds every bad row before weights are loaded.
+        Keeping its tokens would take memory for every row.
+        """
+
+        def rendered_rows(tally: Tally) -> Iterator[tuple[Row, Rendered]]:
+            for origin, row in dataset:
+                try:
+                    rendered, notes = render(origin, row, parse_row(row, dataset.formats(formats)))
+                except UserError as error:
+                    raise UserError(f"{origin}: {error}") from None
+                tally.add(origin, None, notes)
+                yield row, rendered
+
+        def windows() -> Iterator[list[tuple[Row, Rendered]]]:
+            rows = rendered_rows(Tally())
+            while window := list(islice(rows, WINDOW)):
+                yield window
+
+        tally = Tally()
+        row_count = sum(1 for _ in rendered_rows(tally))
+        if not row_count:
+            raise UserError(f"{dataset.label} has no rows.")
+        if not quiet:
+            column_warnings = dataset.column_warnings(formats, read_elsewhere)
+            for warning in (*left_out_warnings(dataset), *column_warnings, *tally.warnings()):
+                logger.warning("%s", warning)
+        return counted(windows(), row_count)
+
+    def _require_context_length(self, tokens: int) -> None:
         if self.limit and tokens > self.limit:
             raise UserError(
                 f"needs {tokens} tokens or more, and the model's context has {self.limit}. Shorten or remove it."
