@@ -1,3 +1,5 @@
+"""The decoder `beam`: beam search, and diverse beam search with groups."""
+
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import groupby
@@ -12,77 +14,130 @@ from alignkit.decoding.decoder import Completion, Context, Decoder, Request
 from alignkit.models.policy import Policy
 
 
-class Hypothesis(NamedTuple):
-    request: int
+class BeamState(NamedTuple):
+    """One beam: a completion so far, with its log-probability."""
+
+    request_index: int
     group: int
     tokens: Tokens = ()
     logp: float = 0.0
-    #: The session's row that it extends.
-    parent: int = 0
+    #: The row of the session that it extends.
+    parent_row: int = 0
 
 
 class Beam(Decoder):
-    """Keep the likeliest few continuations, set the finished ones aside, and return the best of those."""
+    """Beam search: keep the likeliest few continuations at each step, and return the best finished one."""
 
     num_beams: PositiveInt = 4
-    """Continuations kept at each step."""
+    """The number of continuations that are kept at each step."""
     length_penalty: NonNegativeFloat = 1.0
-    """Finished answers are compared by log-probability over length to this power."""
+    """Finished completions are compared by their log-probability divided by their length to this power."""
     num_beam_groups: PositiveInt | None = 1
-    """Split the beams into groups that avoid each other (Vijayakumar et al., 2018); `null` is one a beam."""
+    """Diverse beam search (Vijayakumar et al., 2018): the beams are split into this many groups, which avoid each
+    other's tokens. `null` makes each beam a group."""
     diversity_penalty: NonNegativeFloat = 2.0
-    """What a token costs a group, in nats, for each beam of an earlier group that took it at the same step."""
+    """What a token costs a group, in nats, for each beam of an earlier group that chose it at the same step."""
 
     @property
     def width(self) -> int:
+        """A request takes one row of the KV cache for each beam."""
         return self.num_beams
 
     def decode(self, policy: Policy, context: Context, requests: Sequence[Request]) -> list[Completion]:
+        """For each request, the finished beam that `rank` scores highest. All finished beams are its `candidates`."""
         completions = []
-        for request, found in zip(requests, self.search(policy, context, requests), strict=True):
-            best = max(found, key=self.rank(policy, request, found).__getitem__)
-            completions.append(replace(self.completion(context, request, best), candidates=tuple(found)))
+        for request, finished in zip(requests, self.search(policy, context, requests), strict=True):
+            scores = self.rank(policy, request, finished)
+            best = max(finished, key=scores.__getitem__)
+            completion = self.completion(context, request, best)
+            completions.append(replace(completion, candidates=tuple(finished)))
         return completions
 
     def gains(self, session: Any, logp: Tensor) -> Tensor:
-        """What each token adds to its row's score. [rows, vocabulary]"""
+        """What each next token adds to its beam's score; by default, its log-probability. [rows, vocabulary]"""
         return logp
 
-    def rank(self, policy: Policy, request: Request, found: dict[Tokens, float]) -> dict[Tokens, float]:
-        """The values by which the finished answers are compared, given their log-probabilities."""
-        return {tokens: logp / len(tokens) ** self.length_penalty for tokens, logp in found.items()}
+    def rank(self, policy: Policy, request: Request, finished: dict[Tokens, float]) -> dict[Tokens, float]:
+        """The scores by which the finished completions are compared, given their log-probabilities."""
+        return {tokens: logp / len(tokens) ** self.length_penalty for tokens, logp in finished.items()}
 
     def search(self, policy: Policy, context: Context, requests: Sequence[Request]) -> list[dict[Tokens, float]]:
-        """For each request, the finished answers with their log-probabilities."""
-        count = self.num_beam_groups or self.num_beams
-        size = self.num_beams // count
-        live = [Hypothesis(i, group) for i in range(len(requests)) for group in range(count)]
-        session = self.open(policy, context, [requests[h.request] for h in live])
-        done: list[list[list[Hypothesis]]] = [[[] for _ in range(count)] for _ in requests]
-        while live:
-            logp = self.penalised(session.logits.log_softmax(-1), (requests[h.request].prompt + h.tokens for h in live))
-            logp = self.gains(session, logp)
-            totals = logp + torch.tensor([h.logp for h in live], device=logp.device)[:, None]
-            taken = logp.new_zeros(len(requests), logp.shape[1])
-            survivors = []
-            for (i, group), members in groupby(range(len(live)), key=lambda row: live[row][:2]):
-                request, rows = requests[i], list(members)
-                values = (totals[rows] - self.diversity_penalty * taken[i]).flatten()
-                going: list[Hypothesis] = []
-                best, indices = values.topk(min(size, len(values)))
-                for index in indices[: max(int(best.isfinite().sum()), 1)].tolist():
-                    row, token = rows[index // logp.shape[1]], index % logp.shape[1]
-                    taken[i, token] += 1
-                    new = Hypothesis(i, group, (*live[row].tokens, token), float(totals[row, token]), row)
-                    (done[i][group] if self.ended(context, request, new.tokens) else going).append(new)
-                survivors += going if len(done[i][group]) < size else []
-            if live := survivors:
-                session.select([h.parent for h in live])
-                session.append([h.tokens[-1] for h in live])
-        return [{h.tokens: h.logp for group in groups for h in group} for groups in done]
+        """Run the search. For each request, return the finished completions with their log-probabilities."""
+        beams = []  # one for each row of the session, in the order of their requests and groups
+        for request_index in range(len(requests)):
+            beams += [BeamState(request_index, group) for group in range(self._num_groups)]
+        finished: dict[tuple[int, int], list[BeamState]] = {_group_key(beam): [] for beam in beams}
+        session = self.open(policy, context, [requests[beam.request_index] for beam in beams])
+
+        while beams:
+            sequences = (requests[beam.request_index].prompt + beam.tokens for beam in beams)
+            logp = self.gains(session, self.penalised(session.logits.log_softmax(-1), sequences))
+            beams = self._advance(context, requests, beams, logp, finished)
+            if beams:
+                session.select([beam.parent_row for beam in beams])
+                session.append([beam.tokens[-1] for beam in beams])
+
+        results: list[dict[Tokens, float]] = [{} for _ in requests]
+        for group_beams in finished.values():
+            for beam in group_beams:
+                results[beam.request_index][beam.tokens] = beam.logp
+        return results
+
+    def _advance(
+        self,
+        context: Context,
+        requests: Sequence[Request],
+        beams: list[BeamState],
+        logp: Tensor,
+        finished: dict[tuple[int, int], list[BeamState]],
+    ) -> list[BeamState]:
+        """Extend the beams by one token, add those that end to `finished`, and return those that go on.
+
+        `logp` [rows, vocabulary] is what each next token adds to its beam's score.
+        """
+        vocabulary_size = logp.shape[1]
+        totals = logp + torch.tensor([beam.logp for beam in beams], device=logp.device)[:, None]
+        times_chosen = logp.new_zeros(len(requests), vocabulary_size)  # at this step, by a request's earlier groups
+
+        next_beams = []
+        for key, members in groupby(range(len(beams)), key=lambda row: _group_key(beams[row])):
+            request_index, group = key
+            rows = list(members)
+            scores = totals[rows] - self.diversity_penalty * times_chosen[request_index]
+            unfinished = []
+            for index in self._best_indices(scores.flatten()):
+                member, token = divmod(index, vocabulary_size)
+                row = rows[member]
+                times_chosen[request_index, token] += 1
+                extended = BeamState(request_index, group, (*beams[row].tokens, token), float(totals[row, token]), row)
+                if self.ended(context, requests[request_index], extended.tokens):
+                    finished[key].append(extended)
+                else:
+                    unfinished.append(extended)
+            if len(finished[key]) < self._group_size:
+                next_beams += unfinished
+        return next_beams
+
+    def _best_indices(self, scores: Tensor) -> list[int]:
+        """The indices of a group's highest scores. Forbidden tokens, at -inf, are left out, but one index remains."""
+        best_scores, indices = scores.topk(min(self._group_size, len(scores)))
+        num_allowed = int(best_scores.isfinite().sum())
+        return indices[: max(num_allowed, 1)].tolist()
+
+    @property
+    def _num_groups(self) -> int:
+        return self.num_beam_groups or self.num_beams
+
+    @property
+    def _group_size(self) -> int:
+        return self.num_beams // self._num_groups
 
     @model_validator(mode="after")
     def _groups_are_equal(self) -> Self:
-        if self.num_beams % (self.num_beam_groups or 1):
+        if self.num_beams % self._num_groups:
             raise ValueError("num_beams must be a multiple of num_beam_groups.")
         return self
+
+
+def _group_key(beam: BeamState) -> tuple[int, int]:
+    return beam.request_index, beam.group

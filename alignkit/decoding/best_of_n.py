@@ -1,3 +1,5 @@
+"""The decoder `best_of_n`: rejection sampling against a reward."""
+
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -15,16 +17,24 @@ class BestOfN(Sample):
     guided = True
 
     n: PositiveInt = 4
-    """Samples for each prompt. A larger `n` draws the same ones first."""
+    """The number of samples for each prompt. A larger `n` draws the same ones first."""
 
     @property
     def width(self) -> int:
+        """A request takes one row of the KV cache for each sample."""
         return self.n
 
     def decode(self, policy: Policy, context: Context, requests: Sequence[Request]) -> list[Completion]:
+        """For each request, the best of `n` samples."""
         assert context.reward is not None
-        draws = [replace(r, seed=derive_seed(r.seed, k) if k else r.seed) for r in requests for k in range(self.n)]
-        drawn = super().decode(policy, context, draws)
-        samples = [completion.as_reward_input(request) for request, completion in zip(draws, drawn, strict=True)]
-        best = context.reward(samples).total.view(-1, self.n).argmax(1).tolist()
-        return [drawn[i * self.n + k] for i, k in enumerate(best)]
+        sample_requests = []
+        for request in requests:
+            sample_requests.append(request)  # the first sample is the one that `sample` would return
+            for draw_index in range(1, self.n):
+                sample_requests.append(replace(request, seed=derive_seed(request.seed, draw_index)))
+        samples = super().decode(policy, context, sample_requests)
+
+        inputs = [sample.as_reward_input(request) for request, sample in zip(sample_requests, samples, strict=True)]
+        rewards = context.reward(inputs).total.view(-1, self.n)  # [requests, n]
+        best_draws = rewards.argmax(1).tolist()
+        return [samples[index * self.n + draw_index] for index, draw_index in enumerate(best_draws)]

@@ -1,4 +1,4 @@
-"""What every decoder is given and returns, and the loop of those that choose one token at a time."""
+"""The decoder interface: what a decoder is given, what it returns, and the base classes of all decoders."""
 
 import logging
 import re
@@ -45,36 +45,42 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Request:
+    """A prompt for which one completion is to be generated."""
+
     prompt: Tokens
-    #: All randomness of this answer comes from here, so that the batch around it does not matter.
+    #: All randomness of the completion comes from this seed, so that the batch around it does not matter.
     seed: int
-    #: Tokens of prompt plus answer.
+    #: The most tokens that the prompt and the completion may have together.
     max_length: int | None = None
-    #: The source's row and its place, for a decoder that scores text.
+    #: The dataset row of the prompt, for a decoder that scores text or reads further columns.
     row: Mapping[str, Any] = field(default_factory=dict)
+    #: Where that row is in its dataset, for messages.
     origin: str = ""
 
 
 def suffix_of(request: Request) -> str:
-    """The text that follows the gap which the answer fills, if there is any."""
-    if not isinstance(suffix := request.row.get("suffix") or "", str):
+    """The row's `suffix`: the text that follows the gap which the completion fills. It is empty if there is none."""
+    suffix = request.row.get("suffix") or ""
+    if not isinstance(suffix, str):
         raise UserError(f"its `suffix` should be text, not {suffix!r:.60}.")
     return suffix
 
 
 @dataclass(frozen=True)
 class Completion:
-    #: With the token that ended it.
+    """What a decoder generated for one request."""
+
+    #: The generated token ids, including the token that ended the completion.
     tokens: Tokens
-    #: The new text alone, without an end token or stop string. Of a turn with reasoning or calls, the content.
+    #: The new text, without an end token or stop string. For a turn with reasoning or tool calls, only its content.
     text: str
-    #: Whether it ended by itself, and not at a limit.
+    #: Whether it ended with an end token or a stop string, and not at a token limit.
     finished: bool
-    #: All answers that a search came to, this one included.
+    #: All completions that a search arrived at, including this one.
     candidates: tuple[Tokens, ...] = ()
-    #: More columns for its row in the output, as JSON values.
+    #: Further columns for its row in the output, as JSON values.
     columns: Mapping[str, Any] = field(default_factory=dict)
-    #: Its share of the time that an evaluation took to write its answers.
+    #: Its share of the time that an evaluation spent on generating.
     seconds: float | None = None
     reasoning: str = ""
     tool_calls: tuple[ToolCall, ...] = ()
@@ -83,16 +89,17 @@ class Completion:
 
     @property
     def message(self) -> Message:
+        """The completion as the assistant's turn in a conversation."""
         return Message("assistant", self.text, self.reasoning, self.tool_calls, raw_text=self.raw_text)
 
     def as_reward_input(self, request: Request, partial: bool = False) -> RewardInput:
-        """What a reward is given for it. `partial` says that a search may yet add to it."""
+        """What a reward is given for this completion. `partial` says that a search may still extend it."""
         return RewardInput(request.row, self.message, self.tokens, request.origin, partial)
 
 
 @dataclass(frozen=True)
 class Context:
-    """What a decoder needs beside the model."""
+    """What a decoder needs beside the model: the tokenizer, the end tokens and, for a guided decoder, the reward."""
 
     tokenizer: PreTrainedTokenizerBase
     stop_tokens: frozenset[int]
@@ -100,93 +107,130 @@ class Context:
 
     @cached_property
     def special_tokens(self) -> dict[int, str]:
-        """The tokenizer's special tokens, by their ids."""
-        return {i: token.content for i, token in self.tokenizer.added_tokens_decoder.items() if token.special}
+        """The text of each of the tokenizer's special tokens, by its id."""
+        added_tokens = self.tokenizer.added_tokens_decoder
+        return {token_id: token.content for token_id, token in added_tokens.items() if token.special}
+
+    @cached_property
+    def plain_tokens(self) -> list[int]:
+        """The ids of all tokens that are neither special tokens nor end tokens."""
+        excluded = self.special_tokens.keys() | self.stop_tokens
+        return [token for token in range(len(self.tokenizer)) if token not in excluded]
 
     @cached_property
     def end_of_turn(self) -> int:
-        """The token that ends an answer in a conversation."""
+        """The token that ends the assistant's turn in a conversation."""
         return self._chat.control_tokens.end_tokens[0]
 
     @cached_property
     def responses(self) -> ResponseParser:
+        """The parser that splits a generated turn into content, reasoning and tool calls."""
         return ResponseParser(self._chat)
+
+    def text(self, prompt: Tokens, completion: Sequence[int]) -> str:
+        """The completion's text, unparsed, without the tokens that frame turns."""
+        return self.responses.text(prompt, completion)
+
+    def matches(self, prompt: Tokens, completion: Tokens, pattern: re.Pattern[str]) -> list[bool]:
+        """For each token of the completion, whether it overlaps a match of `pattern`, however the text is tokenised."""
+        spans = [match.span() for match in pattern.finditer(self.text(prompt, completion))]
+        return self.within(prompt, completion, spans)
+
+    def within(self, prompt: Tokens, completion: Tokens, spans: Sequence[tuple[int, int]]) -> list[bool]:
+        """For each token of the completion, whether it overlaps one of these (start, end) spans of its characters."""
+        if not spans:
+            return [False] * len(completion)
+        offsets = [len(self.text(prompt, completion[:length])) for length in range(len(completion) + 1)]
+        overlaps = []
+        for token_start, token_end in pairwise(offsets):
+            # A token that only completes a character adds none, and belongs to that character.
+            first_character = min(token_start, token_end - 1)
+            overlaps.append(any(first_character < end and start < token_end for start, end in spans))
+        return overlaps
+
+    def continuing(self, text: str, after: str = "a") -> Tokens:
+        """Tokenise `text` as it would be when it follows `after`. At the start, some tokenizers would add a space."""
+        lead = self._tokenize(after)
+        joined = self._tokenize(after + text)
+        splits_cleanly = joined[: len(lead)] == lead and joined != lead
+        if splits_cleanly:
+            return tuple(joined[len(lead) :])
+        return tuple(self._tokenize(text))
+
+    def _tokenize(self, text: str) -> list[int]:
+        encoding = self.tokenizer(text, add_special_tokens=False, split_special_tokens=True, verbose=False)
+        return encoding["input_ids"]
 
     @cached_property
     def _chat(self) -> Chat:
         return Chat(self.tokenizer)
 
-    @cached_property
-    def plain_tokens(self) -> list[int]:
-        """All but the special ones."""
-        special = self.special_tokens.keys() | self.stop_tokens
-        return [token for token in range(len(self.tokenizer)) if token not in special]
-
-    def matches(self, prompt: Tokens, answer: Tokens, pattern: re.Pattern[str]) -> list[bool]:
-        """Whether each token of the answer has a part in a match, however the text was tokenised."""
-        return self.within(prompt, answer, [match.span() for match in pattern.finditer(self.text(prompt, answer))])
-
-    def within(self, prompt: Tokens, answer: Tokens, spans: Sequence[tuple[int, int]]) -> list[bool]:
-        """The same for spans of the answer's characters."""
-        if not spans:
-            return [False] * len(answer)
-        ends = [len(self.text(prompt, answer[:i])) for i in range(len(answer) + 1)]
-        # A token that only completes a character adds none, and belongs to that character.
-        return [any(min(start, end - 1) < b and a < end for a, b in spans) for start, end in pairwise(ends)]
-
-    def continuing(self, text: str, after: str = "a") -> Tokens:
-        """The tokens of a text that does not stand at the start, where some tokenizers would add a space."""
-        lead, whole, alone = (
-            self.tokenizer(t, add_special_tokens=False, split_special_tokens=True, verbose=False)["input_ids"]
-            for t in (after, after + text, text)
-        )
-        return tuple(whole[len(lead) :] if whole[: len(lead)] == lead and whole != lead else alone)
-
-    def text(self, prompt: Tokens, answer: Sequence[int]) -> str:
-        """The answer's text, unparsed, without the tokens that frame turns."""
-        return self.responses.text(prompt, answer)
-
 
 class Decoder(Options):
-    #: Whether another seed gives another answer.
+    """A way to generate completions. Its fields are its options under `decoder`.
+
+    A subclass defines `decode`; everything else has a default.
+    """
+
+    #: Whether another seed gives another completion.
     random: ClassVar[bool] = False
     #: Whether it consults the `reward`.
     guided: ClassVar[bool] = False
-    #: Whether it does so on unfinished answers.
+    #: Whether it consults the `reward` about unfinished completions.
     asks_prefixes: ClassVar[bool] = False
     #: The columns that it reads from a row, beside the prompt.
     reads: ClassVar[tuple[str, ...]] = ()
-    #: Whether a method may write its samples with it.
+    #: Whether a method may generate its training completions with it.
     trains: ClassVar[bool] = True
 
     max_new_tokens: PositiveInt = 128
-    """The longest answer. It ends sooner at an end token, or where the model's context is full."""
+    """The most tokens to generate. A completion ends sooner at an end token, or when the model's context is full."""
     stop_strings: Annotated[list[Annotated[str, Field(min_length=1)]], OneOrMore] = Field(default_factory=list)
-    """The answer ends where one of these appears, and is returned without it."""
+    """The completion ends where one of these strings appears, and is returned without it."""
     repetition_penalty: PositiveFloat = 1.0
-    """Above 1, makes tokens of the prompt and the answer so far less likely, as in transformers."""
+    """A value above 1 makes the tokens of the prompt and of the completion so far less likely, as in transformers."""
     no_repeat_ngram_size: NonNegativeInt = 0
-    """Forbid repeating any run of this many tokens, the prompt's included; 0 forbids none."""
+    """No n-gram of this many tokens may be repeated, including those of the prompt. 0 turns this off."""
 
     @abstractmethod
     def decode(self, policy: Policy, context: Context, requests: Sequence[Request]) -> list[Completion]:
-        """One answer for each request."""
+        """Generate one completion for each request, in order."""
 
     def open(self, policy: Policy, context: Context, requests: Sequence[Request]) -> Rows:
-        """The session of a search loop, with a row for each request."""
+        """Start the session that the decoding loop runs on, with one row for each request."""
         return Session(policy, [request.prompt for request in requests])
+
+    # Checks and preparation, before anything is generated.
 
     def for_kind(self, kind: ModelKind, context_length: int | None) -> Self:
         """The decoder, adapted to this kind of model. It refuses a kind that it cannot run."""
         return self
 
-    def check_request(self, context: Context, request: Request) -> None:
-        """Refuse a row that it cannot answer, before weights load."""
-
-    def for_model(self, files: ModelSource) -> Self:
-        """The same with what it takes from the model's files. Refuse one that it cannot work with, without weights."""
-        files.require_language_model()
+    def for_model(self, source: ModelSource) -> Self:
+        """The decoder, with what it takes from the model's files. It refuses an unsuitable model, without weights."""
+        source.require_language_model()
         return self
+
+    def check_request(self, context: Context, request: Request) -> None:
+        """Refuse a row for which it cannot generate a completion. This runs before weights load."""
+
+    def check_reward(self, reward: Rewards, context: Context) -> None:
+        """Refuse a reward that cannot guide it, and warn of one that may mislead it."""
+        if not self.asks_prefixes:
+            return
+        for name, scorer in reward.scorers.items():
+            if isinstance(scorer, ClassifierScorer) and not scorer.prefixes:
+                logger.warning(
+                    "The decoder scores unfinished completions, and %s was trained on whole texts only, so it may "
+                    "mislead. Train it with prefixes=true, or use a decoder that scores whole completions.",
+                    name,
+                )
+
+    def fitted(self, policy: ModelRunner, renderer: Renderer, context: Context) -> Self:
+        """The decoder, after any preparation that needs the loaded model."""
+        return self
+
+    # What evaluation asks of a decoder.
 
     def check_evaluation_rows(self, rows: Sequence[Mapping[str, Any]]) -> None:
         """Refuse held-out rows on which `alignkit eval` could not measure it."""
@@ -199,106 +243,140 @@ class Decoder(Options):
         """The decoder whose temperature a sweep varies. With None, the sweep uses plain sampling."""
         return None
 
-    def check_reward(self, reward: Rewards, context: Context) -> None:
-        for name, scorer in reward.scorers.items():
-            if self.asks_prefixes and isinstance(scorer, ClassifierScorer) and not scorer.prefixes:
-                logger.warning(
-                    "The decoder scores unfinished answers, and %s was trained on whole texts only, so it may mislead. "
-                    "Train it with prefixes=true, or use a decoder that scores whole completions.",
-                    name,
-                )
-
-    def fitted(self, policy: ModelRunner, renderer: Renderer, context: Context) -> Self:
-        """The decoder, once it has learnt what it needs to about this model."""
-        return self
+    # What its results and its memory depend on, beside its options.
 
     @property
     def inputs(self) -> str | None:
-        """Stands for the content of any file that its options name."""
+        """A fingerprint of the files that its options name, if they name any."""
         return None
 
     @property
     def code(self) -> str | None:
-        """Stands for the text of a user's own decoder."""
+        """A fingerprint of the source file of a user's own decoder. A built-in decoder has none."""
         module = sys.modules[type(self).__module__]
-        is_own = not module.__name__.startswith("alignkit.")
-        return file_fingerprint(Path(file)) if is_own and (file := getattr(module, "__file__", None)) else None
+        file = getattr(module, "__file__", None)
+        if module.__name__.startswith("alignkit.") or not file:
+            return None
+        return file_fingerprint(Path(file))
 
     @property
     def width(self) -> int:
-        """The rows of the KV cache that one request takes."""
+        """How many rows of the KV cache one request takes."""
         return 1
 
+    # Helpers for the decoding loops of subclasses.
+
     def token_limit(self, request: Request) -> int:
-        """The most tokens that the answer may have."""
-        return (
-            min(self.max_new_tokens, request.max_length - len(request.prompt))
-            if request.max_length
-            else self.max_new_tokens
-        )
+        """The most tokens that the request's completion may have."""
+        if not request.max_length:
+            return self.max_new_tokens
+        return min(self.max_new_tokens, request.max_length - len(request.prompt))
 
-    def finished(self, context: Context, request: Request, answer: Sequence[int]) -> bool:
-        if answer[-1] in context.stop_tokens or context.special_tokens.get(answer[-1]) in self.stop_strings:
+    def finished(self, context: Context, request: Request, tokens: Sequence[int]) -> bool:
+        """Whether the last of the generated `tokens` is an end token, or completes a stop string."""
+        last_token = tokens[-1]
+        if last_token in context.stop_tokens:
             return True
-        # A token has at least one byte, so a stop string that has just appeared lies within this many.
-        reach = max((len(stop.encode()) + 1 for stop in self.stop_strings), default=0)
-        return bool(reach) and self._stop_at(context.text(request.prompt, answer[-reach:])) is not None
+        if not self.stop_strings:
+            return False
+        if context.special_tokens.get(last_token) in self.stop_strings:
+            return True
+        # A token has at least one byte, so a stop string that has just appeared lies within this many tokens.
+        window = max(len(stop.encode()) for stop in self.stop_strings) + 1
+        recent_text = context.text(request.prompt, tokens[-window:])
+        return self._first_stop_index(recent_text) is not None
 
-    def ended(self, context: Context, request: Request, answer: Sequence[int]) -> bool:
-        """By itself, or at the limit."""
-        return bool(answer) and (len(answer) >= self.token_limit(request) or self.finished(context, request, answer))
+    def ended(self, context: Context, request: Request, tokens: Sequence[int]) -> bool:
+        """Whether generation stops after these `tokens`, because they are `finished` or have reached the limit."""
+        if not tokens:
+            return False
+        return len(tokens) >= self.token_limit(request) or self.finished(context, request, tokens)
 
-    def cut(self, context: Context, request: Request, answer: Tokens) -> Tokens:
-        """Someone else's answer, as far as this decoder would have written it."""
-        return next((answer[:i] for i in range(1, len(answer)) if self.ended(context, request, answer[:i])), answer)
+    def cut(self, context: Context, request: Request, tokens: Tokens) -> Tokens:
+        """Truncate a completion from elsewhere at the point where this decoder would have stopped."""
+        for length in range(1, len(tokens)):
+            if self.ended(context, request, tokens[:length]):
+                return tokens[:length]
+        return tokens
 
-    def completion(self, context: Context, request: Request, answer: Sequence[int]) -> Completion:
-        """The answer's tokens as text. In a conversation, its reasoning and tool calls are taken apart."""
-        body = answer[:-1] if answer[-1] in context.stop_tokens else answer
-        message = Message("assistant", context.text(request.prompt, body))
-        if isinstance(request.row.get("prompt"), list):
+    def completion(self, context: Context, request: Request, tokens: Sequence[int]) -> Completion:
+        """Turn generated `tokens` into a `Completion`. In a conversation, reasoning and tool calls are parsed."""
+        without_end_token = tokens[:-1] if tokens[-1] in context.stop_tokens else tokens
+        message = Message("assistant", context.text(request.prompt, without_end_token))
+        is_conversation = isinstance(request.row.get("prompt"), list)
+        if is_conversation:
             tools = read_tools(request.row, "tools")
-            message = context.responses.message(request.prompt, answer, message.content, tools)
+            message = context.responses.message(request.prompt, tokens, message.content, tools)
         return Completion(
-            tuple(answer),
-            message.content[: self._stop_at(message.content)],
-            self.finished(context, request, answer),
-            reasoning=message.reasoning[: self._stop_at(message.reasoning)],
+            tokens=tuple(tokens),
+            text=self._before_stop_string(message.content),
+            finished=self.finished(context, request, tokens),
+            reasoning=self._before_stop_string(message.reasoning),
             tool_calls=message.tool_calls,
-            raw_text=message.raw_text and message.raw_text[: self._stop_at(message.raw_text)],
+            raw_text=message.raw_text and self._before_stop_string(message.raw_text),
         )
 
     def penalised(self, scores: Tensor, sequences: Iterable[Sequence[int]]) -> Tensor:
-        """Apply the repetition penalty and n-gram blocking, given each row's tokens so far."""
-        processors = [RepetitionPenaltyLogitsProcessor(self.repetition_penalty)] * (self.repetition_penalty != 1)
-        processors += [NoRepeatNGramLogitsProcessor(self.no_repeat_ngram_size)] if self.no_repeat_ngram_size else []
+        """Apply the repetition penalty and n-gram blocking. [rows, vocabulary] -> [rows, vocabulary]
+
+        `sequences` holds each row's prompt and completion so far. It is read only if a penalty is set, so a
+        generator expression costs nothing otherwise.
+        """
+        processors = []
+        if self.repetition_penalty != 1:
+            processors.append(RepetitionPenaltyLogitsProcessor(self.repetition_penalty))
+        if self.no_repeat_ngram_size:
+            processors.append(NoRepeatNGramLogitsProcessor(self.no_repeat_ngram_size))
         if not processors:
             return scores
-        process, rows = LogitsProcessorList(processors), zip(sequences, scores.split(1), strict=True)
-        return torch.cat([process(torch.tensor([tokens], device=scores.device), row) for tokens, row in rows])
+        process = LogitsProcessorList(processors)
+        penalised_rows = []
+        for sequence, row_scores in zip(sequences, scores.split(1), strict=True):
+            input_ids = torch.tensor([sequence], device=scores.device)
+            penalised_rows.append(process(input_ids, row_scores))
+        return torch.cat(penalised_rows)
 
-    def _stop_at(self, text: str) -> int | None:
+    def _first_stop_index(self, text: str) -> int | None:
         return min((text.index(stop) for stop in self.stop_strings if stop in text), default=None)
+
+    def _before_stop_string(self, text: str) -> str:
+        return text[: self._first_stop_index(text)]
 
 
 class StepwiseDecoder(Decoder):
+    """A decoder that chooses one token at a time.
+
+    A subclass defines `step`. Batching, the KV cache, the penalties and stopping are handled here.
+    """
+
     @abstractmethod
     def step(self, session: Any, logits: Tensor, generators: Sequence[torch.Generator]) -> Tensor:
-        """Each row's next token. `logits` are the session's, after the penalties. [rows, vocabulary] -> [rows]"""
+        """Choose each row's next token. [rows]
+
+        `logits` [rows, vocabulary] are the session's, after the penalties. `generators` has one random number
+        generator for each row.
+        """
 
     def decode(self, policy: Policy, context: Context, requests: Sequence[Request]) -> list[Completion]:
+        """Call `step` until every request's completion has ended."""
         session = self.open(policy, context, requests)
         generators = [torch.Generator(policy.device).manual_seed(request.seed) for request in requests]
-        answers: list[list[int]] = [[] for _ in requests]
-        active = list(range(len(requests)))
+        generated: list[list[int]] = [[] for _ in requests]
+        active = list(range(len(requests)))  # for each row of the session, the index of its request
         while True:
-            logits = self.penalised(session.logits, ([*requests[i].prompt, *answers[i]] for i in active))
-            tokens = self.step(session, logits, [generators[i] for i in active]).tolist()
-            for i, token in zip(active, tokens, strict=True):
-                answers[i].append(token)
-            rows = [row for row, i in enumerate(active) if not self.ended(context, requests[i], answers[i])]
-            if not rows:
-                return [self.completion(context, *pair) for pair in zip(requests, answers, strict=True)]
-            active = [active[row] for row in rows]
-            session.select(rows)  # finished rows leave the batch
-            session.append([tokens[row] for row in rows])
+            sequences = ([*requests[index].prompt, *generated[index]] for index in active)
+            logits = self.penalised(session.logits, sequences)
+            next_tokens = self.step(session, logits, [generators[index] for index in active]).tolist()
+
+            unfinished_rows = []
+            for row, (index, token) in enumerate(zip(active, next_tokens, strict=True)):
+                generated[index].append(token)
+                if not self.ended(context, requests[index], generated[index]):
+                    unfinished_rows.append(row)
+            if not unfinished_rows:
+                break
+
+            active = [active[row] for row in unfinished_rows]
+            session.select(unfinished_rows)  # finished rows leave the batch
+            session.append([next_tokens[row] for row in unfinished_rows])
+        return [self.completion(context, request, tokens) for request, tokens in zip(requests, generated, strict=True)]

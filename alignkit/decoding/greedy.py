@@ -1,3 +1,5 @@
+"""The decoder `greedy`."""
+
 from collections.abc import Sequence
 
 import torch
@@ -8,7 +10,8 @@ from alignkit.decoding.session import Rows
 
 
 class Greedy(StepwiseDecoder):
-    """Always the likeliest token."""
+    """Always choose the likeliest token."""
 
     def step(self, session: Rows, logits: Tensor, generators: Sequence[torch.Generator]) -> Tensor:
+        """Each row's likeliest token. [rows, vocabulary] -> [rows]"""
         return logits.argmax(-1)

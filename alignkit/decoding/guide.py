@@ -1,4 +1,4 @@
-"""The `reward`, as a search consults it: about many unfinished answers, each a little longer than an earlier one."""
+"""The `reward` as a search consults it: about many unfinished completions, each of which extends an earlier one."""
 
 from collections.abc import Iterable, Sequence
 
@@ -12,82 +12,111 @@ from alignkit.models.prefix_cache import PrefixCache
 from alignkit.rewards.classifiers import ClassifierScorer
 from alignkit.rewards.scorer import RewardInput, Scorer
 
-#: A request's place in the batch, and an answer to it so far.
+#: A completion in progress: the index of its request in the batch, and its tokens so far.
 Draft = tuple[int, Tokens]
 
 
 class Guide:
-    """A source's value is a logit. Their weighted sum is the logit of D, the probability that a text is wanted."""
+    """Scores the drafts of one batch of requests with the context's reward.
+
+    The value of each of the reward's sources is read as a logit. Their weighted sum is the logit of D, the
+    probability that a text is wanted.
+    """
 
     def __init__(self, decoder: Decoder, context: Context, requests: Sequence[Request]) -> None:
         assert context.reward is not None
-        self._decoder, self._context, self._requests, self._reward = decoder, context, requests, context.reward
-        self.weights = torch.tensor([option.weight for option in self._reward.options.values()])
-        self._readers = {
-            name: reader for name, scorer in self._reward.scorers.items() if (reader := self._reader(scorer))
-        }
+        self._decoder = decoder
+        self._context = context
+        self._requests = requests
+        self._reward = context.reward
+        #: The weight of each source. [sources]
+        self.weights = torch.tensor([options.weight for options in self._reward.options.values()])
+        self._cached_scorers: dict[str, _CachedScorer] = {}
+        for name, scorer in self._reward.scorers.items():
+            cached_scorer = self._with_cache(scorer)
+            if cached_scorer is not None:
+                self._cached_scorers[name] = cached_scorer
 
     def __call__(self, drafts: Sequence[Draft]) -> Tensor:
-        """The logit of D. [drafts]"""
+        """The logit of D for each draft. [drafts]"""
         return self.logits(drafts) @ self.weights
 
     def logits(self, drafts: Sequence[Draft]) -> Tensor:
-        """Each source's own; 0 where it does not apply. [drafts, sources]"""
-        samples = list(map(self._sample, drafts)) if len(self._readers) < len(self.weights) else []
-        columns, stopped = [], [i for i, draft in enumerate(drafts) if self._hit_stop_string(*draft)]
+        """Each source's logit for each draft, or 0 where the source does not apply. [drafts, sources]"""
+        needs_text = len(self._cached_scorers) < len(self.weights)
+        inputs = [self._reward_input(draft) for draft in drafts] if needs_text else []
+        stopped = [index for index, draft in enumerate(drafts) if self._ends_in_stop_string(draft)]
+
+        columns = []
         for name, scorer in self._reward.scorers.items():
-            if name in self._readers:
-                values = self._readers[name](drafts)
-                if stopped:  # a scorer has learnt such answers without their stop string
-                    values[stopped] = torch.tensor(scorer([self._sample(drafts[i]) for i in stopped], 0))
+            if name in self._cached_scorers:
+                values = self._cached_scorers[name](drafts)
+                if stopped:  # the scorer was trained on such completions without their stop string
+                    stopped_inputs = [self._reward_input(drafts[index]) for index in stopped]
+                    values[stopped] = torch.tensor(scorer(stopped_inputs, 0))
             else:
-                values = torch.tensor([value or 0.0 for value in scorer(samples, 0)])
-            columns.append(values.logit(eps=1e-6) if self._reward.options[name].probability else values)
+                values = torch.tensor([value or 0.0 for value in scorer(inputs, 0)])
+            if self._reward.options[name].probability:
+                values = values.logit(eps=1e-6)
+            columns.append(values)
         return torch.stack(columns, 1)
 
     def keep(self, drafts: Sequence[Draft]) -> None:
-        """Only these will be extended."""
-        for reader in self._readers.values():
-            reader.keep(drafts)
+        """Free the KV caches of all drafts but these, which are the only ones that will be extended."""
+        for cached_scorer in self._cached_scorers.values():
+            cached_scorer.keep(drafts)
 
-    def _hit_stop_string(self, request: int, tokens: Tokens) -> bool:
-        is_open = self._decoder.stop_strings and tokens and tokens[-1] not in self._context.stop_tokens
-        return bool(is_open) and self._decoder.finished(self._context, self._requests[request], tokens)
+    def _ends_in_stop_string(self, draft: Draft) -> bool:
+        request_index, tokens = draft
+        if not self._decoder.stop_strings or not tokens or tokens[-1] in self._context.stop_tokens:
+            return False
+        return self._decoder.finished(self._context, self._requests[request_index], tokens)
 
-    def _sample(self, draft: Draft) -> RewardInput:
-        request, tokens = self._requests[draft[0]], draft[1]
+    def _reward_input(self, draft: Draft) -> RewardInput:
+        request_index, tokens = draft
+        request = self._requests[request_index]
         completion = self._decoder.completion(self._context, request, tokens)
         partial = not self._decoder.ended(self._context, request, tokens)
         return completion.as_reward_input(request, partial)
 
-    def _reader(self, scorer: Scorer) -> "_TokenReader | None":
-        """None for a scorer that must be given text."""
+    def _with_cache(self, scorer: Scorer) -> "_CachedScorer | None":
+        """The scorer with a KV cache, or None if it cannot read the policy's tokens and must be given text."""
         if not (self._decoder.asks_prefixes and isinstance(scorer, ClassifierScorer) and scorer.prefixes):
             return None
         if scorer.files.is_encoder or scorer.renderer.tokenizer.get_vocab() != self._context.tokenizer.get_vocab():
             return None
         prompts = [scorer.prompt(dict(request.row)) for request in self._requests]
-        longest = max(len(p) + self._decoder.token_limit(r) for p, r in zip(prompts, self._requests, strict=True))
-        return _TokenReader(scorer, prompts) if longest <= (scorer.limit or longest) else None
+        for prompt, request in zip(prompts, self._requests, strict=True):
+            if scorer.limit and len(prompt) + self._decoder.token_limit(request) > scorer.limit:
+                return None
+        return _CachedScorer(scorer, prompts)
 
 
-class _TokenReader:
-    """A causal scorer on the generator's vocabulary reads each token once."""
+class _CachedScorer:
+    """A causal scorer with the policy's vocabulary. It keeps a KV cache, and so reads each token once."""
 
     def __init__(self, scorer: ClassifierScorer, prompts: Sequence[Tokens]) -> None:
-        self._scorer, self._prompts, self._network = scorer, prompts, scorer.runner.network.eval()
-        self._size = self._network.config.vocab_size
+        self._scorer = scorer
+        self._prompts = prompts
+        self._network = scorer.runner.network.eval()
+        self._vocabulary_size = self._network.config.vocab_size
         self._cache = self._network(PrefixCache, prompts)
 
     def __call__(self, drafts: Sequence[Draft]) -> Tensor:
-        def outputs(network: Classifier) -> Tensor:
-            return network.head(self._cache.states([self._text(*draft) for draft in drafts]))
+        """The scorer's value for each draft. [drafts]"""
 
-        return self._scorer.value(self._network(outputs)).cpu()
+        def head_outputs(network: Classifier) -> Tensor:
+            sequences = [self._sequence(draft) for draft in drafts]
+            return network.head(self._cache.states(sequences))
+
+        return self._scorer.value(self._network(head_outputs)).cpu()
 
     def keep(self, drafts: Iterable[Draft]) -> None:
-        self._cache.keep(self._text(*draft) for draft in drafts)
+        """Free the KV cache of all drafts but these."""
+        self._cache.keep(self._sequence(draft) for draft in drafts)
 
-    def _text(self, request: int, tokens: Tokens) -> Tokens:
-        """A generator's embedding may have spare rows, which stand for no text."""
-        return self._prompts[request] + tuple(token for token in tokens if token < self._size)
+    def _sequence(self, draft: Draft) -> Tokens:
+        request_index, tokens = draft
+        # The policy's embedding may have spare rows, which stand for no text.
+        known_tokens = tuple(token for token in tokens if token < self._vocabulary_size)
+        return self._prompts[request_index] + known_tokens

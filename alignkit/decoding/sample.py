@@ -1,3 +1,5 @@
+"""The decoder `sample`, and the checks of methods that need completions from the model's own distribution."""
+
 from collections.abc import Sequence
 
 import torch
@@ -10,35 +12,42 @@ from alignkit.core.errors import UserError
 from alignkit.decoding.decoder import Decoder, StepwiseDecoder
 from alignkit.decoding.session import Rows
 
+#: The options that remove unlikely tokens from the distribution.
 TRUNCATIONS = ("top_k", "top_p", "min_p")
+#: The options that change a token's probability according to the tokens before it.
 PENALTIES = ("repetition_penalty", "no_repeat_ngram_size")
 
 
 class Sample(StepwiseDecoder):
-    """Draw from the model's distribution, optionally sharpened and truncated."""
+    """Sample from the model's distribution, with a temperature and optional top-k, top-p or min-p truncation."""
 
     random = True
 
     temperature: PositiveFloat = 1.0
-    """Divides the logits."""
+    """The sampling temperature: the logits are divided by it."""
     top_k: NonNegativeInt = 0
-    """Keep this many of the likeliest tokens; 0 keeps all."""
+    """Top-k sampling: only this many of the likeliest tokens are kept. 0 keeps all."""
     top_p: float = Field(1.0, gt=0, le=1)
-    """Keep the fewest likeliest tokens that hold this share of the probability."""
+    """Nucleus sampling: only the fewest likeliest tokens that hold this share of the probability are kept."""
     min_p: Share = 0.0
-    """Keep tokens that are at least this share as likely as the likeliest."""
+    """Min-p sampling: a token is kept only if its probability is at least this share of the likeliest token's."""
 
     def step(self, session: Rows, logits: Tensor, generators: Sequence[torch.Generator]) -> Tensor:
+        """Sample each row's next token. [rows, vocabulary] -> [rows]"""
         return self.choose(logits, generators)
 
     def for_temperature_sweep(self) -> Decoder | None:
-        return self if self.random and not self.guided else None
+        """This decoder, unless it is a subclass that is deterministic or guided by a reward."""
+        if self.random and not self.guided:
+            return self
+        return None
 
     def choose(self, logits: Tensor, generators: Sequence[torch.Generator]) -> Tensor:
+        """Sample one token for each row, after temperature and truncation. [rows, vocabulary] -> [rows]"""
         return draw(self.warped(logits), generators)
 
     def warped(self, logits: Tensor) -> Tensor:
-        """The logits of the distribution that it draws from."""
+        """Apply the temperature and the truncations. The result is the logits that it samples from."""
         logits = logits / self.temperature
         if self.top_k:
             logits = TopKLogitsWarper(self.top_k)(None, logits)
@@ -50,19 +59,26 @@ class Sample(StepwiseDecoder):
 
 
 def draw(logits: Tensor, generators: Sequence[torch.Generator]) -> Tensor:
-    """By Gumbel-max. Sampling by cumulative sums would let rounding flip about one token in a thousand."""
-    uniform = torch.stack([torch.rand(logits.shape[1], generator=g, device=logits.device) for g in generators])
-    return (logits - uniform.log_().neg_().log_()).argmax(-1)
+    """Sample one token from each row's softmax, with that row's generator. [rows, vocabulary] -> [rows]
+
+    It uses the Gumbel-max trick. Sampling by cumulative sums would let rounding flip about one token in a thousand.
+    """
+    vocabulary_size = logits.shape[1]
+    uniform_rows = [torch.rand(vocabulary_size, generator=generator, device=logits.device) for generator in generators]
+    # token = argmax(logits + gumbel), where gumbel = -log(-log(uniform))
+    negative_gumbel = torch.stack(uniform_rows).log_().neg_().log_()
+    return (logits - negative_gumbel).argmax(-1)
 
 
 def require_on_policy(decoder: Decoder, reason: str) -> None:
-    """Refuse all under which answers no longer follow the model's distribution."""
+    """Refuse any decoder or option under which completions do not follow the model's distribution."""
     if type(decoder) is not Sample:
         raise UserError(f"decoder.name: {reason}. Use `sample`.")
     require_defaults(decoder, (*TRUNCATIONS, *PENALTIES), reason)
 
 
 def require_defaults(decoder: Decoder, keys: Sequence[str], reason: str) -> None:
+    """Refuse a decoder in which one of the options `keys` differs from its default. The error gives `reason`."""
     for key in keys:
         if getattr(decoder, key) != Sample.model_fields[key].default:
             raise UserError(f"decoder.{key}: {reason}. Remove it; `temperature` is allowed.")

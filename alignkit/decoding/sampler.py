@@ -1,4 +1,4 @@
-"""The one interface through which rollouts and `generate` get answers."""
+"""The interface through which rollouts and `generate` get completions, and its implementation on local weights."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -8,54 +8,82 @@ from typing import Protocol
 from alignkit.decoding.decoder import Completion, Context, Decoder, Request
 from alignkit.models.runner import ModelRunner
 
-#: A token in the KV cache takes at most this fraction of the memory that it takes in training.
+#: The KV cache may hold this many tokens for each token of the training budget. A cached token takes at most one
+#: part in this many of the memory that it takes in training.
 CACHE_TOKENS_PER_BUDGET = 16
 
 
 class Sampler(Protocol):
-    """Only tokens, seeds and text cross it, so an inference server with the policy's current weights could fill it."""
+    """Generates completions.
+
+    Only tokens, seeds and text cross this interface, so an inference server with the policy's current weights can
+    implement it.
+    """
 
     def __call__(self, requests: Sequence[Request]) -> list[Completion]:
-        """One answer for each request, in order, and the same on every rank."""
+        """One completion for each request, in order, and the same on every rank."""
 
 
 @dataclass(frozen=True)
 class LocalSampler:
-    """Decodes on the policy's own weights, each rank an equal share of the tokens."""
+    """Runs a decoder on the policy's own weights. Each rank takes an equal share of the tokens."""
 
     policy: ModelRunner
     decoder: Decoder
     context: Context
 
     def __call__(self, requests: Sequence[Request]) -> list[Completion]:
-        done = self.answer(dict(enumerate(requests)))
-        return [done[i] for i in range(len(requests))]
+        """One completion for each request, in order, and the same on every rank."""
+        completions = self.answer(dict(enumerate(requests)))
+        return [completions[index] for index in range(len(requests))]
 
     def answer(
         self, requests: Mapping[int, Request], after_batch: Callable[[dict[int, Completion]], None] | None = None
     ) -> dict[int, Completion]:
-        ranks = self.policy.ranks
-        # Prompts of like length waste little padding, and equal ones stay together, to be read once.
-        order = sorted(requests, key=lambda i: (len(requests[i].prompt), requests[i].prompt))
-        tokens = [len(requests[i].prompt) + self.decoder.token_limit(requests[i]) for i in order]
-        total, middles = sum(tokens), (end - own / 2 for own, end in zip(tokens, accumulate(tokens), strict=True))
-        share = [i for i, middle in zip(order, middles, strict=True) if middle * ranks.size // total == ranks.rank]
-        done: dict[int, Completion] = {}
-        with self.policy.independent() as network:
-            for indices in self._batches(requests, share):
-                decoded = network(self.decoder.decode, self.context, [requests[i] for i in indices])
-                done |= (new := dict(zip(indices, decoded, strict=True)))
-                if after_batch:
-                    after_batch(new)
-        return {i: completion for part in ranks.gather(done) for i, completion in part.items()}
+        """Generate a completion for each request, and return all ranks' completions under their requests' keys.
 
-    def _batches(self, requests: Mapping[int, Request], order: list[int]) -> Iterator[list[int]]:
+        `after_batch` is called with the completions of each batch that this rank finishes.
+        """
+        local_keys = self._keys_of_this_rank(requests)
+        local_completions: dict[int, Completion] = {}
+        with self.policy.independent() as network:
+            for keys in self._batches(requests, local_keys):
+                decoded = network(self.decoder.decode, self.context, [requests[key] for key in keys])
+                batch_completions = dict(zip(keys, decoded, strict=True))
+                local_completions.update(batch_completions)
+                if after_batch:
+                    after_batch(batch_completions)
+
+        completions: dict[int, Completion] = {}
+        for rank_completions in self.policy.ranks.gather(local_completions):
+            completions.update(rank_completions)
+        return completions
+
+    def _keys_of_this_rank(self, requests: Mapping[int, Request]) -> list[int]:
+        """This rank's share of the requests, from the shortest prompt to the longest."""
+        ranks = self.policy.ranks
+        # Prompts of similar length waste little padding, and equal prompts stay together, to be read once.
+        keys = sorted(requests, key=lambda key: (len(requests[key].prompt), requests[key].prompt))
+        sizes = [len(requests[key].prompt) + self.decoder.token_limit(requests[key]) for key in keys]
+        total = sum(sizes)
+
+        # All tokens are divided into equal ranges, and a request goes to the rank whose range holds its middle.
+        local_keys = []
+        for key, size, end in zip(keys, sizes, accumulate(sizes), strict=True):
+            middle = end - size / 2
+            if middle * ranks.size // total == ranks.rank:
+                local_keys.append(key)
+        return local_keys
+
+    def _batches(self, requests: Mapping[int, Request], keys: list[int]) -> Iterator[list[int]]:
+        """Split `keys`, which are sorted by prompt length, into batches whose KV cache fits the token budget."""
         batch: list[int] = []
-        for i in order:
-            cached = (len(batch) + 1) * self.decoder.width * (len(requests[i].prompt) + self.decoder.max_new_tokens)
-            if batch and cached > self.policy.budget * CACHE_TOKENS_PER_BUDGET:
+        for key in keys:
+            rows = (len(batch) + 1) * self.decoder.width
+            longest_row = len(requests[key].prompt) + self.decoder.max_new_tokens
+            if batch and rows * longest_row > self.policy.budget * CACHE_TOKENS_PER_BUDGET:
                 yield batch
                 batch = []
-            batch.append(i)
+            batch.append(key)
         if batch:
             yield batch

@@ -1,4 +1,4 @@
-"""A batch of growing sequences with their KV cache. Decoders see logits, and choose rows and tokens."""
+"""A batch of growing sequences with their KV cache. A decoder reads its logits, and chooses rows and tokens."""
 
 from collections.abc import Sequence
 from copy import copy
@@ -13,47 +13,61 @@ from alignkit.models.row_cache import RowCache
 
 
 class Rows(Protocol):
-    """What a search loop asks of a session."""
+    """What a decoding loop needs of a session. A decoder may supply its own, such as one that runs two models."""
 
+    #: The logits of each row's next token. [rows, vocabulary]
     logits: Tensor
-
-    def select(self, rows: Sequence[int]) -> None: ...
-
-    def append(self, tokens: Sequence[int]) -> None: ...
-
-
-class Session:
-    """Use it inside the policy's forward pass, without gradients."""
-
-    def __init__(self, policy: Policy, prompts: Sequence[Tokens]) -> None:
-        """Read each distinct prompt once, and start one row for each of `prompts`."""
-        distinct = {prompt: row for row, prompt in enumerate(dict.fromkeys(prompts))}
-        self._cache = RowCache.of(policy, list(distinct))
-        self._policy = policy
-        self._head = policy.head()
-        #: Of each row's next token, in float32. [rows, vocabulary]
-        self.logits = self._logits(self._cache.first_states)
-        self.select([distinct[prompt] for prompt in prompts])
 
     def select(self, rows: Sequence[int]) -> None:
         """Keep these rows, in this order. A row may be left out, or named twice to fork it."""
-        if list(rows) != list(range(len(self.logits))):
-            self._cache.select(rows)
-            self.logits = self.logits[list(rows)]
 
     def append(self, tokens: Sequence[int]) -> None:
-        """Give each row one more token."""
-        ids = torch.tensor(tokens, device=self.logits.device)
-        self.logits = self._logits(self._cache.read(ids[:, None])[:, 0])
+        """Extend each row by one token, and update `logits`."""
+
+
+class Session:
+    """Rows of tokens that one model extends, with a KV cache.
+
+    Use it inside the policy's forward pass, without gradients.
+    """
+
+    def __init__(self, policy: Policy, prompts: Sequence[Tokens]) -> None:
+        """Read each distinct prompt once, and start one row for each of `prompts`."""
+        row_of_prompt = {prompt: row for row, prompt in enumerate(dict.fromkeys(prompts))}
+        self._cache = RowCache.of(policy, list(row_of_prompt))
+        self._policy = policy
+        self._head = policy.head()
+        #: The logits of each row's next token, in float32. [rows, vocabulary]
+        self.logits = self._logits(self._cache.first_states)
+        self.select([row_of_prompt[prompt] for prompt in prompts])
+
+    def select(self, rows: Sequence[int]) -> None:
+        """Keep these rows, in this order. A row may be left out, or named twice to fork it."""
+        is_unchanged = list(rows) == list(range(len(self.logits)))
+        if is_unchanged:
+            return
+        self._cache.select(rows)
+        self.logits = self.logits[list(rows)]
+
+    def append(self, tokens: Sequence[int]) -> None:
+        """Extend each row by one token, and update `logits`."""
+        input_ids = torch.tensor(tokens, device=self.logits.device)[:, None]  # [rows, 1]
+        hidden = self._cache.read(input_ids)[:, 0]  # [rows, hidden]
+        self.logits = self._logits(hidden)
 
     def copy(self) -> Self:
-        twin = copy(self)
-        twin._cache = self._cache.copy()
-        return twin
+        """A session with the same rows, which can be extended without changing this one."""
+        duplicate = copy(self)
+        duplicate._cache = self._cache.copy()
+        return duplicate
 
-    def states_after(self, embedded: Tensor, real: Tensor) -> Tensor:
-        """Read embeddings, with gradients if they have any. The rows stay as they were. [rows, places, hidden]"""
-        return self._cache.copy().read(embedded, real)
+    def states_after(self, embeddings: Tensor, attention_mask: Tensor) -> Tensor:
+        """The hidden states of `embeddings` that follow the rows. [rows, positions, hidden]
+
+        `embeddings` [rows, positions, hidden] may carry gradients. `attention_mask` [rows, positions] marks the
+        positions that are not padding. The session's rows stay as they were.
+        """
+        return self._cache.copy().read(embeddings, attention_mask)
 
     def _logits(self, hidden: Tensor) -> Tensor:
         logits = self._head.logits(hidden)
