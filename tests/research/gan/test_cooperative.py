@@ -37,7 +37,7 @@ def judge(model, tmp_path_factory):
     return letters.save_discriminator(tmp_path_factory.mktemp("judge"), model)
 
 
-def written(model, reward=None, prompts=PROMPTS, **decoder):
+def generated(model, reward=None, prompts=PROMPTS, **decoder):
     options = {"decoder": {"max_new_tokens": 5} | decoder} | ({"reward": reward} if reward else {})
     return [row["completion"] for row in alignkit.generate(model, prompts, options)]
 
@@ -56,9 +56,9 @@ def test_the_prefix_cache_equals_whole_passes_whatever_is_extended_or_freed(arch
 
 @pytest.mark.parametrize("deaf", [{"name": "das_local", "alpha": 0}, {"name": "cooperative_beam", "weights": [0]}])
 def test_without_the_discriminators_say_it_is_beam_search(deaf, model, judge):
-    beams = written(model, name="beam", num_beams=3)
-    assert written(model, judge, num_beams=3, **deaf) == beams
-    assert written(model, judge, num_beams=3, name=deaf["name"]) != beams
+    beams = generated(model, name="beam", num_beams=3)
+    assert generated(model, judge, num_beams=3, **deaf) == beams
+    assert generated(model, judge, num_beams=3, name=deaf["name"]) != beams
 
 
 @pytest.mark.parametrize("alpha", [0.3, 3])
@@ -72,9 +72,9 @@ def test_a_full_beam_and_enough_samples_find_the_best_of_all_answers(alpha, mode
     as_it_stands, whole = letters.logits(rater, every), letters.logits(rater, list(map(letters.closed, every)))
     options = {"prompts": PROMPTS[:1], "max_new_tokens": 2}
     full = options | {"num_beams": 64, "num_candidates": 64}
-    assert written(model, judge, name="das_local", alpha=alpha, **full) == best(F.logsigmoid(as_it_stands))
-    assert written(model, judge, name="cooperative_beam", weights=[alpha], **full) == best(as_it_stands)
-    assert written(model, judge, name="das_global", alpha=alpha, n=600, **options) == best(F.logsigmoid(whole))
+    assert generated(model, judge, name="das_local", alpha=alpha, **full) == best(F.logsigmoid(as_it_stands))
+    assert generated(model, judge, name="cooperative_beam", weights=[alpha], **full) == best(as_it_stands)
+    assert generated(model, judge, name="das_global", alpha=alpha, n=600, **options) == best(F.logsigmoid(whole))
 
 
 def test_cooperative_beam_learns_to_heed_the_scorer_that_marks_the_rows_own_answers(model, caplog):
@@ -85,7 +85,7 @@ def test_cooperative_beam_learns_to_heed_the_scorer_that_marks_the_rows_own_answ
     options = {"name": "cooperative_beam", "max_new_tokens": 4, "prompts": PROMPTS[:1]}
     rewards = [count("c"), count("z")]
     with caplog.at_level("INFO"):
-        (decoded,) = written(model, rewards, fit_on=rows, learning_rate=0.02, **options)
+        (decoded,) = generated(model, rewards, fit_on=rows, learning_rate=0.02, **options)
     useful, useless = map(float, re.search(r"decoder\.weights=\[(.*),(.*)\]", caplog.text).groups())
     own, found = letters.logp(letters.generator(model), [(2,) * 4, tuple(map(tiny.LETTERS.index, decoded.split()))]) / 4
     assert own.item() + 4 * useful == pytest.approx(found.item() + decoded.count("c") * useful, abs=0.01)
@@ -153,10 +153,10 @@ def test_the_batched_search_with_caches_equals_the_plain_one_and_reads_each_toke
 
         expected.append(letters.text(searched(decoder, model, value, prompt)[-1].tokens))
     with patch.object(Network, "read_packed", autospec=True, side_effect=Network.read_packed) as passes:
-        assert written(model, judge, name="coop_mcts", **decoder.model_dump()) == expected
+        assert generated(model, judge, name="coop_mcts", **decoder.model_dump()) == expected
     assert sum(call.args[1].size for call in passes.call_args_list) < 2 * len(scored) + 40
     assert passes.call_count < len(scored)
-    assert expected != written(model, name="greedy")
+    assert expected != generated(model, name="greedy")
 
 
 @pytest.mark.parametrize("name", ["das_local", "das_global", "cooperative_beam", "coop_mcts"])
@@ -175,10 +175,10 @@ def test_any_scorer_guides_and_the_batch_does_not_matter(name, llama, tmp_path):
 
 def test_a_scorer_of_whole_texts_is_warned_of_where_prefixes_are_scored(model, judge, tmp_path, caplog):
     whole = letters.save_discriminator(tmp_path / "whole", model, prefixes=False)
-    written(model, judge, name="das_local")
-    written(model, whole, name="das_global")
+    generated(model, judge, name="das_local")
+    generated(model, whole, name="das_global")
     assert "whole texts only" not in caplog.text
-    written(model, whole, name="das_local")
+    generated(model, whole, name="das_local")
     assert "whole texts only" in caplog.text
 
 
@@ -192,16 +192,16 @@ def test_a_scorer_of_whole_texts_is_warned_of_where_prefixes_are_scored(model, j
 )
 def test_faults_are_found_before_weights_load(decoder, message, model, judge, no_weights):
     with pytest.raises(UserError, match=message):
-        written(model, judge, **decoder)
+        generated(model, judge, **decoder)
 
 
 @pytest.mark.parametrize("size", [1, 2, 3, None])
 def test_chunks_take_a_pass_each_and_single_tokens_are_plain_sampling(size, llama):
     prompts = [{"prompt": "the blue dog"}]
     with patch.object(PrefixCache, "states", autospec=True, side_effect=PrefixCache.states) as passes:
-        chunked = written(llama, prompts=prompts, name="chunked", chunk_size=size, max_new_tokens=7)
+        chunked = generated(llama, prompts=prompts, name="chunked", chunk_size=size, max_new_tokens=7)
     assert passes.call_count == math.ceil(7 / (size or 7))
-    assert (chunked == written(llama, prompts=prompts, name="sample", max_new_tokens=7)) == (size == 1)
+    assert (chunked == generated(llama, prompts=prompts, name="sample", max_new_tokens=7)) == (size == 1)
 
 
 def test_an_answer_that_met_a_stop_string_is_judged_as_training_saw_it(tmp_path):

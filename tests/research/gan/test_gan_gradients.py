@@ -16,7 +16,7 @@ from alignkit.decoding.sample import Sample
 from alignkit.methods import METHODS
 from alignkit.research.gan import losses as adversarial
 from alignkit.research.gan.components import gan_context
-from alignkit.research.gan.context import generated
+from alignkit.research.gan.context import fakes_of
 from alignkit.research.gan.methods.relaxed import Relaxation
 from tests.support import letters, runs, tiny
 
@@ -64,14 +64,14 @@ def start(folders, tmp_path):
     return started
 
 
-def duels(fakes):
+def pairs_with(fakes):
     pairs = ((Answer(HUMAN[i % 4]), Answer(fake, score=0)) for i, fake in enumerate(fakes))
     groups = [Group(letters.PROMPT, pair, row={"prompt": "a"}) for pair in pairs]
     return Batch(groups).attach(rows, seed=torch.arange(len(groups)))
 
 
 def update_for(method, run, fakes):
-    return method.generator_update(duels(fakes), run, gan_context(run))
+    return method.generator_update(pairs_with(fakes), run, gan_context(run))
 
 
 def gradient(loss, module):
@@ -109,25 +109,25 @@ def test_the_listed_answers_are_all(model):
 
 
 @pytest.mark.parametrize("temperature", [1.0, 0.7])
-def test_seqgan_follows_the_gradient_of_the_mean_verdict(temperature, start, model, judge):
+def test_seqgan_follows_the_gradient_of_the_mean_reward(temperature, start, model, judge):
     method, run = start("seqgan", {"temperature": temperature}, num_rollouts=48, baseline=False)
-    update, verdicts = update_for(method, run, EVERY), letters.logits(judge, WHOLE).sigmoid()
+    update, rewards = update_for(method, run, EVERY), letters.logits(judge, WHOLE).sigmoid()
     chances = letters.logp(model, EVERY, temperature).exp()
-    assert_near(mean_gradient(update, chances), policy_gradient(model, verdicts, temperature), 0.2)
-    # A first token's reward is the mean over what may follow, and not its own answer's verdict.
+    assert_near(mean_gradient(update, chances), policy_gradient(model, rewards, temperature), 0.2)
+    # A first token's reward is the mean over what may follow, and not its own completion's reward.
     weights = update.batch.split(update.batch.fields["weight"])
     for first in range(letters.END):
         own = [i for i, answer in enumerate(EVERY) if answer[0] == first]
-        mean = float(chances[own].detach() @ verdicts[own] / chances[own].detach().sum())
+        mean = float(chances[own].detach() @ rewards[own] / chances[own].detach().sum())
         assert [float(weights[i][0]) for i in own] == pytest.approx([mean] * 8, abs=0.12)
-    assert [float(own[-1]) for own in weights] == pytest.approx(verdicts.tolist(), abs=1e-5)
+    assert [float(own[-1]) for own in weights] == pytest.approx(rewards.tolist(), abs=1e-5)
 
 
 def test_seqgans_baseline_leaves_an_answers_own_reward_out(start, judge):
     method, run = start("seqgan", num_rollouts=2)
     plain = update_for(method.model_copy(update={"baseline": False}), run, FAKE).batch["weight"]
-    verdicts = letters.logits(judge, list(map(letters.closed, FAKE))).sigmoid()
-    others = ((verdicts.sum() - verdicts) / 3).repeat_interleave(2)
+    rewards = letters.logits(judge, list(map(letters.closed, FAKE))).sigmoid()
+    others = ((rewards.sum() - rewards) / 3).repeat_interleave(2)
     torch.testing.assert_close(update_for(method, run, FAKE).batch["weight"], plain - others)
 
 
@@ -135,7 +135,7 @@ def test_seqgans_rollout_copy_trails_the_generator(start):
     method, run = start("seqgan", num_rollouts=1, rollout_lag=0.75)
     leader, copy = (next(learner.network.parameters()) for learner in (run.policy, run.learners["rollout"]))
     leader.data += 1
-    list(method.other_updates(duels(FAKE), run, gan_context(run)))
+    list(method.other_updates(pairs_with(FAKE), run, gan_context(run)))
     torch.testing.assert_close(copy, leader - 0.75)
 
 
@@ -173,11 +173,11 @@ def test_rankgan_rewards_and_trains_by_rank(start, judge):
     high, low = ranks(real[2:], real[:2], fake, 4), ranks(fake, real[:2], real[2:], 4)
     torch.testing.assert_close(update_for(method, run, FAKE).batch["weight"][1::2], low.detach())
     expected = gradient(-high.log().mean() - (1 - low).log().mean(), judge)
-    assert_near(mean_gradient(method.discriminator_update(duels(FAKE), run, gan_context(run))), expected)
+    assert_near(mean_gradient(method.discriminator_update(pairs_with(FAKE), run, gan_context(run))), expected)
 
 
 @pytest.mark.parametrize("rate", [0, 0.6])
-def test_coldgan_unclipped_is_reinforce_on_the_verdict(rate, start, model, judge):
+def test_coldgan_unclipped_is_reinforce_on_the_predicted_label(rate, start, model, judge):
     method, run = start("coldgan", {"temperature": 0.5}, max_weight=1e9, nucleus_rate=rate, top_p=0.6)
     with torch.no_grad():
         cold = letters.logp(model, EVERY, 0.5).exp()
@@ -197,9 +197,9 @@ def nucleus_chance(model, start, token, temperature=0.5, top_p=0.6):
 
 def test_coldgans_discriminator_meets_earlier_answers_again(start):
     method, run = start("coldgan", replay_rate=1)
-    method.discriminator_update(duels(FAKE), run, gan_context(run))
-    later = method.discriminator_update(duels(EVERY[-4:]), run, gan_context(run)).batch
-    assert {answer.tokens for answer in generated(later).answers} == {letters.closed(FAKE[0])}
+    method.discriminator_update(pairs_with(FAKE), run, gan_context(run))
+    later = method.discriminator_update(pairs_with(EVERY[-4:]), run, gan_context(run)).batch
+    assert {answer.tokens for answer in fakes_of(later).answers} == {letters.closed(FAKE[0])}
 
 
 def test_selfgan_is_supervised_on_what_the_search_found(start, model):
@@ -209,8 +209,8 @@ def test_selfgan_is_supervised_on_what_the_search_found(start, model):
 
 def test_gcn_moves_towards_p_times_d(start, model, judge):
     method, run = start("gcn", {"top_p": 0.6}, epsilon=0.3)
-    batch = duels([FAKE[0]] * 2500)
-    update = method.generator_update(method.duels(batch, 0, gan_context(run)), run, gan_context(run))
+    batch = pairs_with([FAKE[0]] * 2500)
+    update = method.generator_update(method.generate_pairs(batch, 0, gan_context(run)), run, gan_context(run))
     logp = letters.logp(model, EVERY)
     target = (logp.detach() + F.logsigmoid(letters.logits(judge, WHOLE))).softmax(0)
     weights = dict.fromkeys(EVERY, 0.0)
@@ -227,7 +227,7 @@ def test_noise_drawn_given_its_winners_is_plain_gumbel_noise():
     logp = torch.tensor([0.6, 0.3, 0.1]).log().expand(40_000, 3)
     winners = Sample().choose(logp, [torch.default_generator] * len(logp))
     assert (winners.bincount() / len(logp)).tolist() == pytest.approx([0.6, 0.3, 0.1], abs=0.01)
-    perturbed = adversarial.gumbels_given(logp, winners, torch.rand(logp.shape))
+    perturbed = adversarial.conditional_gumbels(logp, winners, torch.rand(logp.shape))
     assert torch.equal(perturbed.argmax(1), winners)
     noise = perturbed - logp
     assert noise.mean(0).tolist() == pytest.approx([0.5772] * 3, abs=0.02)  # Euler's constant
@@ -236,9 +236,9 @@ def test_noise_drawn_given_its_winners_is_plain_gumbel_noise():
 
 def through_soft_tokens(model, judge, temperature):
     """The discriminator's states for `FAKE`, by the textbook straight-through estimator. [answers, tokens, hidden]"""
-    ids, batch = torch.tensor([letters.PROMPT + fake for fake in FAKE]), generated(duels(FAKE))
+    ids, batch = torch.tensor([letters.PROMPT + fake for fake in FAKE]), fakes_of(pairs_with(FAKE))
     logp = model(ids).logits[:, :-1].log_softmax(-1).flatten(0, 1)
-    noise = (Relaxation(batch, logp, temperature).given_tokens("noise") - logp).detach()
+    noise = (Relaxation(batch, logp, temperature).conditional_gumbels("noise") - logp).detach()
     soft = ((logp + noise) / temperature).softmax(1)
     mixtures = (F.one_hot(soft.argmax(1), 8) - soft.detach() + soft).view(4, 2, 8)
     embedded = torch.cat([F.one_hot(ids[:, :1], 8), mixtures], 1) @ judge.model.embed_tokens.weight
@@ -262,7 +262,7 @@ def test_relgan_is_relativistic_on_each_slice(start, model, judge):
     fake, real = slices(through_soft_tokens(model, judge, 1)[:, -1]), slices(letters.features(judge, HUMAN))
     assert_near(mean_gradient(update_for(method, run, FAKE)), gradient(-F.logsigmoid(fake - real).mean(), model))
     real, fake = (slices(letters.features(judge.requires_grad_(), side)) for side in (HUMAN, FAKE))
-    actual = mean_gradient(method.discriminator_update(duels(FAKE), run, gan_context(run)))
+    actual = mean_gradient(method.discriminator_update(pairs_with(FAKE), run, gan_context(run)))
     assert_near(actual, gradient(-F.logsigmoid(real - fake).mean(), judge))
 
 
@@ -278,7 +278,9 @@ def test_fm_gan_contests_the_cheapest_matching(start, model, judge):
     loss = cheapest_matching(through_soft_tokens(model, judge, 1)[:, -1], letters.features(judge, HUMAN))
     assert_near(mean_gradient(update_for(method, run, FAKE)), gradient(loss, model))
     loss = -cheapest_matching(*(letters.features(judge.requires_grad_(), side) for side in (FAKE, HUMAN)))
-    assert_near(mean_gradient(method.discriminator_update(duels(FAKE), run, gan_context(run))), gradient(loss, judge))
+    assert_near(
+        mean_gradient(method.discriminator_update(pairs_with(FAKE), run, gan_context(run))), gradient(loss, judge)
+    )
 
 
 @pytest.mark.parametrize(
@@ -315,11 +317,11 @@ def test_chunked_gan_judges_each_chunk_after_the_text_before_it(start, model, ju
 def test_a_chunks_tokens_do_not_see_each_other_and_training_reads_what_the_decoder_did(start):
     method, run = start("chunked_gan", {"num_latents": 2})
     gan, network = gan_context(run), run.policy.network
-    batch = generated(duels([(1, 2), (3, 2)])).attach(rows, seed=torch.tensor([5, 5]))
-    torch.testing.assert_close(*method.logits(gan, network, batch, 1.0).chunk(2))
+    batch = fakes_of(pairs_with([(1, 2), (3, 2)])).attach(rows, seed=torch.tensor([5, 5]))
+    torch.testing.assert_close(*method.generator_logits(gan, network, batch, 1.0).chunk(2))
     assert update_for(method, run, FAKE).batch["ends_chunk"].tolist() == [False, True] * 4
-    drawn = generated(gan.duels(duels(FAKE * 2), 0))
-    logits = method.logits(gan, network, drawn, 1.0).split(drawn.lengths.tolist())
+    drawn = fakes_of(gan.generate_pairs(pairs_with(FAKE * 2), 0))
+    logits = method.generator_logits(gan, network, drawn, 1.0).split(drawn.lengths.tolist())
     for answer, own, seed in zip(drawn.answers, logits, drawn["seed"].tolist(), strict=True):
         assert tuple(Sample().choose(own, [torch.Generator().manual_seed(seed)] * len(own)).tolist()) == answer.tokens
 
@@ -334,12 +336,12 @@ def test_reward_gan_learns_through_its_reward_net_unless_lam_is_1(lam, start):
 
 def test_reward_gans_critic_is_wassersteins_with_a_gradient_penalty(start, judge):
     method, run = start("reward_gan")
-    update = method.discriminator_update(duels(FAKE), run, gan_context(run))
+    update = method.discriminator_update(pairs_with(FAKE), run, gan_context(run))
     real, fake = (judge.model.embed_tokens(torch.tensor(side)) for side in (HUMAN, FAKE))
     between = torch.lerp(fake, real, update.batch["share"][:, None, None]).requires_grad_()
     judge.requires_grad_().set_attn_implementation("eager")
     inputs = torch.cat([judge.model.embed_tokens(torch.tensor([letters.PROMPT] * 4)), between], 1)
     outputs = judge.score(judge.model(inputs_embeds=inputs).last_hidden_state[:, -1])
-    (slopes,) = torch.autograd.grad(outputs.sum(), between, create_graph=True)
-    loss = letters.logits(judge, FAKE) - letters.logits(judge, HUMAN) + 10 * (slopes.flatten(1).norm(dim=1) - 1) ** 2
+    (gradients,) = torch.autograd.grad(outputs.sum(), between, create_graph=True)
+    loss = letters.logits(judge, FAKE) - letters.logits(judge, HUMAN) + 10 * (gradients.flatten(1).norm(dim=1) - 1) ** 2
     assert_near(mean_gradient(update), gradient(loss.mean(), judge))

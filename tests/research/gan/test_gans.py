@@ -49,9 +49,9 @@ def test_selfgan_imitates_whichever_decoder_is_named(decoder, gan):
         alignkit.train(recipe, ["train.max_steps=1"])
     generator, discriminator = seen.updates
     context = seen.run.context
-    for imitated, duel in zip(generator.batch.groups, discriminator.batch.groups, strict=True):
+    for imitated, pair in zip(generator.batch.groups, discriminator.batch.groups, strict=True):
         found = context.text(imitated.prompt, imitated.answers[0].tokens)
-        assert found in context.tokenizer.decode(duel.sequences[1])
+        assert found in context.tokenizer.decode(pair.sequences[1])
 
 
 def test_the_result_is_an_adapter_with_an_ordinary_scorer_beside_it(gan, llama, online):
@@ -115,8 +115,8 @@ def test_a_human_answer_that_the_generator_writes_too_is_read_the_same(name, for
     alignkit.train(recipe, taught | {"train": {"max_steps": 25, "learning_rate": 0.03}})
     with runs.recorded() as seen:
         alignkit.train(recipe, {"model.name": "sft", "train.max_steps": 1})
-    human, written = seen.updates[-1].batch.groups[0].sequences
-    assert human == written
+    real, fake = seen.updates[-1].batch.groups[0].sequences
+    assert real == fake
 
 
 def test_labelled_rows_train_an_attribute_and_an_encoder_may_be_the_discriminator(recipe, gan, tmp_path):
@@ -161,10 +161,10 @@ def test_collapse_and_saturation_are_reported_once_with_a_cure(diversity, accura
     [
         ("gumbel_gan", "method.discriminator=letters", "different vocabularies"),
         ("relgan", "method.discriminator=bert", "this is an encoder"),
-        ("selfgan", "method.prefixes=false", "scores unfinished answers"),
+        ("selfgan", "method.prefixes=false", "scores unfinished completions"),
         ("selfgan", "decoder={name: greedy}", "cannot train with `greedy`"),
         ("seqgan", "decoder.top_k=5", "generator's own distribution"),
-        ("gcn", "decoder.repetition_penalty=2", "how likely each answer was"),
+        ("gcn", "decoder.repetition_penalty=2", "how likely each completion was"),
         ("reward_gan", "reward=null", "reward"),
         ("scratchgan", "model={lora: null, from_config: {hiden_size: 8}}", "Did you mean `hidden_size`"),
         ("scratchgan", "model={lora: null, from_config: {hidden_size: 30}}", "make no model"),

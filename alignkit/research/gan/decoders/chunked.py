@@ -1,3 +1,5 @@
+"""The decoder `chunked`, which samples several tokens in each forward pass."""
+
 from collections.abc import Sequence
 
 import torch
@@ -12,39 +14,61 @@ from alignkit.models.prefix_cache import PrefixCache
 
 
 class Chunked(Sample):
-    """Draw several tokens in one pass, from a run of `chunked_gan` or `reward_gan` with the same options."""
+    """Sample several tokens in one forward pass, from a run of `chunked_gan` or `reward_gan` with the same options."""
 
     chunk_size: PositiveInt | None = 2
-    """Tokens a pass; `null` is the whole answer. They are independent, given the text before them and the latent."""
+    """The number of tokens in each forward pass; `null` is the whole completion. They are independent, given the text
+    before them and the latent token."""
     num_latents: NonNegativeInt = 16
-    """Each chunk reads one of this many tokens, drawn at random, which lets its tokens agree; 0 is none."""
+    """Each chunk reads one latent token, drawn at random from this many, which lets its tokens agree. 0 uses none."""
 
     def token_limit(self, request: Request) -> int:
-        room = super().token_limit(request)
-        fills_context = request.max_length == len(request.prompt) + room
-        return max(room - (fills_context and self._has_latent), 1)  # a latent takes a position
+        """The most tokens that the completion may have. Where it would fill the context, the latent takes one."""
+        limit = super().token_limit(request)
+        fills_context = request.max_length == len(request.prompt) + limit
+        if fills_context and self._has_latent:
+            limit -= 1
+        return max(limit, 1)
 
-    def inputs_for(self, context: Context, request: Request, written: Tokens) -> list[Tokens]:
-        """For each token of the next chunk, the text whose last state predicts it. End tokens stand for the unknown."""
-        text, room, blank = request.prompt + written, self.token_limit(request), (context.tokenizer.eos_token_id,)
-        if self._has_latent and room > 1:
+    def inputs_for(self, context: Context, request: Request, generated: Tokens) -> list[Tokens]:
+        """For each token of the chunk after `generated`, the sequence whose last hidden state predicts it.
+
+        End tokens stand in for the chunk's earlier tokens, which are not known yet.
+        """
+        placeholder = (context.tokenizer.eos_token_id,)
+        limit = self.token_limit(request)
+        sequence = request.prompt + generated
+        if self._has_latent and limit > 1:
             latents = context.plain_tokens[: self.num_latents]
-            text += (*blank, latents[derive_seed(request.seed, len(written)) % len(latents)])
-        return [text + blank * i for i in range(min(self.chunk_size or room, room - len(written)))]
+            latent = latents[derive_seed(request.seed, len(generated)) % len(latents)]
+            sequence += (*placeholder, latent)
+        chunk_size = min(self.chunk_size or limit, limit - len(generated))
+        return [sequence + placeholder * position for position in range(chunk_size)]
 
     def decode(self, policy: Policy, context: Context, requests: Sequence[Request]) -> list[Completion]:
-        cache, head = PrefixCache(policy, [request.prompt for request in requests]), policy.head()
+        """Sample the next chunk of all unfinished completions in one forward pass, until all have ended."""
+        cache = PrefixCache(policy, [request.prompt for request in requests])
+        head = policy.head()
         generators = [torch.Generator(policy.device).manual_seed(request.seed) for request in requests]
-        answers: list[Tokens] = [() for _ in requests]
-        while active := [i for i, request in enumerate(requests) if not self.ended(context, request, answers[i])]:
-            inputs = {i: self.inputs_for(context, requests[i], answers[i]) for i in active}
-            states = cache.states([text for texts in inputs.values() for text in texts])
-            cache.keep(requests[i].prompt + answers[i] for i in active)
-            for i, logits in zip(active, head.logits(states).split([len(inputs[i]) for i in active]), strict=True):
-                logits = self.penalised(logits, [requests[i].prompt + answers[i]] * len(logits))
-                chunk = self.choose(logits, [generators[i]] * len(logits)).tolist()
-                answers[i] = self.cut(context, requests[i], (*answers[i], *chunk))
-        return [self.completion(context, *pair) for pair in zip(requests, answers, strict=True)]
+        generated: list[Tokens] = [() for _ in requests]
+        active = list(range(len(requests)))
+        while active:
+            inputs: list[Tokens] = []
+            chunk_sizes = []
+            for index in active:
+                chunk_inputs = self.inputs_for(context, requests[index], generated[index])
+                inputs += chunk_inputs
+                chunk_sizes.append(len(chunk_inputs))
+            states = cache.states(inputs)
+            cache.keep(requests[index].prompt + generated[index] for index in active)
+
+            for index, logits in zip(active, head.logits(states).split(chunk_sizes), strict=True):
+                request = requests[index]
+                logits = self.penalised(logits, [request.prompt + generated[index]] * len(logits))
+                chunk = self.choose(logits, [generators[index]] * len(logits)).tolist()
+                generated[index] = self.cut(context, request, (*generated[index], *chunk))
+            active = [index for index in active if not self.ended(context, requests[index], generated[index])]
+        return [self.completion(context, request, tokens) for request, tokens in zip(requests, generated, strict=True)]
 
     @property
     def _has_latent(self) -> bool:

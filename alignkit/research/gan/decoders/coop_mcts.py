@@ -1,5 +1,7 @@
+"""The decoder `coop_mcts`: Monte Carlo tree search with a discriminator as the value function."""
+
 import math
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -16,97 +18,153 @@ from alignkit.models.prefix_cache import PrefixCache
 
 @dataclass(eq=False)
 class Node:
+    """A node of the search tree: a completion so far."""
+
     tokens: Tokens = ()
+    #: The policy's probability of its last token, normalised over its siblings.
     prior: float = 1.0
-    #: Simulations that reached it, the one that first scored it included.
+    #: The number of simulations that reached it, including the one that first scored it.
     visits: int = 0
-    #: The highest D at it or below.
+    #: The highest D of this node and of all nodes below it.
     value: float = 0.0
     ended: bool = False
     children: list["Node"] = field(default_factory=list)
 
     def visited(self) -> Iterator["Node"]:
+        """This node, and all nodes below it that a simulation has reached."""
         yield self
         for child in self.children:
-            yield from child.visited() if child.visits else ()
+            if child.visits:
+                yield from child.visited()
 
 
-#: One prompt's search. It asks for a node's `children`, as tokens with their priors, or for its `value`.
-Search = Generator[tuple[Literal["children", "value"], Tokens], Any, None]
+#: What a search asks about a node: its `children`, as (token, prior) pairs, or its `value`, which is D.
+QueryType = Literal["children", "value"]
+Query = tuple[QueryType, Tokens]
+#: One prompt's search, as a coroutine. It yields queries and is sent the replies, so that many can share a batch.
+Search = Generator[Query, Any, None]
 
 
 class CoopMCTS(Decoder):
-    """Monte Carlo tree search for the answer with the highest D, the model being the prior (Scialom et al., 2021)."""
+    """Cooperative Monte Carlo tree search for the completion with the highest D (Scialom et al., 2021).
 
-    guided = asks_prefixes = True
+    The policy gives each node's prior, and a node's value is the highest D at or below it. A simulation descends to
+    the child with the highest
+
+        value + c_puct * prior * sqrt(visits of the parent) / (1 + visits)
+
+    After `num_simulations` of them, the root's most visited child is the next token.
+    """
+
+    guided = True
+    asks_prefixes = True
 
     num_simulations: PositiveInt = 50
-    """Descents of the tree before each token is chosen."""
+    """The number of simulations, or descents of the tree, before each token is chosen."""
     c_puct: NonNegativeFloat = 3.0
-    """The weight of the model's probabilities against D."""
+    """The exploration constant of PUCT: the weight of the model's probabilities against D."""
     temperature: PositiveFloat = 1.0
-    """Divides the model's logits."""
+    """The temperature of the priors: the model's logits are divided by it."""
     top_p: float = Field(0.95, gt=0, le=1)
     """A node's children are the fewest likeliest tokens that hold this share of the probability."""
     top_k: PositiveInt = 50
-    """The most children of a node."""
+    """The most children that a node may have."""
 
     @property
     def width(self) -> int:
+        """An estimate of a search tree's KV cache, in rows."""
         return 2 + self.num_simulations // 10
 
+    def decode(self, policy: Policy, context: Context, requests: Sequence[Request]) -> list[Completion]:
+        """Run all prompts' searches in lockstep, so that each model replies to their queries in one forward pass."""
+        cache = PrefixCache(policy, [request.prompt for request in requests])
+        guide = Guide(self, context, requests)
+        head = policy.head()
+
+        def children_of(drafts: list[Draft]) -> list[Any]:
+            sequences = [requests[index].prompt + tokens for index, tokens in drafts]
+            logits = head.logits(cache.states(sequences))
+            return self.children(self.penalised(logits, sequences))
+
+        def values_of(drafts: list[Draft]) -> list[Any]:
+            return torch.sigmoid(guide(drafts).double()).tolist()
+
+        roots = [[Node(visits=1)] for _ in requests]
+        searches = [self.search(context, request, roots[index]) for index, request in enumerate(requests)]
+        pending = {index: next(search) for index, search in enumerate(searches)}
+        while pending:
+            for _ in range(self.num_simulations):
+                _reply_to("children", children_of, searches, pending)
+                _reply_to("value", values_of, searches, pending)
+
+            # Free the KV caches of all nodes that are no longer below a current root.
+            reachable: list[Draft] = []
+            for index in pending:
+                reachable += [(index, node.tokens) for node in roots[index][-1].visited()]
+            cache.keep(requests[index].prompt + tokens for index, tokens in reachable)
+            guide.keep(reachable)
+        return [self.completion(context, request, roots[index][-1].tokens) for index, request in enumerate(requests)]
+
     def search(self, context: Context, request: Request, roots: list[Node]) -> Search:
-        """Append the chosen child to `roots`, token by token. It keeps its subtree."""
-        while not (root := roots[-1]).ended:
+        """Search one prompt. Token by token, the chosen child is appended to `roots`, and keeps its subtree."""
+        root = roots[-1]
+        while not root.ended:
             for _ in range(self.num_simulations):
                 yield from self.simulate(context, request, root)
-            roots.append(max(root.children, key=lambda child: (child.visits, child.value, child.prior)))
+            chosen = max(root.children, key=lambda child: (child.visits, child.value, child.prior))
             root.children = []
+            roots.append(chosen)
+            root = chosen
 
     def simulate(self, context: Context, request: Request, root: Node) -> Search:
-        path = [node := root]
+        """Descend from `root` to a new or ended node, score it if it is new, and back its value up the path."""
+        node = root
+        path = [root]
         while node.visits and not node.ended:
-            if not node.children:  # only now: most leaves are never visited twice
-                node.children = [Node((*node.tokens, token), prior) for token, prior in (yield "children", node.tokens)]
-            pull = self.c_puct * math.sqrt(node.visits)
-            path.append(node := max(node.children, key=lambda c: c.value + pull * c.prior / (1 + c.visits)))
+            if not node.children:  # a node is expanded only at its second visit, which most leaves never get
+                priors = yield "children", node.tokens
+                node.children = [Node((*node.tokens, token), prior) for token, prior in priors]
+            node = self._select_child(node)
+            path.append(node)
+
         if not node.visits:
-            node.value, node.ended = (yield "value", node.tokens), self.ended(context, request, node.tokens)
+            node.value = yield "value", node.tokens
+            node.ended = self.ended(context, request, node.tokens)
         for ancestor in path:
             ancestor.visits += 1
             ancestor.value = max(ancestor.value, node.value)
 
     def children(self, logits: Tensor) -> list[list[tuple[int, float]]]:
-        """Each row's tokens with their priors. [rows, vocabulary]"""
-        p, tokens = (logits / self.temperature).softmax(-1).topk(min(self.top_k, logits.shape[1]))
-        p = p * (p.cumsum(1) - p < self.top_p)
-        rows = zip(tokens.tolist(), (p / p.sum(1, keepdim=True)).tolist(), strict=True)
-        return [[(token, prior) for token, prior in zip(*row, strict=True) if prior] for row in rows]
+        """For each row of `logits` [rows, vocabulary], the tokens of its nucleus with their priors."""
+        probabilities = (logits / self.temperature).softmax(-1)
+        top_probabilities, top_tokens = probabilities.topk(min(self.top_k, logits.shape[1]))
+        nucleus_mask = top_probabilities.cumsum(1) - top_probabilities < self.top_p
+        kept = top_probabilities * nucleus_mask
+        priors = kept / kept.sum(1, keepdim=True)
 
-    def decode(self, policy: Policy, context: Context, requests: Sequence[Request]) -> list[Completion]:
-        """All prompts' searches run in turns, so that each model answers their questions in one pass."""
-        cache, guide = PrefixCache(policy, [request.prompt for request in requests]), Guide(self, context, requests)
-        head = policy.head()
+        children = []
+        for row_tokens, row_priors in zip(top_tokens.tolist(), priors.tolist(), strict=True):
+            children.append([(token, prior) for token, prior in zip(row_tokens, row_priors, strict=True) if prior])
+        return children
 
-        def children(drafts: list[Draft]) -> list[Any]:
-            texts = [requests[i].prompt + tokens for i, tokens in drafts]
-            return self.children(self.penalised(head.logits(cache.states(texts)), texts))
+    def _select_child(self, node: Node) -> Node:
+        """The child with the highest PUCT score."""
+        exploration = self.c_puct * math.sqrt(node.visits)
+        return max(node.children, key=lambda child: child.value + exploration * child.prior / (1 + child.visits))
 
-        def values(drafts: list[Draft]) -> list[Any]:
-            return torch.sigmoid(guide(drafts).double()).tolist()
 
-        roots = [[Node(visits=1)] for _ in requests]
-        searches = [self.search(context, *pair) for pair in zip(requests, roots, strict=True)]
-        waiting = dict(enumerate(map(next, searches)))
-        while waiting:
-            for kind, answer in [("children", children), ("value", values)] * self.num_simulations:
-                drafts = [(i, tokens) for i, (asked, tokens) in waiting.items() if asked == kind]
-                for (i, _), reply in zip(drafts, answer(drafts) if drafts else (), strict=True):
-                    try:
-                        waiting[i] = searches[i].send(reply)
-                    except StopIteration:
-                        del waiting[i]
-            alive = [(i, node.tokens) for i in waiting for node in roots[i][-1].visited()]
-            cache.keep(requests[i].prompt + tokens for i, tokens in alive)
-            guide.keep(alive)
-        return [self.completion(context, request, own[-1].tokens) for request, own in zip(requests, roots, strict=True)]
+def _reply_to(
+    query_type: QueryType,
+    compute_replies: Callable[[list[Draft]], list[Any]],
+    searches: Sequence[Search],
+    pending: dict[int, Query],
+) -> None:
+    """Reply to all pending queries of one type in a batch. Each search then makes its next query, or ends."""
+    drafts = [(index, tokens) for index, (asked, tokens) in pending.items() if asked == query_type]
+    if not drafts:
+        return
+    for (index, _), reply in zip(drafts, compute_replies(drafts), strict=True):
+        try:
+            pending[index] = searches[index].send(reply)
+        except StopIteration:
+            del pending[index]

@@ -1,3 +1,5 @@
+"""The decoder `cooperative_beam`, and the fitting of its weights."""
+
 import logging
 import math
 from collections.abc import Iterator, Sequence
@@ -28,78 +30,105 @@ from alignkit.rewards.combined import Rewards
 
 logger = logging.getLogger(__name__)
 
-#: Rows that are decoded between two changes of the weights.
-FIT_ROWS = 8
+#: The number of rows that are decoded for each gradient step on the weights.
+FIT_BATCH_SIZE = 8
 
 
 class CooperativeBeam(GuidedBeam):
-    """Beams are chosen by log p plus a weighted sum of several scorers' outputs (Holtzman et al., 2018)."""
+    """Beam search by log p plus a weighted sum of several scorers' outputs (Holtzman et al., 2018).
+
+    With the output s_k of each source of the `reward`, a beam y has the score
+
+        log p(y) + sum_k weight_k * s_k(y)
+    """
 
     weights: list[float] | None = None
-    """One for each source of the `reward`, in place of their own."""
+    """One weight for each source of the `reward`, in place of the sources' own weights."""
     fit_on: Source | None = None
-    """Rows with answers, on which the weights are first learnt, starting from 0 or `weights`. They are logged."""
+    """Rows with completions, on which the weights are first learnt, starting from 0 or from `weights`. The learnt
+    weights are logged."""
     learning_rate: PositiveFloat = 0.01
-    """Of that one pass of SGD, on the squared difference in score between a row's own answer and the decoded one."""
+    """The learning rate for `fit_on`. One pass of SGD minimises the squared difference in score between a row's own
+    completion and the decoded one."""
     temperature: NonNegativeFloat = 0.0
-    """Above 0, the beams are sampled from the candidates, instead of being the best."""
+    """Above 0, the beams are sampled from the candidates at this temperature, instead of being the best ones."""
 
     def check_reward(self, reward: Rewards, context: Context) -> None:
+        """Also refuse a wrong number of `weights`, and a `fit_on` that cannot be opened."""
         super().check_reward(reward, context)
         if self.weights is not None and len(self.weights) != len(reward.scorers):
             raise UserError(f"decoder.weights: the reward has {len(reward.scorers)} sources. Give one weight for each.")
-        self._source  # noqa: B018 (it checks the files)
+        self._open_fit_dataset()
 
     def bonus(self, guide: Guide, drafts: Sequence[Draft]) -> Tensor:
-        return guide.logits(drafts) @ (guide.weights if self.weights is None else torch.tensor(self.weights))
+        """The weighted sum of the sources' outputs for each draft. [drafts]"""
+        weights = guide.weights if self.weights is None else torch.tensor(self.weights)
+        return guide.logits(drafts) @ weights
 
     def priority(self, candidate: BeamCandidate, request: Request) -> float:
-        # The largest values under Gumbel noise are a sample without replacement.
-        noise = -math.log(Random(derive_seed(request.seed, candidate.tokens)).expovariate(1))
-        return super().priority(candidate, request) + self.temperature * noise
+        """The candidate's score plus Gumbel noise. The highest such values are a sample without replacement."""
+        random = Random(derive_seed(request.seed, candidate.tokens))
+        gumbel = -math.log(random.expovariate(1))
+        return super().priority(candidate, request) + self.temperature * gumbel
 
     @property
     def inputs(self) -> str | None:
-        return source.fingerprint if (source := self._source) else None
+        """The fingerprint of the dataset `fit_on`, if there is one."""
+        dataset = self._open_fit_dataset()
+        return dataset.fingerprint if dataset else None
 
     def fitted(self, policy: ModelRunner, renderer: Renderer, context: Context) -> Self:
+        """The decoder with the `weights` that one pass of SGD over `fit_on` gives."""
         assert context.reward is not None
-        if (source := self._source) is None:
+        dataset = self._open_fit_dataset()
+        if dataset is None:
             return self
         decoder = self.model_copy(update={"weights": self.weights or [0.0] * len(context.reward.scorers)})
-        rows = self._own_answers(
-            source, renderer, context, getattr(policy.network.config, "max_position_embeddings", 1 << 20)
-        )
-        while part := list(islice(rows, FIT_ROWS)):
-            requests, own = zip(*part, strict=True)
+        max_length = getattr(policy.network.config, "max_position_embeddings", 1 << 20)
+        examples = self._fit_examples(dataset, renderer, context, max_length)
+        while batch := list(islice(examples, FIT_BATCH_SIZE)):
+            requests, real = zip(*batch, strict=True)
             decoded = [completion.tokens for completion in LocalSampler(policy, decoder, context)(requests)]
-            weights = policy.call(decoder._descend, context, requests, own, decoded)
+            weights = policy.call(decoder._weights_after_step, context, requests, real, decoded)
             if not weights.isfinite().all() or weights.abs().max() > 1e3:
                 raise UserError("decoder.learning_rate: the weights diverge. Lower it.")
             decoder = decoder.model_copy(update={"weights": weights.tolist()})
         logger.info("Learnt decoder.weights=[%s]", ",".join(f"{weight:.6g}" for weight in decoder.weights or ()))
         return decoder
 
-    def _descend(
-        self, policy: Policy, context: Context, requests: Sequence[Request], *sides: Sequence[Tokens]
+    def _weights_after_step(
+        self,
+        policy: Policy,
+        context: Context,
+        requests: Sequence[Request],
+        real: Sequence[Tokens],
+        decoded: Sequence[Tokens],
     ) -> Tensor:
-        """The weights after one step. `sides` are the rows' own answers and the decoded ones."""
-        drafts = [draft for side in sides for draft in enumerate(side)]
-        batch = Batch([Group(requests[i].prompt, (Answer(tokens),)) for i, tokens in drafts], {}, policy.device)
-        likelihood = (policy.score(batch).logp / batch.lengths**self.length_penalty).cpu()
-        lead, leads = (torch.sub(*x.chunk(2)) for x in (likelihood, Guide(self, context, requests).logits(drafts)))
-        weights = torch.tensor(self.weights)
-        return weights - self.learning_rate * 2 * (lead + leads @ weights) @ leads / len(requests)
+        """One SGD step on the mean of (score(real) - score(decoded))^2. It returns the new weights. [sources]"""
+        drafts = [*enumerate(real), *enumerate(decoded)]
+        groups = [Group(requests[index].prompt, (Answer(tokens),)) for index, tokens in drafts]
+        batch = Batch(groups, {}, policy.device)
+        likelihoods = (policy.score(batch).logp / batch.lengths**self.length_penalty).cpu()
+        real_likelihoods, decoded_likelihoods = likelihoods.chunk(2)  # each [requests]
+        real_logits, decoded_logits = Guide(self, context, requests).logits(drafts).chunk(2)
 
-    def _own_answers(
-        self, source: DatasetReader, renderer: Renderer, context: Context, limit: int
+        weights = torch.tensor(self.weights)
+        logit_margins = real_logits - decoded_logits  # [requests, sources]
+        score_margins = real_likelihoods - decoded_likelihoods + logit_margins @ weights  # [requests]
+        # The gradient is the mean of 2 * score_margin * logit_margin.
+        return weights - self.learning_rate * 2 * score_margins @ logit_margins / len(requests)
+
+    def _fit_examples(
+        self, dataset: DatasetReader, renderer: Renderer, context: Context, max_length: int
     ) -> Iterator[tuple[Request, Tokens]]:
-        selector = Selector(renderer, RowNeeds(ANSWERED, "best", keep_row=True, prompted=True), limit)
-        for i, item in enumerate(items([source])):
-            if group := select(selector, item)[0]:
-                request = Request(group.prompt, derive_seed("fit", i), limit, group.row, group.origin)
+        """Each usable row's request, and its own completion as far as this decoder would have generated it."""
+        selector = Selector(renderer, RowNeeds(ANSWERED, "best", keep_row=True, prompted=True), max_length)
+        for index, item in enumerate(items([dataset])):
+            group = select(selector, item)[0]
+            if group:
+                request = Request(group.prompt, derive_seed("fit", index), max_length, group.row, group.origin)
                 yield request, self.cut(context, request, group.answers[-1].tokens)
 
-    @property
-    def _source(self) -> DatasetReader | None:
+    def _open_fit_dataset(self) -> DatasetReader | None:
+        """Open `fit_on`, which refuses missing files."""
         return DatasetReader(self.fit_on, "train") if self.fit_on else None

@@ -1,3 +1,5 @@
+"""The decoder `das_global`, which reranks whole samples with a discriminator."""
+
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -14,28 +16,40 @@ from alignkit.models.policy import Policy
 
 
 class DASGlobal(Sample):
-    """Draw whole answers, and return the best by likelihood plus `alpha` log D (after Deng et al., 2020)."""
+    """Sample whole completions, and return the best by likelihood plus `alpha` log D (after Deng et al., 2020).
+
+    A sample y has the score
+
+        log p(y) / length(y)^length_penalty + alpha * log D(y)
+    """
 
     guided = True
 
     n: PositiveInt = 10
-    """Samples for each prompt."""
+    """The number of samples for each prompt."""
     alpha: NonNegativeFloat = 1.0
-    """The weight of log D."""
+    """The weight of log D, the discriminator's log-probability, in a sample's score."""
     length_penalty: NonNegativeFloat = 1.0
-    """An answer's likelihood is its log-probability over its length to this power."""
+    """A completion's likelihood is its log-probability divided by its length to this power."""
 
     @property
     def width(self) -> int:
+        """A request takes one row of the KV cache for each sample."""
         return self.n
 
     def decode(self, policy: Policy, context: Context, requests: Sequence[Request]) -> list[Completion]:
-        draws = [replace(request, seed=derive_seed(request.seed, k)) for request in requests for k in range(self.n)]
-        drawn = super().decode(policy, context, draws)
-        batch = Batch(
-            [Group(r.prompt, (Answer(c.tokens),)) for r, c in zip(draws, drawn, strict=True)], {}, policy.device
-        )
-        likelihood = (policy.score(batch).logp / batch.lengths**self.length_penalty).cpu()
-        logits = Guide(self, context, draws)([(i, completion.tokens) for i, completion in enumerate(drawn)])
-        best = (likelihood + self.alpha * F.logsigmoid(logits)).view(-1, self.n).argmax(1).tolist()
-        return [drawn[i * self.n + k] for i, k in enumerate(best)]
+        """For each request, the sample with the highest score."""
+        sample_requests = []
+        for request in requests:
+            for draw_index in range(self.n):
+                sample_requests.append(replace(request, seed=derive_seed(request.seed, draw_index)))
+        samples = super().decode(policy, context, sample_requests)
+
+        drafts = [(index, sample.tokens) for index, sample in enumerate(samples)]
+        groups = [Group(sample_requests[index].prompt, (Answer(tokens),)) for index, tokens in drafts]
+        batch = Batch(groups, {}, policy.device)
+        likelihoods = (policy.score(batch).logp / batch.lengths**self.length_penalty).cpu()
+        log_d = F.logsigmoid(Guide(self, context, sample_requests)(drafts))
+        scores = (likelihoods + self.alpha * log_d).view(-1, self.n)  # [requests, n]
+        best_draws = scores.argmax(1).tolist()
+        return [samples[index * self.n + draw_index] for index, draw_index in enumerate(best_draws)]

@@ -1,3 +1,5 @@
+"""The decoder `das_local`: beam search with a discriminator's score at every step."""
+
 from collections.abc import Sequence
 
 import torch.nn.functional as F
@@ -12,7 +14,8 @@ class DASLocal(GuidedBeam):
     """Discriminative Adversarial Search (Scialom et al., 2020): beams are chosen by log p + `alpha` log D."""
 
     alpha: NonNegativeFloat = 1.0
-    """The weight of log D; at 0 this is beam search."""
+    """The weight of log D, the discriminator's log-probability, in a beam's score. At 0 this is plain beam search."""
 
     def bonus(self, guide: Guide, drafts: Sequence[Draft]) -> Tensor:
+        """alpha * log D for each draft. [drafts]"""
         return self.alpha * F.logsigmoid(guide(drafts))

@@ -1,4 +1,4 @@
-"""Beam search in which the `reward` has a say at every step."""
+"""The base class of the beam searches in which the `reward` rescores the candidates at every step."""
 
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -18,79 +18,113 @@ from alignkit.models.policy import Policy
 
 
 class BeamCandidate(NamedTuple):
-    request: int
+    """A completion so far, with its log-probability and the reward's bonus."""
+
+    request_index: int
     tokens: Tokens = ()
     logp: float = 0.0
-    #: The session's row that it extends.
-    parent: int = 0
-    #: About the whole answer so far. It takes the place of the last step's, and is not added to it.
+    #: The row of the session that it extends.
+    parent_row: int = 0
+    #: The reward's term for the whole completion so far. It replaces that of the last step, and is not added to it.
     bonus: float = 0.0
 
     @property
     def draft(self) -> Draft:
-        return self.request, self.tokens
+        """The candidate in the form that a `Guide` scores."""
+        return self.request_index, self.tokens
 
 
 class GuidedBeam(Decoder):
-    guided = asks_prefixes = True
+    """Beam search in which the model proposes the likeliest extensions, and the best by log p + `bonus` are kept.
+
+    A subclass defines `bonus`.
+    """
+
+    guided = True
+    asks_prefixes = True
 
     num_beams: PositiveInt = 4
-    """Continuations kept at each step."""
+    """The number of continuations that are kept at each step."""
     num_candidates: PositiveInt = 10
-    """The likeliest extensions of all beams, among which the reward chooses."""
+    """At each step, the reward scores this many of the likeliest extensions of all beams."""
     length_penalty: NonNegativeFloat = 1.0
-    """Finished answers are compared by log-probability over length to this power, plus the reward's term."""
+    """Finished completions are compared by their log-probability divided by their length to this power, plus the
+    reward's term."""
 
     @property
     def width(self) -> int:
+        """A request takes one row of the KV cache for each beam and each candidate."""
         return self.num_beams + self.num_candidates
 
     @abstractmethod
     def bonus(self, guide: Guide, drafts: Sequence[Draft]) -> Tensor:
-        """What is added to each draft's log-probability. [drafts]"""
+        """The reward's term, which is added to each draft's log-probability. [drafts]"""
 
     def priority(self, candidate: BeamCandidate, request: Request) -> float:
+        """The value by which a step's candidates are compared. The highest become the beams."""
         return candidate.logp + candidate.bonus
 
-    def likelihood(self, logp: float, tokens: Tokens) -> float:
-        """What a finished answer's log-probability counts."""
-        return float(logp / len(tokens) ** self.length_penalty)
-
     def decode(self, policy: Policy, context: Context, requests: Sequence[Request]) -> list[Completion]:
-        live = [BeamCandidate(i) for i in range(len(requests))]
-        session, guide = Session(policy, [request.prompt for request in requests]), Guide(self, context, requests)
-        done: list[list[BeamCandidate]] = [[] for _ in requests]
-        while live:
-            proposed = self._propose(session, live, requests)
+        """For each request, the best finished beam. All finished beams are its `candidates`."""
+        session = Session(policy, [request.prompt for request in requests])
+        guide = Guide(self, context, requests)
+        beams = [BeamCandidate(index) for index in range(len(requests))]  # one for each row of the session
+        finished: list[list[BeamCandidate]] = [[] for _ in requests]
+        while beams:
+            proposed = self._propose(session, beams, requests)
             bonuses = self.bonus(guide, [candidate.draft for candidate in proposed]).tolist()
-            scored = (candidate._replace(bonus=bonus) for candidate, bonus in zip(proposed, bonuses, strict=True))
-            live = []
-            for i, own in groupby(scored, key=lambda candidate: candidate.request):
-                going: list[BeamCandidate] = []
-                for new in sorted(own, key=lambda c: -self.priority(c, requests[c.request]))[: self.num_beams]:
-                    (done[i] if self.ended(context, requests[i], new.tokens) else going).append(new)
-                live += going if len(done[i]) < self.num_beams else []
-            if live:
-                guide.keep([candidate.draft for candidate in live])
-                session.select([candidate.parent for candidate in live])
-                session.append([candidate.tokens[-1] for candidate in live])
-        best = (max(found, key=lambda c: self.likelihood(c.logp, c.tokens) + c.bonus) for found in done)
-        return [
-            replace(self.completion(context, request, winner.tokens), candidates=tuple(c.tokens for c in found))
-            for request, winner, found in zip(requests, best, done, strict=True)
-        ]
+            scored = [candidate._replace(bonus=bonus) for candidate, bonus in zip(proposed, bonuses, strict=True)]
 
-    def _propose(self, session: Session, live: list[BeamCandidate], requests: Sequence[Request]) -> list[BeamCandidate]:
-        logp = self.penalised(session.logits.log_softmax(-1), (requests[c.request].prompt + c.tokens for c in live))
-        totals = logp + torch.tensor([candidate.logp for candidate in live], device=logp.device)[:, None]
+            beams = []
+            for index, candidates in groupby(scored, key=lambda candidate: candidate.request_index):
+                beams += self._select(context, requests[index], list(candidates), finished[index])
+            if beams:
+                guide.keep([beam.draft for beam in beams])
+                session.select([beam.parent_row for beam in beams])
+                session.append([beam.tokens[-1] for beam in beams])
+
+        completions = []
+        for request, finished_beams in zip(requests, finished, strict=True):
+            best = max(finished_beams, key=self._final_score)
+            completion = self.completion(context, request, best.tokens)
+            completions.append(replace(completion, candidates=tuple(beam.tokens for beam in finished_beams)))
+        return completions
+
+    def _propose(
+        self, session: Session, beams: list[BeamCandidate], requests: Sequence[Request]
+    ) -> list[BeamCandidate]:
+        """For each request, the `num_candidates` likeliest one-token extensions of its beams."""
+        sequences = (requests[beam.request_index].prompt + beam.tokens for beam in beams)
+        logp = self.penalised(session.logits.log_softmax(-1), sequences)  # [rows, vocabulary]
+        totals = logp + torch.tensor([beam.logp for beam in beams], device=logp.device)[:, None]
+        vocabulary_size = logp.shape[1]
+
         proposed = []
-        for i, members in groupby(range(len(live)), key=lambda row: live[row].request):
+        for request_index, members in groupby(range(len(beams)), key=lambda row: beams[row].request_index):
             rows = list(members)
-            values, indices = totals[rows].flatten().topk(min(self.num_candidates, len(rows) * logp.shape[1]))
-            for value, index in zip(values.tolist(), indices.tolist(), strict=True):
-                row, token = rows[index // logp.shape[1]], index % logp.shape[1]
-                proposed.append(BeamCandidate(i, (*live[row].tokens, token), value, row))
+            count = min(self.num_candidates, len(rows) * vocabulary_size)
+            best_totals, indices = totals[rows].flatten().topk(count)
+            for total, index in zip(best_totals.tolist(), indices.tolist(), strict=True):
+                member, token = divmod(index, vocabulary_size)
+                row = rows[member]
+                proposed.append(BeamCandidate(request_index, (*beams[row].tokens, token), total, row))
         return proposed
+
+    def _select(
+        self, context: Context, request: Request, candidates: list[BeamCandidate], finished: list[BeamCandidate]
+    ) -> list[BeamCandidate]:
+        """Keep one request's best candidates: add those that end to `finished`, and return those that go on."""
+        ranked = sorted(candidates, key=lambda candidate: -self.priority(candidate, request))
+        unfinished = []
+        for candidate in ranked[: self.num_beams]:
+            if self.ended(context, request, candidate.tokens):
+                finished.append(candidate)
+            else:
+                unfinished.append(candidate)
+        return unfinished if len(finished) < self.num_beams else []
+
+    def _final_score(self, beam: BeamCandidate) -> float:
+        return float(beam.logp / len(beam.tokens) ** self.length_penalty) + beam.bonus
 
     @model_validator(mode="after")
     def _candidates_fill_the_beams(self) -> Self:

@@ -1,3 +1,5 @@
+"""The method `chunked_gan`, and the base class of the GANs that generate several tokens in one forward pass."""
+
 import torch
 import torch.nn.functional as F
 from pydantic import NonNegativeFloat, PositiveFloat
@@ -13,56 +15,78 @@ from alignkit.engine.run import Run
 from alignkit.models.classifier import Classifier
 from alignkit.models.policy import Policy
 from alignkit.research.gan.classification import prefix_logits
-from alignkit.research.gan.context import GANContext
+from alignkit.research.gan.context import GANContext, fakes_of
 from alignkit.research.gan.decoders.chunked import Chunked
-from alignkit.research.gan.methods.gan import ON_POLICY
+from alignkit.research.gan.methods.gan import ON_POLICY_REASON
 from alignkit.research.gan.methods.relaxed import Relaxation, RelaxedGAN
 
 
-class ChunkWriter(RelaxedGAN):
-    """A GAN whose generator writes with the decoder `chunked`."""
+class ChunkedGeneratorGAN(RelaxedGAN):
+    """A relaxed GAN whose generator uses the decoder `chunked`, and is trained on the inputs that it gives."""
 
     decoder_classes = (Chunked,)
 
     initial_temperature: PositiveFloat = 1.0
-    """Of the Gumbel-softmax, in the first round."""
+    """The temperature of the Gumbel-softmax in the first step."""
     sft_coef: NonNegativeFloat = 1.0
-    """The weight of cross-entropy on the rows' own answers, chunk by chunk: a causal model has yet to learn that."""
+    """The weight of the cross-entropy on the rows' own completions, predicted chunk by chunk. It is on by default,
+    because a causal model has yet to learn to predict chunks."""
 
     def check_decoder(self, decoder: Decoder) -> None:
-        require_defaults(decoder, (*TRUNCATIONS, *PENALTIES), ON_POLICY)
+        """Refuse truncations and penalties."""
+        require_defaults(decoder, (*TRUNCATIONS, *PENALTIES), ON_POLICY_REASON)
 
-    def logits(self, gan: GANContext, model: Policy, batch: Batch, temperature: float) -> Tensor:
+    def generator_logits(self, gan: GANContext, model: Policy, batch: Batch, temperature: float) -> Tensor:
+        """The logits of each completion token, from the input that the decoder gives for it. [tokens, vocabulary]"""
         assert isinstance(gan.decoder, Chunked)
         inputs: list[Tokens] = []
-        for group, answer, seed in zip(batch.groups, batch.answers, batch["seed"].tolist(), strict=True):
-            own: list[Tokens] = []
-            while len(own) < len(answer.tokens):
-                own += gan.decoder.inputs_for(gan.context, gan.request(group, seed), answer.tokens[: len(own)])
-            inputs += own[: len(answer.tokens)]
+        for group, completion, seed in zip(batch.groups, batch.answers, batch["seed"].tolist(), strict=True):
+            request = gan.request(group, seed)
+            row_inputs: list[Tokens] = []  # one for each token
+            while len(row_inputs) < len(completion.tokens):
+                earlier_chunks = completion.tokens[: len(row_inputs)]
+                row_inputs += gan.decoder.inputs_for(gan.decoding_context, request, earlier_chunks)
+            inputs += row_inputs[: len(completion.tokens)]  # the completion may end within its last chunk
         states = model.last_states(inputs)
         return model.head(temperature).logits(states)
 
     def token_logp(self, gan: GANContext, model: Policy, batch: Batch) -> Tensor:
-        return -F.cross_entropy(self.logits(gan, model, batch, 1.0), batch.targets, reduction="none")
+        """The log-probability of each completion token when it is predicted as part of its chunk. [tokens]"""
+        logits = self.generator_logits(gan, model, batch, temperature=1.0)
+        return -F.cross_entropy(logits, batch.targets, reduction="none")
 
 
-class ChunkedGAN(ChunkWriter):
-    """Several tokens a pass, judged with the text before them: an adaptation of CARGAN (Morrison et al., 2022)."""
+class ChunkedGAN(ChunkedGeneratorGAN):
+    """An adaptation of CARGAN (Morrison et al., 2022): a GAN that generates several tokens in each forward pass.
+
+    The discriminator judges each chunk together with the text before it. For a generated completion y:
+
+        generator:      -sum_t log D(y_1..t), over the positions t at which a chunk ends
+        discriminator:  -log D(real) - log(1 - D(fake)), on every prefix
+
+    The generator's gradient passes through straight-through Gumbel-softmax tokens.
+    """
 
     paper = "2110.10139"
     default_decoder = ComponentConfig.parse({"name": "chunked", "max_new_tokens": 64})
 
     @property
     def scores_prefixes(self) -> bool:
+        """The discriminator judges every prefix, since it is asked after each chunk."""
         return True
 
-    def prepared(self, duels: Batch, run: Run, gan: GANContext) -> Batch:
+    def generator_batch(self, pairs: Batch, run: Run, gan: GANContext) -> Batch:
+        """The fakes, with the mask `ends_chunk` of the tokens that end a chunk or the completion."""
         assert isinstance(gan.decoder, Chunked)
-        written, size = super().prepared(duels, run, gan), gan.decoder.chunk_size
-        ends = [t == n or t % (size or n) == 0 for n in written.lengths.tolist() for t in range(1, n + 1)]
-        return written.attach(tokens, ends_chunk=torch.tensor(ends))
+        fakes = fakes_of(pairs)
+        ends_chunk = []
+        for length in fakes.lengths.tolist():
+            chunk_size = gan.decoder.chunk_size or length
+            ends_chunk += [count == length or count % chunk_size == 0 for count in range(1, length + 1)]
+        return fakes.attach(tokens, ends_chunk=torch.tensor(ends_chunk))
 
     def generator_terms(self, discriminator: Classifier, relaxation: Relaxation, run: Run) -> Terms:
+        """-log D at the end of each chunk, summed over a completion's chunks."""
         logits = prefix_logits(discriminator, relaxation.batch, relaxation.embeddings(discriminator))  # [tokens]
-        return {"generator_loss": Loss(-F.logsigmoid(logits) * relaxation.batch["ends_chunk"], tokens, over=answers)}
+        chunk_end_mask = relaxation.batch["ends_chunk"]
+        return {"generator_loss": Loss(-F.logsigmoid(logits) * chunk_end_mask, tokens, over=answers)}

@@ -1,3 +1,5 @@
+"""The method `coldgan`."""
+
 from dataclasses import replace
 from random import Random
 
@@ -11,56 +13,82 @@ from alignkit.core.hashing import derive_seed
 from alignkit.decoding.sample import Sample
 from alignkit.engine.learner import Update
 from alignkit.engine.run import Run
-from alignkit.research.gan.classification import text_logits
-from alignkit.research.gan.context import GANContext, generated
+from alignkit.research.gan.classification import completion_logits
+from alignkit.research.gan.context import GANContext, fakes_of
 from alignkit.research.gan.methods.gan import GAN
-from alignkit.research.gan.weighted import mixed, mixture_logp, reinforce, sampler, sampling_logp
+from alignkit.research.gan.policy_gradient import (
+    mixture_logp,
+    reinforce,
+    sample_mixture,
+    sampling_decoder,
+    sampling_logp,
+)
 
-#: Earlier rounds of which one duel each is remembered.
-MEMORY = 100
+#: The replay buffer holds one pair from each of this many of the discriminator's latest optimizer steps.
+REPLAY_BUFFER_SIZE = 100
 
 
 class ColdGAN(GAN):
-    """ColdGAN (Scialom et al., 2020): explore at a low temperature, and correct by importance weights."""
+    """ColdGAN (Scialom et al., 2020): sample at a low temperature, and correct for that with importance weights.
+
+    A completion y is drawn from q, the generator at the decoder's temperature, optionally mixed with its nucleus:
+
+        generator:      -min(max_weight, p(y) / q(y)) * reward * log p(y),  reward = 1 if D(y) > 0.5, else 0
+        discriminator:  -log D(real) - log(1 - D(fake)), with some pairs replayed from earlier steps
+    """
 
     paper = "2006.04643"
     default_decoder = ComponentConfig.parse({"name": "sample", "temperature": 0.2, "max_new_tokens": 64})
 
     nucleus_rate: Decay = 0.0
-    """The share of answers that are drawn from the nucleus of the cooled distribution."""
+    """The share of completions that are drawn by nucleus sampling, at the same low temperature."""
     top_p: float = Field(0.95, gt=0, le=1)
-    """That nucleus's share of the probability."""
+    """The share of the probability that the nucleus holds, for the completions of `nucleus_rate`."""
     max_weight: PositiveFloat = 5.0
-    """Importance weights are clipped here."""
+    """Importance weights are clipped to at most this value."""
     replay_rate: Share = 0.01
-    """The share of the discriminator's duels that come from earlier rounds."""
+    """The share of the discriminator's real/fake pairs that are replayed from earlier steps."""
 
-    def nucleus(self, gan: GANContext) -> Sample:
-        return sampler(gan).model_copy(update={"top_p": self.top_p if self.nucleus_rate else 1.0})
+    def generate_pairs(self, batch: Batch, seed: int, gan: GANContext) -> Batch:
+        """Pair each real completion with a low-temperature sample, drawn from the nucleus at `nucleus_rate`."""
+        cold_pairs = gan.generate_pairs(batch, seed)
+        if not self.nucleus_rate:
+            return cold_pairs
+        nucleus_pairs = gan.generate_pairs(batch, seed, self._nucleus_decoder(gan))
+        return sample_mixture(cold_pairs, nucleus_pairs, self.nucleus_rate, derive_seed(seed, "mixture"))
 
-    def duels(self, batch: Batch, seed: int, gan: GANContext) -> Batch:
-        cold = gan.duels(batch, seed)
-        other = gan.duels(batch, seed, self.nucleus(gan)) if self.nucleus_rate else cold
-        return mixed(cold, other, self.nucleus_rate, derive_seed(seed, "mixture"))
-
-    def generator_update(self, duels: Batch, run: Run, gan: GANContext) -> Update:
-        written = generated(duels)
-        logp, cold, nucleus = sampling_logp(run.policy, written, Sample(), sampler(gan), self.nucleus(gan))
-        weights = (logp - mixture_logp(cold, nucleus, self.nucleus_rate)).exp().clamp(max=self.max_weight)  # [answers]
-        rewards = (text_logits(gan.discriminator, gan.as_text(written)) > 0).float()
+    def generator_update(self, pairs: Batch, run: Run, gan: GANContext) -> Update:
+        """REINFORCE on the fakes that fool the discriminator, with clipped importance weights."""
+        fakes = fakes_of(pairs)
+        decoders = (Sample(), sampling_decoder(gan), self._nucleus_decoder(gan))
+        logp, cold_logp, nucleus_logp = sampling_logp(run.policy, fakes, *decoders)  # each [answers]
+        log_q = mixture_logp(cold_logp, nucleus_logp, self.nucleus_rate)
+        # w = min(max_weight, p / q)
+        weights = (logp - log_q).exp().clamp(max=self.max_weight)
+        rewards = (completion_logits(gan.discriminator, gan.as_text(fakes)) > 0).float()
         run.log({"reward": rewards.mean(), "importance_weight": weights.mean()})
-        return reinforce(run.policy, written, (weights * rewards).repeat_interleave(written.lengths))
+        return reinforce(run.policy, fakes, fakes.spread(weights * rewards))
 
-    def discriminator_update(self, duels: Batch, run: Run, gan: GANContext) -> Update:
-        update = super().discriminator_update(duels, run, gan)
-        if not (run.step.training and self.replay_rate):
+    def discriminator_update(self, pairs: Batch, run: Run, gan: GANContext) -> Update:
+        """Binary cross-entropy, with some pairs replaced from the replay buffer. The first pair joins the buffer."""
+        update = super().discriminator_update(pairs, run, gan)
+        if not run.step.training or not self.replay_rate:
             return update
-        memory, groups = run.state.get("replay", []), list(update.batch.groups)
-        newest = [list(groups[0].prompt), *(list(answer.tokens) for answer in groups[0].answers)]
-        run.state["replay"] = [*memory, newest][-MEMORY:]
+        groups = list(update.batch.groups)
+
+        # An entry is [prompt, real, fake]. It holds lists, because checkpoints store `run.state` as JSON.
+        buffer = run.state.get("replay", [])
+        first_real, first_fake = groups[0].answers
+        newest = [list(groups[0].prompt), list(first_real.tokens), list(first_fake.tokens)]
+        run.state["replay"] = [*buffer, newest][-REPLAY_BUFFER_SIZE:]
+
         random = Random(run.seed("replay", gan.discriminator.strategy.steps))
-        for i, group in enumerate(groups if memory else ()):
-            if random.random() < self.replay_rate:
-                prompt, real, fake = map(tuple, random.choice(memory))
-                groups[i] = replace(group, prompt=prompt, answers=(Answer(real), Answer(fake, score=0)))
+        for index, group in enumerate(groups):
+            if buffer and random.random() < self.replay_rate:
+                prompt, real, fake = map(tuple, random.choice(buffer))
+                groups[index] = replace(group, prompt=prompt, answers=(Answer(real), Answer(fake, score=0)))
         return replace(update, batch=Batch(groups))
+
+    def _nucleus_decoder(self, gan: GANContext) -> Sample:
+        top_p = self.top_p if self.nucleus_rate else 1.0
+        return sampling_decoder(gan).model_copy(update={"top_p": top_p})

@@ -1,3 +1,5 @@
+"""The method `discriminator`, which trains a discriminator on its own."""
+
 from transformers import PreTrainedTokenizerBase
 
 from alignkit.config.fields import Location
@@ -9,41 +11,57 @@ from alignkit.engine.method import Method, Updates
 from alignkit.engine.run import Run
 from alignkit.models.kinds import ModelKind
 from alignkit.models.locate import ModelSource
-from alignkit.research.gan.classification import classification
+from alignkit.research.gan.classification import classification_update
 from alignkit.research.gan.components import DISCRIMINATOR_LEARNING_RATES, FrozenGenerator, gan_context
+from alignkit.research.gan.context import PAIRS_SEED
 from alignkit.research.gan.kind import DiscriminatorModel
-from alignkit.research.gan.methods.gan import HUMAN_ROWS
+from alignkit.research.gan.methods.gan import REAL_ROWS
 
 
 class Discriminator(Method):
-    """A classifier of human against generated answers, or of answers with an attribute against those without."""
+    """A classifier that tells human completions from generated ones, or those with an attribute from those without.
+
+    The generator, if there is one, is frozen. The loss is the binary cross-entropy:
+
+        -log D(real) - log(1 - D(fake))
+
+    Without a generator, the chosen or positively labelled completions count as real, and the others as fake.
+    """
 
     learning_rates = DISCRIMINATOR_LEARNING_RATES
     trained_kind = DiscriminatorModel
     default_decoder = ComponentConfig.parse({"name": "sample", "max_new_tokens": 64})
 
     generator: Location | None = None
-    """A model whose answers, written with `decoder`, are set against the rows' own. Without one, the rows need a
-    `label`, or `chosen` and `rejected`."""
+    """The model whose completions, generated with `decoder`, are to be told from the rows' own. Without one, the rows
+    need a `label`, or `chosen` and `rejected`."""
     prefixes: bool = True
-    """Judge every prefix of an answer, which guiding a search needs, and not only the whole."""
+    """Train on every prefix of a completion, and not only on the whole. Guiding a search needs this."""
 
     @property
     def rows(self) -> RowNeeds:
-        return HUMAN_ROWS if self.generator else RowNeeds(("preference", "unpaired"), "all")
+        """Rows with real completions if there is a generator, and labelled or preference rows otherwise."""
+        if self.generator:
+            return REAL_ROWS
+        return RowNeeds(("preference", "unpaired"), "all")
 
     def create_model_kind(self, recipe: Recipe, source: ModelSource, tokenizer: PreTrainedTokenizerBase) -> ModelKind:
+        """A classifier whose head starts at zero."""
         return DiscriminatorModel(self.prefixes, self.generator)
 
     def create_components(self, setup: Setup) -> list[Component]:
+        """The frozen generator, if there is one."""
         return [FrozenGenerator(setup)] if self.generator else []
 
     @property
     def generates(self) -> bool:
+        """It generates completions only if it has a generator."""
         return self.generator is not None
 
     def updates(self, batch: Batch, run: Run) -> Updates:
+        """One optimizer step on the binary cross-entropy. With a generator, the fakes are generated first."""
         if self.generator:
             gan = gan_context(run)
-            batch = gan.as_text(gan.duels(batch, run.seed("duels")))
-        yield classification(run.policy, batch, self.prefixes, run.seed("cuts"))
+            pairs = gan.generate_pairs(batch, run.seed(PAIRS_SEED))
+            batch = gan.as_text(pairs)
+        yield classification_update(run.policy, batch, self.prefixes, run.seed("cuts"))

@@ -1,3 +1,7 @@
+"""The method `fm_gan`."""
+
+from functools import partial
+
 from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor
 
@@ -7,40 +11,54 @@ from alignkit.engine.coupling import replayed, with_feature_gradients
 from alignkit.engine.learner import Update
 from alignkit.engine.run import Run
 from alignkit.models.classifier import Classifier
-from alignkit.research.gan.classification import probe, text_features
-from alignkit.research.gan.context import GANContext, generated, sides
+from alignkit.research.gan.classification import completion_features, linear_probe_terms
+from alignkit.research.gan.context import GANContext, fakes_of, split_real_fake
 from alignkit.research.gan.losses import feature_movers_distance
 from alignkit.research.gan.methods.relaxed import Relaxation, RelaxedGAN
 
 
 class FMGAN(RelaxedGAN):
-    """FM-GAN (Chen et al., 2018): the players contest the cost of moving generated features onto human ones."""
+    """FM-GAN (Chen et al., 2018): a GAN on the optimal transport cost between generated and real features.
+
+    With the discriminator's features f, and the optimal transport plan T between the batch's fakes and reals:
+
+        distance = sum_ij T_ij * (1 - cos(f(fake_i), f(real_j)))
+
+        generator:      distance, through straight-through Gumbel-softmax tokens
+        discriminator:  -distance
+    """
 
     paper = "1809.06297"
 
     initial_temperature: PositiveFloat = 1.0
-    """Of the Gumbel-softmax, in the first round."""
+    """The temperature of the Gumbel-softmax in the first step."""
     transport_iterations: PositiveInt = 50
-    """Rounds of IPOT, which finds the cheapest matching."""
+    """The number of iterations of IPOT, the algorithm that finds the optimal transport plan."""
 
-    def distance(self, real: Tensor, fake: Tensor) -> Tensor:
-        return feature_movers_distance(fake, real, self.transport_iterations)
-
-    def prepared(self, duels: Batch, run: Run, gan: GANContext) -> Batch:
-        real, fake = sides(text_features(gan.discriminator, gan.as_tokens(duels)))
-        return with_feature_gradients(generated(duels), fake, lambda features: self.distance(real, features))
+    def generator_batch(self, pairs: Batch, run: Run, gan: GANContext) -> Batch:
+        """The fakes, with the gradient of the whole batch's distance with respect to their features."""
+        real, fake = split_real_fake(completion_features(gan.discriminator, gan.as_tokens(pairs)))
+        return with_feature_gradients(fakes_of(pairs), fake, partial(self._distance, real))
 
     def generator_terms(self, discriminator: Classifier, relaxation: Relaxation, run: Run) -> Terms:
-        features = discriminator.features(relaxation.batch, relaxation.embeddings(discriminator))
-        return {"generator_loss": replayed(relaxation.batch, features)}
+        """This micro-batch's part of the distance."""
+        return {"generator_loss": replayed(relaxation.batch, relaxation.features(discriminator))}
 
-    def discriminator_update(self, duels: Batch, run: Run, gan: GANContext) -> Update:
-        read = gan.as_tokens(duels)
-        read = with_feature_gradients(
-            read, text_features(gan.discriminator, read), lambda features: -self.distance(*sides(features))
-        )
-        return Update(gan.discriminator, read, self.discriminator_objective)
+    def discriminator_update(self, pairs: Batch, run: Run, gan: GANContext) -> Update:
+        """An optimizer step that raises the distance, which couples all rows of the batch."""
 
-    def discriminator_objective(self, model: Classifier, batch: Batch) -> Terms:
-        features = model.features(batch)
-        return {"transport_loss": replayed(batch, features), **probe(model, batch, features)}
+        def negative_distance(features: Tensor) -> Tensor:
+            real, fake = split_real_fake(features)
+            return -self._distance(real, fake)
+
+        rendered = gan.as_tokens(pairs)
+        rendered = with_feature_gradients(rendered, completion_features(gan.discriminator, rendered), negative_distance)
+        return Update(gan.discriminator, rendered, _discriminator_objective)
+
+    def _distance(self, real: Tensor, fake: Tensor) -> Tensor:
+        return feature_movers_distance(fake, real, self.transport_iterations)
+
+
+def _discriminator_objective(model: Classifier, batch: Batch) -> Terms:
+    features = model.features(batch)
+    return {"transport_loss": replayed(batch, features), **linear_probe_terms(model, batch, features)}

@@ -1,4 +1,4 @@
-"""What all GANs share: each round, the generator learns from the discriminator, and that from the duels."""
+"""The base class of the GANs: in each step the generator is updated once, and then the discriminator."""
 
 from abc import abstractmethod
 from dataclasses import replace
@@ -22,34 +22,45 @@ from alignkit.engine.method import Method, Updates
 from alignkit.engine.run import Run
 from alignkit.models.policy import Policy
 from alignkit.research.gan import health
-from alignkit.research.gan.classification import classification
+from alignkit.research.gan.classification import classification_update
 from alignkit.research.gan.components import DiscriminatorSpec, TrainedDiscriminator, gan_context
-from alignkit.research.gan.context import GANContext, human
+from alignkit.research.gan.context import PAIRS_SEED, GANContext, reals_of
 
-HUMAN_ROWS = RowNeeds((*ANSWERED, "text"), "best", keep_row=True, prompted=True)
-ON_POLICY = "the method's gradient is right only for answers drawn from the generator's own distribution"
+#: The rows that supply real completions.
+REAL_ROWS = RowNeeds((*ANSWERED, "text"), "best", keep_row=True, prompted=True)
+#: Why a method refuses a decoder that truncates or penalises.
+ON_POLICY_REASON = "the method's gradient is right only for completions sampled from the generator's own distribution"
 
 
 class GAN(Method):
+    """A method that trains the policy as a generator against a discriminator.
+
+    A subclass defines `generator_update`. Unless it overrides `discriminator_update`, the discriminator minimises
+    -log D(real) - log(1 - D(fake)).
+    """
+
     learning_rates = (1e-4, 1e-5)
     default_decoder = ComponentConfig.parse({"name": "sample", "max_new_tokens": 64})
     progress_metrics = (*Method.progress_metrics, "discriminator/accuracy")
+    #: What its discriminator is given. See `DiscriminatorSpec.reads`.
     reads: ClassVar[Literal["text", "features", "tokens"]] = "text"
 
     discriminator: Location | None = None
-    """The model that the discriminator starts from, such as a run of `discriminator`; by default, the generator."""
+    """The model that the discriminator starts from, such as a run of `discriminator`. By default it starts from the
+    generator."""
     discriminator_learning_rate: PositiveFloat | None = None
-    """Its peak rate; by default, that of the method `discriminator`."""
+    """The discriminator's peak learning rate. The default is that of the method `discriminator`."""
     discriminator_steps: PositiveInt = 1
-    """Its steps in a round, each on new answers to the round's prompts."""
+    """The discriminator's optimizer steps in each training step, each on new completions of the step's prompts."""
     discriminator_warmup_steps: NonNegativeInt = 0
-    """First rounds in which the generator learns nothing from the discriminator."""
+    """For this many first steps, the generator learns nothing from the discriminator."""
     sft_coef: NonNegativeFloat = 0.0
-    """The weight of cross-entropy on the rows' own answers, in the generator's loss."""
+    """The weight, in the generator's loss, of the cross-entropy on the rows' own completions."""
 
     @property
     def rows(self) -> RowNeeds:
-        return HUMAN_ROWS
+        """Rows with a completion, or plain texts. The best completion of a row is the real one."""
+        return REAL_ROWS
 
     @property
     def scores_prefixes(self) -> bool:
@@ -62,54 +73,70 @@ class GAN(Method):
         return DiscriminatorSpec(self.discriminator, self.discriminator_learning_rate, self.reads, self.scores_prefixes)
 
     def create_components(self, setup: Setup) -> list[Component]:
+        """Add the discriminator."""
         return [*super().create_components(setup), TrainedDiscriminator(setup, self.discriminator_spec)]
 
     def check_decoder(self, decoder: Decoder) -> None:
-        require_on_policy(decoder, ON_POLICY)
-
-    @abstractmethod
-    def generator_update(self, duels: Batch, run: Run, gan: GANContext) -> Update: ...
-
-    def discriminator_update(self, duels: Batch, run: Run, gan: GANContext) -> Update:
-        return classification(gan.discriminator, self.as_read(duels, gan), self.scores_prefixes, run.seed("cuts"))
-
-    def duels(self, batch: Batch, seed: int, gan: GANContext) -> Batch:
-        return gan.duels(batch, seed)
-
-    def as_read(self, batch: Batch, gan: GANContext) -> Batch:
-        return gan.as_tokens(batch) if self.reads == "tokens" else gan.as_text(batch)
+        """Accept only plain sampling, at any temperature."""
+        require_on_policy(decoder, ON_POLICY_REASON)
 
     def updates(self, batch: Batch, run: Run) -> Updates:
+        """Generate real/fake pairs, then update the generator, the discriminator and any further learner."""
         gan = gan_context(run)
-        duels = self.duels(batch, run.seed("duels"), gan)
-        health.log_answers(duels, run, gan)
-        supervised = [(human(duels), partial(self.supervised, gan))] if self.sft_coef else []
-        if run.step.index >= self.discriminator_warmup_steps:
-            yield replace(self.generator_update(duels, run, gan), plus=supervised)
-        elif supervised:
-            yield Update(run.policy, *supervised[0])
-        results = []
-        for step in range(self.discriminator_steps):
-            fresh = self.duels(batch, run.seed("duels", step), gan) if step else duels
-            results.append((yield self.discriminator_update(fresh, run, gan)))
-        run.step.metrics.setdefault("reward", results[0]["negative"])
-        health.watch(run, fmean(result["accuracy"] for result in results))
-        yield from self.other_updates(duels, run, gan)
+        pairs = self.generate_pairs(batch, run.seed(PAIRS_SEED), gan)
+        health.log_completions(pairs, run, gan)
 
-    def other_updates(self, duels: Batch, run: Run, gan: GANContext) -> Updates:
-        """For a third player."""
-        yield from ()
+        sft_batch = reals_of(pairs)
+        sft_objective = partial(self.sft_objective, gan)
+        if run.step.index >= self.discriminator_warmup_steps:
+            update = self.generator_update(pairs, run, gan)
+            if self.sft_coef:
+                update = replace(update, plus=[(sft_batch, sft_objective)])
+            yield update
+        elif self.sft_coef:
+            yield Update(run.policy, sft_batch, sft_objective)
+
+        discriminator_metrics = []
+        for index in range(self.discriminator_steps):
+            # The first optimizer step reuses the generator's pairs.
+            step_pairs = pairs if index == 0 else self.generate_pairs(batch, run.seed(PAIRS_SEED, index), gan)
+            metrics = yield self.discriminator_update(step_pairs, run, gan)
+            discriminator_metrics.append(metrics)
+        # Unless the method has logged a reward of its own, the reward is the mean D of the fakes.
+        run.step.metrics.setdefault("reward", discriminator_metrics[0]["negative"])
+        health.watch(run, fmean(metrics["accuracy"] for metrics in discriminator_metrics))
+
+        yield from self.other_updates(pairs, run, gan)
 
     def evaluate(self, batch: Batch, run: Run) -> tuple[Batch, Terms]:
-        """The discriminator's verdicts on held-out rows."""
+        """The discriminator's losses and accuracy on held-out rows."""
         gan = gan_context(run)
-        update = self.discriminator_update(self.duels(batch, run.seed("duels"), gan), run, gan)
-        result = update.player.measure(update.batch, update.objective)
-        return update.batch, {f"discriminator/{name}": replace(term, weight=0.0) for name, term in result.items()}
+        pairs = self.generate_pairs(batch, run.seed(PAIRS_SEED), gan)
+        update = self.discriminator_update(pairs, run, gan)
+        terms = update.player.measure(update.batch, update.objective)
+        return update.batch, {f"discriminator/{name}": replace(term, weight=0.0) for name, term in terms.items()}
 
-    def supervised(self, gan: GANContext, model: Policy, batch: Batch) -> Terms:
+    def generate_pairs(self, batch: Batch, seed: int, gan: GANContext) -> Batch:
+        """Pair each row's real completion with a fake one from the recipe's decoder."""
+        return gan.generate_pairs(batch, seed)
+
+    @abstractmethod
+    def generator_update(self, pairs: Batch, run: Run, gan: GANContext) -> Update:
+        """The generator's optimizer step on the step's real/fake pairs."""
+
+    def discriminator_update(self, pairs: Batch, run: Run, gan: GANContext) -> Update:
+        """One optimizer step of the discriminator: binary cross-entropy on the real/fake pairs."""
+        rendered = gan.as_tokens(pairs) if self.reads == "tokens" else gan.as_text(pairs)
+        return classification_update(gan.discriminator, rendered, self.scores_prefixes, run.seed("cuts"))
+
+    def other_updates(self, pairs: Batch, run: Run, gan: GANContext) -> Updates:
+        """Update any learner beside the generator and the discriminator, at the end of the step."""
+        yield from ()
+
+    def sft_objective(self, gan: GANContext, model: Policy, batch: Batch) -> Terms:
+        """The generator's cross-entropy on real completions, with the weight `sft_coef`."""
         return {"sft_loss": Loss(-self.token_logp(gan, model, batch), tokens, weight=self.sft_coef)}
 
     def token_logp(self, gan: GANContext, model: Policy, batch: Batch) -> Tensor:
-        """[tokens]"""
+        """The generator's log-probability of each completion token. [tokens]"""
         return model.score(batch).token_logp

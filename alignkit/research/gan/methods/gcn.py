@@ -1,3 +1,5 @@
+"""The method `gcn`."""
+
 import torch
 import torch.nn.functional as F
 from pydantic import Field
@@ -8,42 +10,57 @@ from alignkit.decoding.decoder import Decoder
 from alignkit.decoding.sample import PENALTIES, Sample, require_defaults
 from alignkit.engine.learner import Update
 from alignkit.engine.run import Run
-from alignkit.research.gan.classification import text_logits
-from alignkit.research.gan.context import GANContext, generated, human
+from alignkit.research.gan.classification import completion_logits
+from alignkit.research.gan.context import GANContext, fakes_of, reals_of
 from alignkit.research.gan.decoders.coop_mcts import CoopMCTS
 from alignkit.research.gan.decoders.das_local import DASLocal
 from alignkit.research.gan.methods.selfgan import CooperativeGAN
-from alignkit.research.gan.weighted import mixed, mixture_logp, reinforce, sampling_logp
+from alignkit.research.gan.policy_gradient import mixture_logp, reinforce, sample_mixture, sampling_logp
 
 
 class GCN(CooperativeGAN):
-    """Generative Cooperative Networks (Lamprier et al., 2022): move p towards p times D, by importance sampling."""
+    """Generative Cooperative Networks (Lamprier et al., 2022): move p towards p times D, by importance sampling.
+
+    Completions y_i are drawn from the proposal q = epsilon * p + (1 - epsilon) * decoder. The losses are:
+
+        generator:      -sum_i w_i * log p(y_i),  w_i = p(y_i) * D(y_i) / q(y_i), normalised over the batch
+        discriminator:  -log D(real) - log(1 - D(fake)), with fakes sampled from p
+    """
 
     paper = "2201.12320"
     default_decoder = ComponentConfig.parse({"name": "sample", "top_p": 0.95, "max_new_tokens": 64})
     decoder_classes = (Sample, CoopMCTS, DASLocal)
 
     epsilon: float = Field(0.1, gt=0, le=1)
-    """The share of plain samples among the proposals. The others are the decoder's."""
+    """The share of the proposals that are plain samples. The others come from the recipe's decoder."""
 
     def check_decoder(self, decoder: Decoder) -> None:
+        """Also refuse sampling with penalties, since the importance weights do not account for them."""
         super().check_decoder(decoder)
         if isinstance(decoder, Sample):
-            require_defaults(decoder, PENALTIES, "`gcn` must know how likely each answer was")
+            require_defaults(decoder, PENALTIES, "`gcn` must know how likely each completion was")
 
-    def duels(self, batch: Batch, seed: int, gan: GANContext) -> Batch:
-        """The discriminator sees plain samples, whatever the decoder."""
-        return gan.duels(batch, seed, Sample(**gan.decoder.model_dump(include={"max_new_tokens", "stop_strings"})))
+    def generate_pairs(self, batch: Batch, seed: int, gan: GANContext) -> Batch:
+        """Pair each real completion with a plain sample, whatever the recipe's decoder is."""
+        plain_sampling = Sample(**gan.decoder.model_dump(include={"max_new_tokens", "stop_strings"}))
+        return gan.generate_pairs(batch, seed, plain_sampling)
 
-    def generator_update(self, duels: Batch, run: Run, gan: GANContext) -> Update:
-        found = generated(gan.duels(human(duels), run.seed("proposals")))
-        written = mixed(found, generated(duels), self.epsilon, run.seed("mixture"))
+    def generator_update(self, pairs: Batch, run: Run, gan: GANContext) -> Update:
+        """Cross-entropy on the proposals, with self-normalised importance weights."""
+        decoded = fakes_of(gan.generate_pairs(reals_of(pairs), run.seed("proposals")))
+        proposals = sample_mixture(decoded, fakes_of(pairs), self.epsilon, run.seed("mixture"))
         if isinstance(gan.decoder, Sample):
-            logp, logq = sampling_logp(run.policy, written, Sample(), gan.decoder)
-        else:  # a search has one result
-            (logp,) = sampling_logp(run.policy, written, Sample())
-            logq = torch.tensor([float(a == b) for a, b in zip(written.answers, found.answers, strict=True)]).log()
-        log_d = F.logsigmoid(text_logits(gan.discriminator, gan.as_text(written)))
-        weights = (logp + log_d - mixture_logp(logq, logp, self.epsilon)).softmax(0)  # [answers]
+            logp, decoder_logp = sampling_logp(run.policy, proposals, Sample(), gan.decoder)
+        else:
+            (logp,) = sampling_logp(run.policy, proposals, Sample())
+            # A search gives its one result the probability 1, and every other completion 0.
+            is_result = [drawn == result for drawn, result in zip(proposals.answers, decoded.answers, strict=True)]
+            decoder_logp = torch.tensor(is_result, dtype=torch.float32).log()
+
+        log_d = F.logsigmoid(completion_logits(gan.discriminator, gan.as_text(proposals)))
+        log_q = mixture_logp(decoder_logp, logp, self.epsilon)
+        # w = p * D / q, normalised over the batch
+        weights = (logp + log_d - log_q).softmax(0)  # [answers]
         run.log({"reward": log_d.exp().mean(), "effective_samples": 1 / weights.square().sum()})
-        return reinforce(run.policy, written, (weights * len(written)).repeat_interleave(written.lengths))
+        # `reinforce` takes the mean over the completions, and the loss is their sum.
+        return reinforce(run.policy, proposals, proposals.spread(weights * len(proposals)))

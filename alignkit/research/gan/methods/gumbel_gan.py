@@ -1,3 +1,5 @@
+"""The method `gumbel_gan`."""
+
 import torch.nn.functional as F
 
 from alignkit.core.terms import Loss, Terms, answers
@@ -7,10 +9,17 @@ from alignkit.research.gan.methods.relaxed import Relaxation, RelaxedGAN
 
 
 class GumbelGAN(RelaxedGAN):
-    """A GAN through straight-through Gumbel-softmax samples (Kusner and Hernandez-Lobato, 2016)."""
+    """A GAN through straight-through Gumbel-softmax samples (Kusner and Hernandez-Lobato, 2016).
+
+    A fake token is one-hot in the forward pass, and has the gradient of softmax((log p + noise) / temperature):
+
+        generator:      -log D(fake)
+        discriminator:  -log D(real) - log(1 - D(fake))
+    """
 
     paper = "1611.04051"
 
     def generator_terms(self, discriminator: Classifier, relaxation: Relaxation, run: Run) -> Terms:
-        features = discriminator.features(relaxation.batch, relaxation.embeddings(discriminator))
-        return {"generator_loss": Loss(-F.logsigmoid(discriminator.head(features)[:, 0]), answers)}
+        """The non-saturating GAN loss, -log D(fake)."""
+        logits = relaxation.logits(discriminator)  # [answers]
+        return {"generator_loss": Loss(-F.logsigmoid(logits), answers)}

@@ -1,4 +1,4 @@
-from collections.abc import Callable
+"""The method `rankgan`."""
 
 from pydantic import NonNegativeFloat, PositiveInt
 from torch import Tensor
@@ -9,46 +9,66 @@ from alignkit.engine.coupling import replayed, with_feature_gradients
 from alignkit.engine.learner import Update
 from alignkit.engine.run import Run
 from alignkit.models.classifier import Classifier
-from alignkit.research.gan.classification import probe, text_features
-from alignkit.research.gan.context import GANContext, human, sides
+from alignkit.research.gan.classification import completion_features, linear_probe_terms
+from alignkit.research.gan.context import GANContext, reals_of, split_real_fake
 from alignkit.research.gan.losses import rank_score
-from alignkit.research.gan.methods.seqgan import SeqGAN
+from alignkit.research.gan.methods.seqgan import RewardFunction, SeqGAN
 
 
 class RankGAN(SeqGAN):
-    """RankGAN (Lin et al., 2017): SeqGAN, rewarded by an answer's rank among human ones in likeness to references."""
+    """RankGAN (Lin et al., 2017): SeqGAN, where the reward is a completion's rank among real ones.
+
+    Some real completions u are references. On the discriminator's features, a completion s is ranked against a set C:
+
+        R(s | C) = mean_u exp(gamma * cos(s, u)) / sum_(c in C + {s}) exp(gamma * cos(c, u))
+
+        generator:      SeqGAN's loss, with the reward R(fake | reals) in place of D
+        discriminator:  -log R(real | fakes) - log(1 - R(fake | reals))
+    """
 
     paper = "1705.11001"
     reads = "features"
 
     gamma: NonNegativeFloat = 4.0
-    """Multiplies the cosines; higher makes the ranking sharper."""
+    """The cosine similarities are multiplied by this. A higher value makes the ranking sharper."""
     num_references: PositiveInt = 4
-    """Human answers of a round, up to half, that are the references. The others are ranked."""
+    """How many of a step's real completions, up to half of them, are the references. The others are ranked."""
 
-    def split(self, features: Tensor) -> tuple[Tensor, Tensor]:
-        """Human answers' features into the references' and the ranked ones'."""
-        count = min(self.num_references, len(features) // 2)
-        return features[: count or 1], features[count:]
+    def reward_function(self, pairs: Batch, gan: GANContext) -> RewardFunction:
+        """The step's reward for whole completions: their rank score against the step's real completions."""
 
-    def reward(self, duels: Batch, gan: GANContext) -> Callable[[Batch], Tensor]:
         def features(batch: Batch) -> Tensor:
-            return text_features(gan.discriminator, gan.as_text(batch))
+            return completion_features(gan.discriminator, gan.as_text(batch))
 
-        references, ranked = self.split(features(human(duels)))
-        return lambda written: rank_score(features(written), references, ranked, self.gamma)
+        references, ranked_reals = self._split_references(features(reals_of(pairs)))
 
-    def discriminator_update(self, duels: Batch, run: Run, gan: GANContext) -> Update:
-        read = gan.as_text(duels)
-        read = with_feature_gradients(read, text_features(gan.discriminator, read), self.ranking_loss)
-        return Update(gan.discriminator, read, self.ranker_objective)
+        def reward(fakes: Batch) -> Tensor:
+            return rank_score(features(fakes), references, ranked_reals, self.gamma)
 
-    def ranking_loss(self, features: Tensor) -> Tensor:
-        real, fake = sides(features)
-        references, real = self.split(real)
-        high, low = rank_score(real, references, fake, self.gamma), rank_score(fake, references, real, self.gamma)
-        return -high.clamp(min=1e-30).log().mean() - (1 - low).clamp(min=1e-7).log().mean()
+        return reward
 
-    def ranker_objective(self, model: Classifier, batch: Batch) -> Terms:
-        features = model.features(batch)
-        return {"ranking_loss": replayed(batch, features), **probe(model, batch, features)}
+    def discriminator_update(self, pairs: Batch, run: Run, gan: GANContext) -> Update:
+        """An optimizer step on the ranking loss, which couples all rows of the batch."""
+        rendered = gan.as_text(pairs)
+        features = completion_features(gan.discriminator, rendered)
+        rendered = with_feature_gradients(rendered, features, self._ranking_loss)
+        return Update(gan.discriminator, rendered, _ranker_objective)
+
+    def _split_references(self, real_features: Tensor) -> tuple[Tensor, Tensor]:
+        """Split the real completions into the references and those that are ranked. A single one serves as both."""
+        count = min(self.num_references, len(real_features) // 2)
+        return real_features[: max(count, 1)], real_features[count:]
+
+    def _ranking_loss(self, features: Tensor) -> Tensor:
+        """The discriminator's loss, a scalar, from the features of all pairs. [answers, hidden]"""
+        real, fake = split_real_fake(features)
+        references, ranked_reals = self._split_references(real)
+        real_scores = rank_score(ranked_reals, references, fake, self.gamma)
+        fake_scores = rank_score(fake, references, ranked_reals, self.gamma)
+        # -log R(real) - log(1 - R(fake))
+        return -real_scores.clamp(min=1e-30).log().mean() - (1 - fake_scores).clamp(min=1e-7).log().mean()
+
+
+def _ranker_objective(model: Classifier, batch: Batch) -> Terms:
+    features = model.features(batch)
+    return {"ranking_loss": replayed(batch, features), **linear_probe_terms(model, batch, features)}

@@ -1,3 +1,5 @@
+"""The method `relgan`."""
+
 import torch
 import torch.nn.functional as F
 from pydantic import PositiveFloat, PositiveInt
@@ -9,44 +11,55 @@ from alignkit.engine.learner import Update
 from alignkit.engine.run import Run
 from alignkit.losses.preference import bradley_terry
 from alignkit.models.classifier import Classifier
-from alignkit.research.gan.classification import verdicts
-from alignkit.research.gan.context import GANContext, generated, human, sides
+from alignkit.research.gan.classification import classification_metrics
+from alignkit.research.gan.context import GANContext, fakes_of, reals_of, split_real_fake
 from alignkit.research.gan.methods.relaxed import Relaxation, RelaxedGAN
 
 
 class RelGAN(RelaxedGAN):
-    """RelGAN (Nie et al., 2019): a relativistic loss on each of many representations, and a sharpening relaxation."""
+    """RelGAN (Nie et al., 2019): a Gumbel-softmax GAN with a relativistic loss on each of many representations.
+
+    Each slice s of the discriminator's last hidden state gives a logit d_s. The losses are:
+
+        generator:      mean_s -log sigmoid(d_s(fake) - d_s(real))
+        discriminator:  mean_s -log sigmoid(d_s(real) - d_s(fake))
+    """
 
     initial_temperature: PositiveFloat = 1.0
-    """Of the Gumbel-softmax, in the first round."""
+    """The temperature of the Gumbel-softmax in the first step."""
     final_temperature: PositiveFloat = 0.01
-    """The same in the last round: one over the paper's largest inverse temperature."""
+    """The temperature of the Gumbel-softmax in the last step: one over the paper's largest inverse temperature."""
     num_representations: PositiveInt = 64
-    """Slices of the discriminator's last state, each with a verdict of its own. Their mean is its output."""
+    """The discriminator's last hidden state is cut into this many slices, each with a logit of its own. The
+    discriminator's output is the mean of those logits."""
 
-    def slice_logits(self, model: Classifier, batch: Batch, soft: Tensor | None = None) -> Tensor:
-        """[answers, representations]"""
-        features = model.features(batch, soft)
-        width = features.shape[1]
-        count = min(self.num_representations, width)
-        masks = F.one_hot(torch.arange(width, device=features.device) * count // width).T  # [representations, hidden]
-        return count * model.head(features[:, None] * masks)[..., 0]
-
-    def prepared(self, duels: Batch, run: Run, gan: GANContext) -> Batch:
-        real = gan.discriminator.compute(gan.as_tokens(human(duels)), self.slice_logits, per=rows)
-        return generated(duels).attach(rows, real=real)
+    def generator_batch(self, pairs: Batch, run: Run, gan: GANContext) -> Batch:
+        """The fakes, each with the logits of its row's real completion."""
+        real_logits = gan.discriminator.compute(gan.as_tokens(reals_of(pairs)), self._slice_logits, per=rows)
+        return fakes_of(pairs).attach(rows, real=real_logits)
 
     def generator_terms(self, discriminator: Classifier, relaxation: Relaxation, run: Run) -> Terms:
-        fake = self.slice_logits(discriminator, relaxation.batch, relaxation.embeddings(discriminator))
-        return {"generator_loss": Loss(bradley_terry(fake - relaxation.batch["real"]).mean(1), answers)}
+        """The relativistic loss for the fake completion being judged more real than the real one."""
+        fake_logits = self._slice_logits(discriminator, relaxation.batch, relaxation.embeddings(discriminator))
+        losses = bradley_terry(fake_logits - relaxation.batch["real"])  # [answers, representations]
+        return {"generator_loss": Loss(losses.mean(1), answers)}
 
-    def discriminator_update(self, duels: Batch, run: Run, gan: GANContext) -> Update:
-        return Update(gan.discriminator, gan.as_tokens(duels), self.discriminator_objective)
+    def discriminator_update(self, pairs: Batch, run: Run, gan: GANContext) -> Update:
+        """An optimizer step on the relativistic loss for the real completion being judged more real than the fake."""
+        return Update(gan.discriminator, gan.as_tokens(pairs), self._discriminator_objective)
 
-    def discriminator_objective(self, model: Classifier, batch: Batch) -> Terms:
-        logits = self.slice_logits(model, batch)
-        real, fake = sides(logits)
-        return {
-            "loss": Loss(bradley_terry(real - fake).mean(1), rows),
-            **verdicts(batch, logits.mean(1), relative=True),
-        }
+    def _discriminator_objective(self, model: Classifier, batch: Batch) -> Terms:
+        logits = self._slice_logits(model, batch)
+        real_logits, fake_logits = split_real_fake(logits)
+        losses = bradley_terry(real_logits - fake_logits)  # [rows, representations]
+        return {"loss": Loss(losses.mean(1), rows), **classification_metrics(batch, logits.mean(1), relative=True)}
+
+    def _slice_logits(self, model: Classifier, batch: Batch, embeddings: Tensor | None = None) -> Tensor:
+        """The head's output on each slice of the features. [answers, representations]"""
+        features = model.features(batch, embeddings)  # [answers, hidden]
+        hidden_size = features.shape[1]
+        num_slices = min(self.num_representations, hidden_size)
+        slice_of_feature = torch.arange(hidden_size, device=features.device) * num_slices // hidden_size
+        masks = F.one_hot(slice_of_feature).T  # [representations, hidden]
+        # Scaled so that the mean over the slices is the head's output on all features.
+        return num_slices * model.head(features[:, None] * masks)[..., 0]

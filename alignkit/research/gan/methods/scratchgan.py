@@ -1,3 +1,5 @@
+"""The method `scratchgan`."""
+
 import torch
 
 from alignkit.config.fields import Decay, Share
@@ -7,32 +9,43 @@ from alignkit.engine.learner import Update
 from alignkit.engine.run import Run
 from alignkit.losses.policy import generalized_advantages
 from alignkit.research.gan.classification import prefix_logits
-from alignkit.research.gan.context import GANContext, generated
+from alignkit.research.gan.context import GANContext, fakes_of
 from alignkit.research.gan.methods.gan import GAN
-from alignkit.research.gan.weighted import reinforce, sampler
+from alignkit.research.gan.policy_gradient import reinforce, sampling_decoder
 
 
 class ScratchGAN(GAN):
-    """ScratchGAN (de Masson d'Autume et al., 2019): a reward for every prefix, and so no rollouts and no warm-up."""
+    """ScratchGAN (de Masson d'Autume et al., 2019): a reward for every prefix, and so no rollouts and no warm-up.
+
+    For a generated completion y, the losses are:
+
+        generator:      -sum_t (R_t - baseline) * log p(y_t),  R_t = sum_(s >= t) gamma^(s - t) * (2 D(y_1..s) - 1)
+        discriminator:  -log D(real) - log(1 - D(fake)), on every prefix
+
+    The baseline is a running mean of the returns R_t of earlier steps.
+    """
 
     paper = "1905.09922"
     reads = "tokens"
 
     gamma: Share = 0.23
-    """The discount for each token."""
+    """The discount factor for each token."""
     baseline_decay: Decay = 0.08
-    """The share of itself that the running mean of returns keeps each round."""
+    """The baseline is a running mean of the returns, and keeps this share of its old value at each step."""
 
     @property
     def scores_prefixes(self) -> bool:
+        """The discriminator judges every prefix, since each gives a reward."""
         return True
 
-    def generator_update(self, duels: Batch, run: Run, gan: GANContext) -> Update:
-        written = generated(duels)
-        logits = gan.discriminator.compute(gan.as_tokens(written), prefix_logits, per=tokens)
+    def generator_update(self, pairs: Batch, run: Run, gan: GANContext) -> Update:
+        """REINFORCE with each token's discounted return, less the running baseline."""
+        fakes = fakes_of(pairs)
+        logits = gan.discriminator.compute(gan.as_tokens(fakes), prefix_logits, per=tokens)
         rewards = 2 * logits.sigmoid() - 1  # [tokens]
-        returns = generalized_advantages(rewards, torch.zeros_like(rewards), written.lengths, self.gamma, lam=1)
+        # With values of zero and lam = 1, the advantages are the discounted returns.
+        returns = generalized_advantages(rewards, torch.zeros_like(rewards), fakes.lengths, self.gamma, lam=1)
         baseline = run.state.get("baseline", 0.0)
         run.state["baseline"] = self.baseline_decay * baseline + (1 - self.baseline_decay) * float(returns.mean())
         run.log({"reward": rewards.mean()})
-        return reinforce(run.policy, written, returns - baseline, sampler(gan).temperature)
+        return reinforce(run.policy, fakes, returns - baseline, sampling_decoder(gan).temperature)

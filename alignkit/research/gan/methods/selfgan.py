@@ -1,3 +1,5 @@
+"""The method `selfgan`, and the base class of the GANs whose decoder may consult the discriminator."""
+
 from alignkit.config.schema import ComponentConfig
 from alignkit.core.batch import Batch
 from alignkit.core.errors import UserError
@@ -7,7 +9,7 @@ from alignkit.decoding.decoder import Decoder
 from alignkit.engine.learner import Update
 from alignkit.engine.run import Run
 from alignkit.models.policy import Policy
-from alignkit.research.gan.context import GANContext, generated
+from alignkit.research.gan.context import GANContext, fakes_of
 from alignkit.research.gan.decoders.coop_mcts import CoopMCTS
 from alignkit.research.gan.decoders.cooperative_beam import CooperativeBeam
 from alignkit.research.gan.decoders.das_global import DASGlobal
@@ -16,36 +18,46 @@ from alignkit.research.gan.methods.gan import GAN
 
 
 class CooperativeGAN(GAN):
-    """Its decoder may consult the discriminator."""
+    """A GAN whose decoder may be guided by the discriminator that is being trained."""
 
     prefixes: bool = True
-    """Train the discriminator on every prefix, as all guided decoders but `das_global` and `best_of_n` need."""
+    """Train the discriminator on every prefix. All guided decoders but `das_global` and `best_of_n` need this."""
 
     @property
     def scores_prefixes(self) -> bool:
+        """Whether the discriminator learns to judge unfinished completions, which the option `prefixes` decides."""
         return self.prefixes
 
     def check_decoder(self, decoder: Decoder) -> None:
+        """Refuse a decoder that one discriminator, which changes at every step, cannot guide."""
         if decoder.asks_prefixes and not self.prefixes:
             raise UserError(
-                "method.prefixes: the decoder scores unfinished answers, which the discriminator would never see. "
+                "method.prefixes: the decoder scores unfinished completions, which the discriminator would never see. "
                 "Set it to true, or use another decoder."
             )
-        if len(getattr(decoder, "weights", None) or [1]) != 1:
+        if isinstance(decoder, CooperativeBeam) and decoder.weights and len(decoder.weights) != 1:
             raise UserError("decoder.weights: there is one discriminator. Give one weight.")
         if decoder.inputs:
-            raise UserError("decoder.fit_on: the discriminator changes in every round. Set decoder.weights instead.")
+            raise UserError("decoder.fit_on: the discriminator changes at every step. Set decoder.weights instead.")
 
 
 class SelfGAN(CooperativeGAN):
-    """SelfGAN (Scialom et al., 2021): the generator imitates what it finds with the discriminator's help."""
+    """SelfGAN (Scialom et al., 2021): the generator imitates what it finds with the discriminator's help.
+
+    The fake completion y comes from the recipe's cooperative decoder. There is no reward term:
+
+        generator:      -log p(y), averaged over tokens
+        discriminator:  -log D(real) - log(1 - D(y))
+    """
 
     paper = "2106.06363"
     default_decoder = ComponentConfig.parse({"name": "coop_mcts", "max_new_tokens": 64})
     decoder_classes = (CoopMCTS, DASLocal, DASGlobal, CooperativeBeam, BestOfN)
 
-    def generator_update(self, duels: Batch, run: Run, gan: GANContext) -> Update:
-        return Update(run.policy, generated(duels), self.objective)
+    def generator_update(self, pairs: Batch, run: Run, gan: GANContext) -> Update:
+        """Cross-entropy on the completions that the cooperative decoder found."""
+        return Update(run.policy, fakes_of(pairs), _cross_entropy_objective)
 
-    def objective(self, model: Policy, batch: Batch) -> Terms:
-        return {"generator_loss": Loss(-model.score(batch).token_logp, tokens)}
+
+def _cross_entropy_objective(model: Policy, batch: Batch) -> Terms:
+    return {"generator_loss": Loss(-model.score(batch).token_logp, tokens)}

@@ -1,3 +1,5 @@
+"""The method `seqgan`."""
+
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -10,48 +12,82 @@ from alignkit.core.batch import Batch
 from alignkit.engine.learner import Update
 from alignkit.engine.method import Updates
 from alignkit.engine.run import Run
-from alignkit.research.gan.classification import text_logits
+from alignkit.research.gan.classification import completion_logits
 from alignkit.research.gan.components import ROLLOUT_POLICY, DiscriminatorSpec
-from alignkit.research.gan.context import GANContext, generated
+from alignkit.research.gan.context import GANContext, fakes_of
 from alignkit.research.gan.methods.gan import GAN
-from alignkit.research.gan.weighted import reinforce, sampler
+from alignkit.research.gan.policy_gradient import reinforce, sampling_decoder
+
+#: Gives the reward of each whole completion of a batch. [answers]
+RewardFunction = Callable[[Batch], Tensor]
 
 
 class SeqGAN(GAN):
-    """SeqGAN (Yu et al., 2017): a token's reward is the mean D of answers that go on from it."""
+    """SeqGAN (Yu et al., 2017): REINFORCE, where a token's reward is the mean D of rollouts that continue from it.
+
+    For a generated completion y, the losses are:
+
+        generator:      -sum_t (Q_t - baseline) * log p(y_t)
+        discriminator:  -log D(real) - log(1 - D(fake))
+
+    Q_t is the mean D of `num_rollouts` completions of y_1..t. For the last token it is D(y).
+    """
 
     paper = "1609.05473"
 
     num_rollouts: PositiveInt = 16
-    """Completions of each prefix. A round writes this many answers for every generated token."""
+    """The number of Monte Carlo rollouts of each prefix. A step generates this many completions for every token."""
     rollout_lag: Decay = 0.8
-    """The share of its weights that the copy which writes them keeps each round; at 0 the generator writes them."""
+    """Rollouts come from a lagged copy of the generator, which keeps this share of its old weights at each step. At 0
+    they come from the generator itself."""
     baseline: bool = True
-    """Subtract the mean reward of the round's other answers. That lowers the variance, and adds no bias."""
+    """Subtract the mean reward of the step's other completions. That lowers the variance, and adds no bias."""
 
     @property
     def discriminator_spec(self) -> DiscriminatorSpec:
+        """With a `rollout_lag`, it also needs a copy of the generator."""
         return replace(super().discriminator_spec, rollout_policy=self.rollout_lag > 0)
 
-    def reward(self, duels: Batch, gan: GANContext) -> Callable[[Batch], Tensor]:
-        """Of whole answers."""
-        return lambda written: text_logits(gan.discriminator, gan.as_text(written)).sigmoid()
+    def reward_function(self, pairs: Batch, gan: GANContext) -> RewardFunction:
+        """The step's reward for whole completions, which here is D."""
 
-    def generator_update(self, duels: Batch, run: Run, gan: GANContext) -> Update:
-        written, reward = generated(duels), self.reward(duels, gan)
-        final, ends = reward(written), written.lengths.cumsum(0) - 1  # [answers]
-        values = final.repeat_interleave(written.lengths)  # [tokens]
-        starts = [(g, a.tokens[:t]) for g in written.groups for a in g.answers for t in range(1, len(a.tokens))]
-        if starts:
-            repeated = [start for start in starts for _ in range(self.num_rollouts)]
-            rollouts = gan.completed(run.learners.get(ROLLOUT_POLICY, run.policy), repeated, run.seed("rollouts"))
-            values[~torch.isin(torch.arange(len(values)), ends)] = reward(rollouts).view(len(starts), -1).mean(1)
-        if self.baseline and len(final) > 1:
-            values -= ((final.sum() - final) / (len(final) - 1)).repeat_interleave(written.lengths)
-        run.log({"reward": final.mean()})
-        return reinforce(run.policy, written, values, sampler(gan).temperature)
+        def reward(fakes: Batch) -> Tensor:
+            return completion_logits(gan.discriminator, gan.as_text(fakes)).sigmoid()
 
-    def other_updates(self, duels: Batch, run: Run, gan: GANContext) -> Updates:
+        return reward
+
+    def generator_update(self, pairs: Batch, run: Run, gan: GANContext) -> Update:
+        """REINFORCE with each token's Q value, less a leave-one-out baseline."""
+        fakes = fakes_of(pairs)
+        reward = self.reward_function(pairs, gan)
+        final_rewards = reward(fakes)  # [answers]
+        weights = self._q_values(fakes, final_rewards, reward, run, gan)  # [tokens]
+        if self.baseline and len(final_rewards) > 1:
+            mean_of_others = (final_rewards.sum() - final_rewards) / (len(final_rewards) - 1)
+            weights -= fakes.spread(mean_of_others)
+        run.log({"reward": final_rewards.mean()})
+        return reinforce(run.policy, fakes, weights, sampling_decoder(gan).temperature)
+
+    def other_updates(self, pairs: Batch, run: Run, gan: GANContext) -> Updates:
+        """Move the rollout policy's weights towards the generator's. That takes no optimizer step."""
         if self.rollout_lag:
             run.learners[ROLLOUT_POLICY].follow(run.policy, 1 - self.rollout_lag)
         yield from ()
+
+    def _q_values(
+        self, fakes: Batch, final_rewards: Tensor, reward: RewardFunction, run: Run, gan: GANContext
+    ) -> Tensor:
+        """The mean reward of the rollouts from each token, or for a last token its completion's reward. [tokens]"""
+        q_values = fakes.spread(final_rewards)
+        prefixes = []
+        for group, completion in zip(fakes.groups, fakes.answers, strict=True):
+            for length in range(1, len(completion.tokens)):
+                prefixes += [(group, completion.tokens[:length])] * self.num_rollouts
+        if not prefixes:
+            return q_values
+
+        rollout_policy = run.learners.get(ROLLOUT_POLICY, run.policy)
+        rollouts = gan.complete_prefixes(rollout_policy, prefixes, run.seed("rollouts"))
+        is_last_token = torch.isin(torch.arange(len(q_values)), fakes.lengths.cumsum(0) - 1)
+        q_values[~is_last_token] = reward(rollouts).view(-1, self.num_rollouts).mean(1)
+        return q_values
