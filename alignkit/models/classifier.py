@@ -1,6 +1,4 @@
-"""A model with a head that gives each whole text a number: a reward model, a discriminator, or PPO's critic."""
-
-from itertools import count
+"""A model with a classification head, which gives a text a score: a reward model, or PPO's critic."""
 
 import numpy as np
 import torch
@@ -13,65 +11,100 @@ from alignkit.models.packing.layout import padded
 
 
 class Classifier(Network):
+    """A sequence classifier, on a causal model or on an encoder. An encoder supports only `outputs` and `reward`.
+
+    Some methods take `soft` [completion tokens, hidden]: embeddings that replace those of all the completions' tokens,
+    in order. A score can then be differentiated with respect to its input.
+    """
+
     @property
     def is_causal(self) -> bool:
-        """transformers gives all causal models the same head: `score`, on the last token."""
+        """Whether it is a causal model. transformers gives all of those the same head: `score`, on the last token."""
         return hasattr(self.transformer, "score")
 
     def outputs(self, batch: Batch) -> Tensor:
-        """What transformers' forward pass gives for each text alone. [answers, labels]"""
+        """The logits that transformers would give for each prompt with its completion. [completions, labels]"""
         if self.is_causal:
             return self.head(self.features(batch))
-        layout = padded([sequence for group in batch.groups for sequence in group.sequences])
-        logits: Tensor = self.transformer(
-            self.tensor(layout.tokens), attention_mask=self.tensor(layout.real).long()
-        ).logits
-        return logits[self.tensor(np.array([path[0] for path in layout.paths]) // layout.real.shape[1])].float()
+        layout = padded(_sequences(batch))
+        input_ids = self.tensor(layout.tokens)
+        attention_mask = self.tensor(layout.attention_mask).long()
+        logits: Tensor = self.transformer(input_ids, attention_mask=attention_mask).logits
+        # Equal sequences share a row.
+        first_indices = np.array([path[0] for path in layout.paths])
+        rows = first_indices // layout.tokens.shape[1]
+        return logits[self.tensor(rows)].float()
 
     def reward(self, batch: Batch) -> Tensor:
-        """[answers]"""
+        """The head's first output for each completion. [completions]"""
         return self.outputs(batch)[:, 0]
 
     def values(self, batch: Batch) -> Tensor:
-        """The head's output just before each scored token. [tokens]"""
-        hidden, places, _ = self.predictors(batch)
-        return self.head(hidden[self.tensor(places)])[:, 0]
+        """The head's first output just before each scored token, which is a critic's value. [scored tokens]"""
+        hidden, indices, _ = self.predictors(batch)
+        return self.head(hidden[self.tensor(indices)])[:, 0]
 
     def features(self, batch: Batch, soft: Tensor | None = None) -> Tensor:
-        """The state that a causal model's head reads. `soft` replaces all answers' embeddings. [answers, hidden]"""
-        # transformers takes the last token that is not the config's pad token, even where that is the end token.
-        pad, texts = self.config.pad_token_id, (sequence for group in batch.groups for sequence in group.sequences)
-        lasts = [max((i for i, token in enumerate(text) if token != pad), default=0) for text in texts]
-        return self.last_states([s[: last + 1] for s, last in zip(_inputs(batch, soft), lasts, strict=True)], soft)
+        """The hidden state from which the head scores each completion. [completions, hidden]"""
+        pad_token_id = self.config.pad_token_id
+        truncated_inputs = []
+        for sequence, inputs in zip(_sequences(batch), _model_inputs(batch, soft), strict=True):
+            last = _last_unpadded_index(sequence, pad_token_id)
+            truncated_inputs.append(inputs[: last + 1])
+        return self.last_states(truncated_inputs, soft)
 
     def prefix_features(self, batch: Batch, soft: Tensor | None = None) -> Tensor:
-        """The same just after each token of the answers. [tokens, hidden]"""
-        hidden, paths = self.hidden_states(_inputs(batch, soft), soft)
-        places = [path[-len(answer.tokens) :] for path, answer in zip(paths, batch.answers, strict=True)]
-        return hidden[self.tensor(np.concatenate(places))]
+        """The hidden state at each token of the completions, to score their prefixes. [completion tokens, hidden]"""
+        hidden, paths = self.hidden_states(_model_inputs(batch, soft), soft)
+        indices = [path[-len(completion.tokens) :] for path, completion in zip(paths, batch.answers, strict=True)]
+        return hidden[self.tensor(np.concatenate(indices))]
 
     def input_gradients(self, batch: Batch, soft: Tensor) -> Tensor:
-        """The output's gradient by the answers' embeddings, which can be differentiated again. [tokens, hidden]"""
-        trained, soft = torch.is_grad_enabled(), soft.detach().requires_grad_()
+        """The gradient of the outputs with respect to the completions' embeddings. [completion tokens, hidden]
+
+        If gradients are enabled, the result can be differentiated again, as a gradient penalty needs.
+        """
+        create_graph = torch.is_grad_enabled()
+        soft = soft.detach().requires_grad_()
         with torch.enable_grad(), plain_kernels(self):
-            return torch.autograd.grad(self.head(self.features(batch, soft)).sum(), soft, create_graph=trained)[0]
+            outputs = self.head(self.features(batch, soft))
+            (gradients,) = torch.autograd.grad(outputs.sum(), soft, create_graph=create_graph)
+        return gradients
 
     def head(self, hidden: Tensor) -> Tensor:
-        """A causal model's. [..., hidden] -> [..., labels]"""
+        """Apply a causal model's head, and return float32. [..., hidden] -> [..., labels]"""
         with torch.autocast(self.device.type, enabled=False):  # a score in bfloat16 has two or three digits
-            head = self.transformer.score
-            output: Tensor = head(hidden.to(head.weight.dtype))
+            layer = self.transformer.score
+            output: Tensor = layer(hidden.to(layer.weight.dtype))
         return output.float()
 
     def choose_layout(self) -> None:
-        if self.is_causal:  # in an encoder, the prompt's states depend on the answer
+        """Try packing for a causal model. In an encoder, the prompt's states depend on the completion."""
+        if self.is_causal:
             super().choose_layout()
 
 
-def _inputs(batch: Batch, soft: Tensor | None) -> list[Tokens]:
-    numbers = count()
-    return [
-        group.prompt + (answer.tokens if soft is None else tuple(~next(numbers) for _ in answer.tokens))
-        for group in batch.groups
-        for answer in group.answers
-    ]
+def _sequences(batch: Batch) -> list[Tokens]:
+    return [sequence for group in batch.groups for sequence in group.sequences]
+
+
+def _last_unpadded_index(sequence: Tokens, pad_token_id: int | None) -> int:
+    """The token that transformers scores: the last that is not the pad token, even where that is the end token too."""
+    for index in reversed(range(len(sequence))):
+        if sequence[index] != pad_token_id:
+            return index
+    return 0
+
+
+def _model_inputs(batch: Batch, soft: Tensor | None) -> list[Tokens]:
+    """Each prompt with its completion. With `soft`, the completions' tokens become the ids ~0, ~1, ... of its rows."""
+    inputs = []
+    start = 0
+    for group in batch.groups:
+        for completion in group.answers:
+            tokens = completion.tokens
+            if soft is not None:
+                tokens = tuple(~index for index in range(start, start + len(tokens)))
+                start += len(tokens)
+            inputs.append(group.prompt + tokens)
+    return inputs

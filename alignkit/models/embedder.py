@@ -1,4 +1,4 @@
-"""Texts as vectors."""
+"""Embed texts with a frozen model: one vector for each text, or one for each token."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -6,6 +6,7 @@ from typing import Literal
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from alignkit.core.batch import Batch
@@ -19,55 +20,82 @@ from alignkit.models.tokenizer import context_length, load_tokenizer
 
 Pooling = Literal["mean", "first", "last"]
 
+#: The tokens whose hidden states each pooling averages.
+_POOLED_TOKENS = {"mean": slice(None), "first": slice(1), "last": slice(-1, None)}
+
 
 class Embedder:
-    """Its weights load when it is first used."""
+    """Turns texts into vectors with a model's last hidden states. The weights load when it is first used."""
 
-    def __init__(self, files: ModelSource, loader: Loader, pooling: Pooling) -> None:
-        self.files, self._loader, self._pooling = files, loader, pooling
-        self.tokenizer = load_tokenizer(files)
-        self.limit = context_length(files, self.tokenizer)
+    def __init__(self, source: ModelSource, loader: Loader, pooling: Pooling) -> None:
+        self.source = source
+        self._loader = loader
+        self._pooling = pooling
+        self.tokenizer = load_tokenizer(source)
+        #: The most tokens that the model reads, if it has a limit.
+        self.limit = context_length(source, self.tokenizer)
 
     def __call__(self, texts: Sequence[str]) -> np.ndarray:
-        """Unit vectors. [texts, hidden]"""
+        """Embed each text as a unit vector. [texts, hidden]"""
 
         def pool(network: Network, batch: Batch) -> Tensor:
-            return pooled(network, [answer.tokens for answer in batch.answers], self._pooling)
+            return pooled(network, [completion.tokens for completion in batch.answers], self._pooling)
 
-        batch = Batch([Group((), (Answer(own),)) for own in self.tokens(texts)])
+        batch = Batch([Group((), (Answer(token_ids),)) for token_ids in self.tokens(texts)])
         return self._runner.compute(batch, pool, per=answers).numpy()
 
     def tokens(self, texts: Sequence[str]) -> list[Tokens]:
-        """A text past the model's context loses its end."""
-        encoded = self.tokenizer(list(texts), truncation=bool(self.limit), max_length=self.limit)["input_ids"]
-        return [tuple(ids or [self.tokenizer.eos_token_id]) for ids in encoded]
+        """Tokenise texts, truncated to the model's context. A text without tokens becomes the end token."""
+        encoded = self.tokenizer(list(texts), truncation=bool(self.limit), max_length=self.limit)
+        return [tuple(token_ids or [self.tokenizer.eos_token_id]) for token_ids in encoded["input_ids"]]
 
     def by_token(self, texts: Sequence[str]) -> list[tuple[np.ndarray, list[list[int]]]]:
-        """For each text, its own tokens' states, and the characters at which those tokens start and end."""
-        options = {"return_offsets_mapping": True, "return_special_tokens_mask": True, "split_special_tokens": True}
-        encoded = self.tokenizer(list(texts), truncation=bool(self.limit), max_length=self.limit, **options)
-        own = [tuple(i for i, special in enumerate(mask) if not special) for mask in encoded["special_tokens_mask"]]
-        batch = Batch([Group((), (Answer(tuple(ids), m),)) for ids, m in zip(encoded["input_ids"], own, strict=True)])
+        """Embed each token of each text, leaving out the special tokens that the tokenizer adds.
+
+        For each text, it returns the hidden states [tokens, hidden], and each token's start and end in characters.
+        """
+        encoded = self.tokenizer(
+            list(texts),
+            truncation=bool(self.limit),
+            max_length=self.limit,
+            return_offsets_mapping=True,
+            return_special_tokens_mask=True,
+            split_special_tokens=True,
+        )
+        groups = []
+        spans = []
+        for row, token_ids in enumerate(encoded["input_ids"]):
+            special_tokens_mask = encoded["special_tokens_mask"][row]
+            offsets = encoded["offset_mapping"][row]
+            text_indices = tuple(index for index, is_special in enumerate(special_tokens_mask) if not is_special)
+            groups.append(Group((), (Answer(tuple(token_ids), text_indices),)))
+            spans.append([list(offsets[index]) for index in text_indices])
+
+        batch = Batch(groups)
         states = batch.split(self._runner.measure(batch, scored_states)["states"])
-        rows = zip(states, own, encoded["offset_mapping"], strict=True)
-        return [(vectors.numpy(), [list(offsets[i]) for i in places]) for vectors, places, offsets in rows]
+        return [(text_states.numpy(), text_spans) for text_states, text_spans in zip(states, spans, strict=True)]
 
     @cached_property
     def _runner(self) -> ModelRunner:
-        return self._loader.alone(self._loader.backbone(self.files))
+        return self._loader.alone(self._loader.backbone(self.source))
 
 
 def pooled(network: Network, sequences: Sequence[Tokens], pooling: Pooling) -> Tensor:
-    """Unit vectors. [sequences, hidden]"""
+    """Pool each sequence's hidden states into a unit vector. [sequences, hidden]"""
     hidden, paths = network.hidden_states(sequences)
-    part = {"mean": slice(None), "first": slice(1), "last": slice(-1, None)}[pooling]
-    states = hidden[network.tensor(np.concatenate([path[part] for path in paths]))].float()
-    means = [own.mean(0) for own in states.split([len(path[part]) for path in paths])]
-    return torch.nn.functional.normalize(torch.stack(means))
+    indices = [path[_POOLED_TOKENS[pooling]] for path in paths]
+    states = hidden[network.tensor(np.concatenate(indices))].float()
+    states_by_sequence = states.split(list(map(len, indices)))
+    means = [sequence_states.mean(0) for sequence_states in states_by_sequence]
+    return F.normalize(torch.stack(means))
 
 
 def scored_states(network: Network, batch: Batch) -> Terms:
-    """The states at the scored tokens of answers that have no prompt. [tokens, hidden]"""
-    hidden, paths = network.hidden_states([answer.tokens for answer in batch.answers])
-    places = [path[list(answer.scored)] for path, answer in zip(paths, batch.answers, strict=True)]
-    return {"states": Term(hidden[network.tensor(np.concatenate(places))].float(), tokens)}
+    """An objective that returns the hidden states at the scored tokens of completions without prompts.
+
+    Its one term is "states". [scored tokens, hidden]
+    """
+    hidden, paths = network.hidden_states([completion.tokens for completion in batch.answers])
+    indices = [path[list(completion.scored)] for path, completion in zip(paths, batch.answers, strict=True)]
+    states = hidden[network.tensor(np.concatenate(indices))].float()
+    return {"states": Term(states, tokens)}

@@ -22,7 +22,7 @@ SUMMARY = "summary.json"
 
 
 def record_exports(run: Path, folders: Iterable[Path]) -> None:
-    """Note the files of folders that have just been exported, with a checksum for each file of weights."""
+    """Record the files of folders that have just been exported, with a checksum for each file of weights."""
     exports = _read_record(run)
     for folder in folders:
         files: dict[str, str | None] = {}
@@ -44,7 +44,8 @@ def find_damage(folder: Path) -> str | None:
         checksums = dict.fromkeys(["tokenizer_config.json", "tokenizer.json", *_model_files(folder)])
     for name, checksum in checksums.items():
         path = folder / name
-        if damage := _find_unreadable([path]):
+        damage = _find_unreadable([path])
+        if damage:
             return damage
         if checksum is not None and file_fingerprint(path) != checksum:
             return f"{path} is damaged"
@@ -72,12 +73,13 @@ def is_export(folder: Path) -> bool:
     if not _is_finished(run):
         return False
     if folder.name in ("adapter", "model"):
-        return (folder.name == "adapter") == _trained_lora(run)
+        policy_folder = "adapter" if _trained_lora(run) else "model"
+        return folder.name == policy_folder
     return folder.name in further_exports(run)
 
 
 def further_exports(run: Path) -> dict[str, dict[str, Any]]:
-    """The models that a finished run exported beside its policy: by its folder's name, each one's summary entries."""
+    """The models that a finished run exported beside its policy: each folder's name, with its part of the summary."""
     if not _is_finished(run):
         return {}
     summary = read_versioned(run / SUMMARY, FORMAT_VERSION)

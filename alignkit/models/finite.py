@@ -5,21 +5,27 @@ from torch import Tensor, nn
 
 from alignkit.core.errors import UserError
 
-CURE = "Fetch the model again, or train it again with a lower train.learning_rate."
+_ADVICE = "Fetch the model again, or train it again with a lower train.learning_rate."
 
 
 def require_finite_weights(network: nn.Module) -> None:
-    """Weights that are quantised, or that ZeRO-3 has sharded, are not read. They show in the model's outputs."""
+    """Raise a `UserError` that names the first weight with a NaN or an infinity.
+
+    Weights that are quantised, or that ZeRO-3 has sharded, are not read. Their damage shows in the model's outputs.
+    """
     for name, parameter in network.named_parameters():
         if parameter.is_floating_point() and parameter.numel() > 0:
             extremes = torch.stack(parameter.detach().aminmax())  # a NaN spreads to both, and nothing is copied
             if not extremes.isfinite().all():
-                raise UserError(f"The weight {name} of {_name_of(network)} is not finite. {CURE}")
+                raise UserError(f"The weight {name} of {_name_of(network)} is not finite. {_ADVICE}")
 
 
 def require_finite_outputs(network: nn.Module, outputs: Tensor) -> None:
+    """Raise a `UserError` if the network's outputs hold a NaN or an infinity. It waits for the device."""
     if not outputs.isfinite().all():
-        raise UserError(f"The outputs of {_name_of(network)} are not finite: its weights are damaged or huge. {CURE}")
+        raise UserError(
+            f"The outputs of {_name_of(network)} are not finite: its weights are damaged or huge. {_ADVICE}"
+        )
 
 
 def _name_of(network: nn.Module) -> str:

@@ -1,6 +1,7 @@
-"""A model with random weights, written to the cache so that it loads like any other."""
+"""Create a model with random weights for `model.from_config`. It is saved in the cache, and loads like any other."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,57 +17,95 @@ from alignkit.models.tokenizer import load_tokenizer, stop_tokens
 
 #: Part of the folder's name: raise it whenever the same settings would give other files.
 FORMAT_VERSION = 1
-#: Every byte, and room for the special tokens.
+#: Enough for every byte and the special tokens.
 SMALLEST_VOCABULARY = 300
+#: Config keys that transformers derives, each with the key that it derives it from.
+_DERIVED_FROM = {"head_dim": "hidden_size", "layer_types": "num_hidden_layers"}
 
 
 def fresh_model(
     like: ModelSource, changes: Mapping[str, Any], seed: int, sources: Sequence[DatasetReader]
 ) -> ModelSource:
-    """`like` with a changed config. Another `vocab_size` trains its tokenizer anew on the `sources`."""
+    """Create a randomly initialised model with the config of `like`, in which `changes` are made.
+
+    If they change `vocab_size`, a new tokenizer is trained on the datasets in `sources`.
+    """
     like.require_language_model()
+    _check_changes(like, changes)
+    dataset_fingerprints = []
+    if _changes_vocabulary(like, changes):
+        dataset_fingerprints = [dataset.fingerprint for dataset in sources]
+    name = fingerprint(FORMAT_VERSION, like.fingerprint, changes, seed, dataset_fingerprints)
+    folder = cache_folder("models") / name
+    with FileLock(folder.with_suffix(".lock")):
+        if not folder.exists():
+            _write_model(folder, like, changes, seed, sources)
+    return locate(str(folder))
+
+
+def _changes_vocabulary(like: ModelSource, changes: Mapping[str, Any]) -> bool:
+    return "vocab_size" in changes and changes["vocab_size"] != like.config.vocab_size
+
+
+def _check_changes(like: ModelSource, changes: Mapping[str, Any]) -> None:
     settings = like.config.to_dict()
     for key in changes:
         if key not in settings and key not in like.config.attribute_map:
             raise UserError(f"model.from_config.{key}: this architecture has no such key. {suggest(key, settings)}")
-    size = changes.get("vocab_size", like.config.vocab_size)
-    retrains = size != like.config.vocab_size
-    if retrains and not (isinstance(size, int) and size >= SMALLEST_VOCABULARY):
-        raise UserError(
-            f"model.from_config.vocab_size: should be a whole number from {SMALLEST_VOCABULARY}, not {size}."
-        )
-    data = [source.fingerprint for source in sources if retrains]
-    folder = cache_folder("models") / fingerprint(FORMAT_VERSION, like.fingerprint, changes, seed, data)
-    with FileLock(folder.with_suffix(".lock")):
-        if not folder.exists():
-            tokenizer = old = load_tokenizer(like)
-            settings |= {like.config.attribute_map.get(key, key): value for key, value in changes.items()}
-            settings["eos_token_id"] = sorted(stop_tokens(like, old))
-            if retrains:
-                tokenizer = old.train_new_from_iterator(
-                    _texts(row for s in sources for _, row in s), size, show_progress=False
-                )
-                for key in ("bos_token_id", "eos_token_id", "pad_token_id"):
-                    if settings.get(key) is not None:
-                        settings[key] = tokenizer.convert_tokens_to_ids(old.convert_ids_to_tokens(settings[key]))
-                settings["vocab_size"] = len(tokenizer)
-            with atomic(folder) as scratch:
-                _draw(settings, changes, seed).save_pretrained(scratch)
-                tokenizer.save_pretrained(scratch)
-    return locate(str(folder))
+    if _changes_vocabulary(like, changes):
+        size = changes["vocab_size"]
+        if not isinstance(size, int) or size < SMALLEST_VOCABULARY:
+            raise UserError(
+                f"model.from_config.vocab_size: should be a whole number from {SMALLEST_VOCABULARY}, not {size}."
+            )
 
 
-def _texts(values: Iterable[Any]) -> Iterator[str]:
+def _write_model(
+    folder: Path, like: ModelSource, changes: Mapping[str, Any], seed: int, datasets: Sequence[DatasetReader]
+) -> None:
+    tokenizer = load_tokenizer(like)
+    settings = like.config.to_dict()
+    for key, value in changes.items():
+        settings[like.config.attribute_map.get(key, key)] = value
+    settings["eos_token_id"] = sorted(stop_tokens(like, tokenizer))
+
+    if _changes_vocabulary(like, changes):
+        old_tokenizer = tokenizer
+        texts = _dataset_texts(datasets)
+        tokenizer = old_tokenizer.train_new_from_iterator(texts, changes["vocab_size"], show_progress=False)
+        for key in ("bos_token_id", "eos_token_id", "pad_token_id"):
+            if settings.get(key) is not None:
+                special_tokens = old_tokenizer.convert_ids_to_tokens(settings[key])
+                settings[key] = tokenizer.convert_tokens_to_ids(special_tokens)
+        settings["vocab_size"] = len(tokenizer)
+
+    with atomic(folder) as scratch:
+        _random_model(settings, changes, seed).save_pretrained(scratch)
+        tokenizer.save_pretrained(scratch)
+
+
+def _dataset_texts(datasets: Sequence[DatasetReader]) -> Iterator[str]:
+    for dataset in datasets:
+        yield from _nested_texts(row for _, row in dataset)
+
+
+def _nested_texts(values: Iterable[Any]) -> Iterator[str]:
+    """Yield every string among the values, however deep in dicts and lists it is."""
     for value in values:
         if isinstance(value, str):
             yield value
-        elif isinstance(value, Mapping | list):
-            yield from _texts(value.values() if isinstance(value, Mapping) else value)
+        elif isinstance(value, Mapping):
+            yield from _nested_texts(value.values())
+        elif isinstance(value, list):
+            yield from _nested_texts(value)
 
 
-def _draw(settings: dict[str, Any], changes: Mapping[str, Any], seed: int) -> Any:
-    derived = {"head_dim": "hidden_size", "layer_types": "num_hidden_layers"}  # the config works them out again
-    settings = {key: value for key, value in settings.items() if key in changes or derived.get(key) not in changes}
+def _random_model(settings: dict[str, Any], changes: Mapping[str, Any], seed: int) -> Any:
+    """Initialise a model from config settings, and check that it can run a forward pass."""
+    settings = dict(settings)
+    for derived_key, source_key in _DERIVED_FROM.items():
+        if source_key in changes and derived_key not in changes:
+            settings.pop(derived_key, None)  # the config works it out again
     try:
         with torch.random.fork_rng([]):
             torch.manual_seed(seed)
@@ -74,5 +113,5 @@ def _draw(settings: dict[str, Any], changes: Mapping[str, Any], seed: int) -> An
         with torch.no_grad():
             model(torch.zeros(1, 2, dtype=torch.long))
     except Exception as error:  # configs and layers raise unrelated types for sizes that do not fit
-        raise UserError(f"model.from_config: these settings make no model ({first_line(error)}). Mend them.") from None
+        raise UserError(f"model.from_config: these settings make no model ({first_line(error)}). Fix them.") from None
     return model

@@ -1,4 +1,17 @@
-"""The vocabulary projection, a chunk of tokens at a time, so that the full logits never exist."""
+"""The language-model head, computed a chunk of tokens at a time so that the full logits never exist.
+
+Logits are the largest tensor of a training step. For 8,192 tokens and a vocabulary of 131,072 they take 4 GiB in
+float32, and their log-softmax takes as much again. Yet a loss needs only a few log-probabilities at each position,
+usually that of the next token alone.
+
+So the caller says in a `LogProbQuery` what it needs, and `Head.read` works through the hidden states in chunks. In the
+example, a GPU takes 8 chunks of 1,024 tokens. Each is projected to 512 MiB of logits and reduced to 1,024 values, and
+its logits are dropped before the next chunk begins.
+
+The backward pass keeps no logits either. If the head is frozen, as it usually is with LoRA, the gradient with respect
+to the hidden states is computed in the forward pass, while the chunk's logits are at hand. If the head is trained,
+each chunk is recomputed.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -12,148 +25,245 @@ from transformers import PreTrainedModel
 
 from alignkit.models.kernels.cpu.onednn import linear
 
-#: Logits alive at once, by device type. Fewer would leave the matrix product short of its full rate; on a CPU, more
-#: would pass the 32 MB above which glibc maps fresh pages for every allocation.
+#: The number of logits in a chunk, by device type. Fewer would leave the matrix product short of its full rate. On a
+#: CPU, more would pass the 32 MB above which glibc maps fresh pages for every allocation.
 CHUNK_LOGITS = {"cpu": 6 << 20, "cuda": 1 << 27}
-#: Tokens of the vocabulary in one product, where logits are written into a tensor that exists.
+_OTHER_DEVICE_CHUNK_LOGITS = 1 << 25
+#: How many tokens of the vocabulary one matrix product covers when logits are written into a workspace.
 BLOCK = 2048
 
-#: Two tensors of a chunk's size, which every chunk uses in turn.
-Room = list[Tensor] | None
+#: Buffers for one chunk's logits and log-probabilities, which all chunks use in turn. [chunk size, vocabulary]
+Workspace = tuple[Tensor, Tensor]
+
+
+def _first_column(selected_logp: Tensor) -> Tensor:
+    return selected_logp[:, 0]
+
+
+def _no_statistic(logp: Tensor, selected_logp: Tensor) -> Tensor:
+    return logp.new_zeros(len(logp))
 
 
 @dataclass(frozen=True)
 class LogProbQuery:
-    """What to take from the distribution at each place: a function of a few tokens' log-probabilities."""
+    """Asks for one value at each position, computed from the log-probabilities of a few tokens there.
 
-    #: The tokens to read at these places. -1 is none, and reads as a probability of 0. [places, picks]
+    Use it for a loss that needs more than the next token's log-probability, without holding the full logits.
+    `policy.read(batch, query)` returns two tensors with one entry for each scored token of the batch: the values,
+    which carry gradients, and a statistic, which does not.
+
+    The positions are processed in chunks, so each function below is called once for each chunk. It may be called
+    again in the backward pass, and must then give the same result.
+
+    This query gives the log-odds of each target token against the end token, and reports the most likely token:
+
+        def token_ids(chunk):
+            targets = batch.targets[chunk]
+            return torch.stack([targets, torch.full_like(targets, eos_token_id)], dim=1)
+
+        query = LogProbQuery(
+            token_ids,
+            reduce=lambda selected_logp: selected_logp[:, 0] - selected_logp[:, 1],
+            statistic=lambda logp, selected_logp: logp.argmax(-1),
+        )
+        log_odds, predicted_ids = policy.read(batch, query)
+
+    Attributes:
+        token_ids: Given a chunk's slice of the positions, returns the ids of the tokens to look up there, as a long
+            tensor [chunk, selected] on the model's device. The last slice may reach past the end. Pad with -1 where a
+            position has fewer tokens: its log-probability is -inf.
+        reduce: Turns the selected log-probabilities [chunk, selected] into the values [chunk]. Each value must depend
+            on its own row alone. Gradients flow through the argument only, so apply any other trained tensor to the
+            result of `read`. By default it takes the first column.
+        statistic: Given all log-probabilities [chunk, vocabulary] and the selected ones [chunk, selected], returns
+            something to report [chunk], such as the entropy. Its arguments' memory is reused, so it must not change
+            them, keep them or return a view of them. By default it returns zeros.
+    """
+
     token_ids: Callable[[slice], Tensor]
-    #: [places, picks] -> [places]
-    reduce: Callable[[Tensor], Tensor] = lambda logp: logp[:, 0]
-    #: Anything else, without gradient, given all log-probabilities and the picked ones. [places]
-    statistic: Callable[[Tensor, Tensor], Tensor] = lambda logp, picked: logp.new_zeros(len(logp))
+    reduce: Callable[[Tensor], Tensor] = _first_column
+    statistic: Callable[[Tensor, Tensor], Tensor] = _no_statistic
 
 
-def entropy(logp: Tensor, picked: Tensor) -> Tensor:
+def entropy(logp: Tensor, selected_logp: Tensor) -> Tensor:
+    """A `LogProbQuery.statistic`: the entropy of each distribution. [chunk, vocabulary] -> [chunk]"""
     return -logp.exp().mul_(logp).sum(-1)
 
 
-def likeliest(logp: Tensor, picked: Tensor) -> Tensor:
+def likeliest(logp: Tensor, selected_logp: Tensor) -> Tensor:
+    """A `LogProbQuery.statistic`: the id of each distribution's most likely token. [chunk, vocabulary] -> [chunk]"""
     return logp.argmax(-1)
 
 
 @dataclass(frozen=True)
 class Head:
-    """logits = cap(scale * (hidden @ weight.T + bias)) / temperature"""
+    """A model's projection from hidden states to the vocabulary.
 
+    logits = softcap(scale * (hidden @ weight.T + bias)) / temperature, where softcap(x) = cap * tanh(x / cap)
+    """
+
+    #: [vocabulary, hidden]
     weight: Tensor
+    #: [vocabulary]
     bias: Tensor | None
     scale: float
+    #: None if the architecture does not soft-cap its logits.
     cap: float | None
     temperature: float = 1.0
 
     @classmethod
     def of(cls, model: PreTrainedModel, temperature: float = 1.0) -> "Head":
-        """Under ZeRO-3, call this inside the wrapped forward pass, after the backbone: that frees a tied weight."""
-        layer, config = model.get_output_embeddings(), model.config.get_text_config()
+        """Take the head of a model, including any LoRA update to it.
+
+        Under ZeRO-3, call this inside the wrapped forward pass and after the backbone, which frees a tied weight.
+        """
+        layer = model.get_output_embeddings()
+        config = model.config.get_text_config()
         weight = layer.weight
         if hasattr(layer, "lora_A") and not layer.disable_adapters:
-            weight = weight + sum(
-                layer.get_delta_weight(name) for name in layer.active_adapters if name in layer.lora_A
-            )
+            adapter_names = [name for name in layer.active_adapters if name in layer.lora_A]
+            weight = weight + sum(layer.get_delta_weight(name) for name in adapter_names)
+        bias = getattr(layer, "bias", None)
         cap = getattr(config, "final_logit_softcapping", None)
-        return cls(weight, getattr(layer, "bias", None), _logit_scale(config), cap, temperature)
+        return cls(weight, bias, _logit_scale(config), cap, temperature)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """All logits, in float32. [tokens, hidden] -> [tokens, vocabulary]"""
+        """Compute all logits at once, in float32. [tokens, hidden] -> [tokens, vocabulary]"""
         project = F.linear if torch.is_grad_enabled() else linear
-        return self._scaled(project(hidden.to(self.weight.dtype), self.weight, self.bias).float())
+        logits = project(hidden.to(self.weight.dtype), self.weight, self.bias).float()
+        return self._scale_and_cap(logits)
 
     def mean_logits(self, weights: Tensor, hidden: Sequence[Tensor]) -> list[Tensor]:
-        """Each state's logits, averaged under each of its row's distributions, mostly without forming them.
+        """Compute the expected logit of hidden states under given distributions over the vocabulary.
 
-        [rows, distributions, vocabulary], and for each row [states, hidden] -> for each row [distributions, states]
+        Without a soft cap the logits are linear in the weight, so its rows are averaged and no logits are formed.
+
+        Args:
+            weights: The probabilities of each row's distributions. [rows, distributions, vocabulary]
+            hidden: For each row, its hidden states. [states, hidden]
+
+        Returns:
+            For each row, the mean logit of each of its states under each of its distributions. [distributions, states]
         """
         if self.cap is not None:
-            return [own @ self.logits(states).T for own, states in zip(weights, hidden, strict=True)]
-        means = linear(weights.to(self.weight.dtype), self.weight.T).float()
-        offsets = weights[..., :1] * 0 if self.bias is None else weights @ self.bias.float()[:, None]
-        rows = zip(means, offsets, hidden, strict=True)
-        return [(mean @ states.float().T + offset) * (self.scale / self.temperature) for mean, offset, states in rows]
+            return [row @ self.logits(states).T for row, states in zip(weights, hidden, strict=True)]
 
-    def read(self, hidden: Tensor, reading: LogProbQuery) -> tuple[Tensor, Tensor]:
-        """The reading's values and its notes. [places, hidden] -> [places], [places]"""
-        size = max(CHUNK_LOGITS.get(hidden.device.type, 1 << 25) // len(self.weight), 1)
-        trained = self.weight.requires_grad or (self.bias is not None and self.bias.requires_grad)
-        recomputed, room, chunks = trained and torch.is_grad_enabled(), None, []
-        if hidden.is_cpu and len(hidden) > size and not recomputed:  # glibc seldom reuses a freed chunk for the next
-            room = [torch.empty(size, len(self.weight)) for _ in range(2)]
-        for i, part in enumerate(hidden.split(size)):
-            arguments = part, slice(i * size, (i + 1) * size), reading, room
+        mean_weights = linear(weights.to(self.weight.dtype), self.weight.T).float()
+        mean_biases = weights[..., :1] * 0 if self.bias is None else weights @ self.bias.float()[:, None]
+        results = []
+        for mean_weight, mean_bias, states in zip(mean_weights, mean_biases, hidden, strict=True):
+            results.append((mean_weight @ states.float().T + mean_bias) * (self.scale / self.temperature))
+        return results
+
+    def read(self, hidden: Tensor, query: LogProbQuery) -> tuple[Tensor, Tensor]:
+        """Answer a query for hidden states [positions, hidden]. Returns its values and its statistic [positions]."""
+        vocab_size = len(self.weight)
+        chunk_logits = CHUNK_LOGITS.get(hidden.device.type, _OTHER_DEVICE_CHUNK_LOGITS)
+        chunk_size = max(chunk_logits // vocab_size, 1)
+        is_trained = self.weight.requires_grad or (self.bias is not None and self.bias.requires_grad)
+        recomputes = is_trained and torch.is_grad_enabled()
+
+        workspace = None
+        if hidden.is_cpu and len(hidden) > chunk_size and not recomputes:
+            # glibc seldom reuses a freed chunk's memory for the next chunk.
+            workspace = (torch.empty(chunk_size, vocab_size), torch.empty(chunk_size, vocab_size))
+
+        values = []
+        statistics = []
+        for index, chunk_hidden in enumerate(hidden.split(chunk_size)):
+            chunk = slice(index * chunk_size, (index + 1) * chunk_size)
+            arguments = (chunk_hidden, chunk, query, workspace)
             if not torch.is_grad_enabled():
-                chunks.append(self._read(*arguments))
-            elif recomputed:
-                chunks.append(checkpoint(self._read, *arguments, use_reentrant=False))
+                chunk_values, chunk_statistic = self._read_chunk(*arguments)
+            elif recomputes:
+                chunk_values, chunk_statistic = checkpoint(self._read_chunk, *arguments, use_reentrant=False)
             else:
-                chunks.append(_FrozenHead.apply(*arguments, self))
-        values, notes = map(torch.cat, zip(*chunks, strict=True))
-        return values, notes
+                chunk_values, chunk_statistic = _FrozenHead.apply(*arguments, self)
+            values.append(chunk_values)
+            statistics.append(chunk_statistic)
+        return torch.cat(values), torch.cat(statistics)
 
-    def distributions(self, hidden: Tensor, room: Room) -> tuple[Tensor, Tensor]:
-        """Logits and log-probabilities. [tokens, vocabulary]"""
-        if room is None:
-            return (logits := self.logits(hidden)), logits.log_softmax(-1)
-        (logits, logp), hidden = (own[: len(hidden)] for own in room), hidden.to(self.weight.dtype)
-        for block in (slice(i, i + BLOCK) for i in range(0, len(self.weight), BLOCK)):
-            logits[:, block] = linear(hidden, self.weight[block], None if self.bias is None else self.bias[block])
-        return (logits := self._scaled(logits)), torch.log_softmax(logits, -1, out=logp)
+    def distributions(self, hidden: Tensor, workspace: Workspace | None) -> tuple[Tensor, Tensor]:
+        """Compute a chunk's logits and log-probabilities [chunk, vocabulary], in the workspace if there is one."""
+        if workspace is None:
+            logits = self.logits(hidden)
+            return logits, logits.log_softmax(-1)
 
-    def _scaled(self, logits: Tensor) -> Tensor:
+        logits, logp = (buffer[: len(hidden)] for buffer in workspace)
+        hidden = hidden.to(self.weight.dtype)
+        for start in range(0, len(self.weight), BLOCK):
+            block = slice(start, start + BLOCK)
+            bias = None if self.bias is None else self.bias[block]
+            logits[:, block] = linear(hidden, self.weight[block], bias)
+        logits = self._scale_and_cap(logits)
+        return logits, torch.log_softmax(logits, -1, out=logp)
+
+    def _scale_and_cap(self, logits: Tensor) -> Tensor:
+        """Apply the scale, the soft cap and the temperature. Without a cap, it works in place."""
         if self.cap is not None:
             return torch.tanh(logits * (self.scale / self.cap)) * (self.cap / self.temperature)
-        return logits if self.scale == self.temperature else logits.mul_(self.scale / self.temperature)
+        if self.scale == self.temperature:
+            return logits
+        return logits.mul_(self.scale / self.temperature)
 
-    def _read(self, hidden: Tensor, places: slice, reading: LogProbQuery, room: Room) -> tuple[Tensor, Tensor]:
-        (_, logp), picks = self.distributions(hidden, room), reading.token_ids(places)
-        picked = logp.gather(1, picks.clamp(min=0)).masked_fill(picks < 0, -torch.inf)
-        return reading.reduce(picked), reading.statistic(logp.detach(), picked.detach())
+    def _read_chunk(
+        self, hidden: Tensor, chunk: slice, query: LogProbQuery, workspace: Workspace | None
+    ) -> tuple[Tensor, Tensor]:
+        _, logp = self.distributions(hidden, workspace)
+        token_ids = query.token_ids(chunk)
+        selected_logp = logp.gather(1, token_ids.clamp(min=0)).masked_fill(token_ids < 0, -torch.inf)
+        values = query.reduce(selected_logp)
+        statistic = query.statistic(logp.detach(), selected_logp.detach())
+        return values, statistic
 
 
 class _FrozenHead(torch.autograd.Function):
-    """With a frozen weight, d value / d hidden is one vector a place, and is known while the logits are at hand.
+    """Answers a query for one chunk, and computes its gradient in the forward pass.
 
-    Keeping it saves the backward pass from projecting a second time.
+    With a frozen weight, the only gradient needed is d value / d hidden, one vector for each position. Keeping it
+    saves the backward pass from projecting to the vocabulary a second time.
     """
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, places: slice, reading: LogProbQuery, room: Room, head: Head
+        ctx: Any, hidden: Tensor, chunk: slice, query: LogProbQuery, workspace: Workspace | None, head: Head
     ) -> tuple[Tensor, Tensor]:
-        (logits, logp), picks = head.distributions(hidden, room), reading.token_ids(places)
-        columns = picks.clamp(min=0)
-        gathered = logp.gather(1, columns).requires_grad_()
+        logits, logp = head.distributions(hidden, workspace)
+        token_ids = query.token_ids(chunk)
+        columns = token_ids.clamp(min=0)
+        gathered_logp = logp.gather(1, columns).requires_grad_()
         with torch.enable_grad():
-            picked = gathered.masked_fill(picks < 0, -torch.inf)
-            values = reading.reduce(picked)
-            (weights,) = torch.autograd.grad(values.sum(), gathered)
-        notes = reading.statistic(logp, picked.detach())
-        by_logit = logp.exp_().mul_(-weights.sum(1, keepdim=True)).scatter_add_(1, columns, weights)
+            selected_logp = gathered_logp.masked_fill(token_ids < 0, -torch.inf)
+            values = query.reduce(selected_logp)
+            (grad_selected,) = torch.autograd.grad(values.sum(), gathered_logp)
+        statistic = query.statistic(logp, selected_logp.detach())
+
+        # From here on, `logp` and `logits` are overwritten, so that no third tensor of their size stays alive.
+        # Through the log-softmax: d value / d logit[j] = d value / d logp[j] - p[j] * sum_k d value / d logp[k]
+        probabilities = logp.exp_()
+        grad_logits = probabilities.mul_(-grad_selected.sum(1, keepdim=True))
+        grad_logits.scatter_add_(1, columns, grad_selected)
         if head.cap is not None:
-            by_logit *= 1 - logits.mul_(head.temperature / head.cap).square_()
-        slope = linear(by_logit.to(head.weight.dtype), head.weight.T).float() * (head.scale / head.temperature)
-        ctx.save_for_backward(slope)
-        ctx.mark_non_differentiable(notes)
-        return values.detach(), notes
+            # Through the soft cap: tanh'(x) = 1 - tanh(x)^2, where tanh(x) = logits * temperature / cap
+            grad_logits *= 1 - logits.mul_(head.temperature / head.cap).square_()
+        scale = head.scale / head.temperature
+        grad_hidden = linear(grad_logits.to(head.weight.dtype), head.weight.T).float() * scale
+
+        ctx.save_for_backward(grad_hidden)
+        ctx.mark_non_differentiable(statistic)
+        return values.detach(), statistic
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        return grad[:, None] * ctx.saved_tensors[0], None, None, None, None
+    def backward(ctx: Any, grad_values: Tensor, grad_statistic: Tensor) -> tuple[Tensor | None, ...]:
+        (grad_hidden,) = ctx.saved_tensors
+        return grad_values[:, None] * grad_hidden, None, None, None, None
 
 
 def _logit_scale(config: Any) -> float:
-    """What an architecture multiplies its logits by. `Policy.choose_layout` checks it against the model's own."""
+    """What an architecture multiplies its logits by. `Policy.choose_layout` checks it against the model's logits."""
     for name in ("logit_scale", "lm_head_multiplier", "output_multiplier"):
-        if (scale := getattr(config, name, None)) is not None:
+        scale = getattr(config, name, None)
+        if scale is not None:
             return float(scale)
     scaling = float(getattr(config, "logits_scaling", None) or 1)
     return scaling if config.model_type == "hyperclovax" else 1 / scaling

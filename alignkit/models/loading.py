@@ -1,4 +1,7 @@
-"""Load networks as a recipe's `model` section asks. Those on one base model share one copy of its weights."""
+"""Load networks as a recipe's `model` section asks: in its precision, quantised or not, with LoRA or without.
+
+Networks on the same base model, such as a policy and a reward adapter, share one copy of its frozen weights.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -26,140 +29,179 @@ from alignkit.models.classifier import Classifier
 from alignkit.models.kernels.cpu.allocator import keep_freed_memory
 from alignkit.models.kernels.fused import with_fast_kernels
 from alignkit.models.locate import ModelSource
-from alignkit.models.network import Bidirectional, Network
+from alignkit.models.network import Bidirectional, Network, is_quantized_layer
 from alignkit.models.policy import Policy
 from alignkit.models.runner import ModelRunner
 
 M = TypeVar("M", bound=nn.Module)
 
+#: The names that architectures give their heads, which are never quantised.
+_HEAD_NAMES = ("lm_head", "embed_out", "score", "classifier", "pre_classifier", "pooler")
+
 
 class Loader:
-    """Each network gets modules of its own around the shared weights, so no adapter is ever switched for another."""
+    """Turns a `ModelSource` into a network, and keeps the frozen base weights for the next one.
+
+    Each network gets modules of its own around the shared weights, so no adapter is ever switched for another. The
+    methods named `trained_*` return a network to be trained, and all others a frozen one.
+    """
 
     def __init__(self, options: Model, device: torch.device, seed: int = 0) -> None:
-        self._options, self.device, self._seed = options, device, seed
+        self._options = options
+        self._seed = seed
+        self.device = device
         self.dtype = compute_dtype(options, device)
         if device.type == "cpu":
             keep_freed_memory()
-        self._bases: dict[tuple[str, str | None], PreTrainedModel] = {}
+        #: The frozen base models that have been loaded, by name and commit.
+        self._base_models: dict[tuple[str, str | None], PreTrainedModel] = {}
 
     @classmethod
     def beside(cls, network: Network) -> "Loader":
-        """For a helper with unquantised weights of its own, on the network's device and in its precision."""
-        return cls(Model.parse({"name": "-", "dtype": str(network.dtype).removeprefix("torch.")}), network.device)
+        """Create a loader with the network's device and precision, which neither quantises nor shares its weights."""
+        dtype_name = str(network.dtype).removeprefix("torch.")
+        return cls(Model.parse({"name": "-", "dtype": dtype_name}), network.device)
 
-    def policy(self, files: ModelSource) -> Policy:
+    def policy(self, source: ModelSource) -> Policy:
         """Load a causal language model with frozen weights."""
-        return Policy(self._frozen(self._language_model(files), files), self.dtype)
+        model = self._shared_language_model(source)
+        return Policy(_frozen_with_adapter(model, source), self.dtype)
 
-    def reference(self, policy: Network, files: ModelSource) -> Policy:
-        """A frozen copy of a policy with all weights trained, which gives the very logits that it starts with.
+    def reference(self, policy: Network, source: ModelSource) -> Policy:
+        """Load the frozen reference model for a policy with all weights trained. It gives the policy's first logits.
 
         In bfloat16, the policy's weights are in float32. Autocast rounds those of its linear layers, so the copy
         keeps them in bfloat16. Its embeddings and norms stay in float32, or it would round where the policy does not.
         """
         if self.dtype == torch.float32:
-            return self.policy(files)
-        if any(hasattr(parameter, "ds_id") for parameter in policy.parameters()):  # ZeRO-3 has all in bfloat16
-            return self.policy(files) if files.adapter is None else self.trained_policy(files, []).requires_grad_(False)
-        # Without an adapter merged in, the base model's weights serve, and reward adapters share them.
-        base = dict(self._language_model(files).named_parameters()) if files.adapter is None else {}
-        rounded = {}
+            return self.policy(source)
+        if any(map(_is_zero3_parameter, policy.parameters())):  # ZeRO-3 has all weights in bfloat16
+            if source.adapter is None:
+                return self.policy(source)
+            return self.trained_policy(source, []).requires_grad_(False)
+
+        base_weights = {}
+        if source.adapter is None:
+            # With no adapter merged in, the base model's weights serve, and reward adapters share them.
+            base_weights = dict(self._shared_language_model(source).named_parameters())
+
+        rounded_weights = {}
         for name, parameter in policy.model.named_parameters():  # a tied head is listed as the embedding
-            layer = policy.model.get_submodule(name.rpartition(".")[0])
-            if type(layer) in (nn.Linear, Conv1D):
-                rounded[id(parameter)] = base[name] if base else nn.Parameter(parameter.detach().to(self.dtype))
-        return Policy(deepcopy(policy.model, rounded).requires_grad_(False), self.dtype)
+            layer = policy.model.get_submodule(_module_name(name))
+            if type(layer) not in (nn.Linear, Conv1D):
+                continue
+            if base_weights:
+                rounded_weights[id(parameter)] = base_weights[name]
+            else:
+                rounded_weights[id(parameter)] = nn.Parameter(parameter.detach().to(self.dtype))
+        model = deepcopy(policy.model, memo=rounded_weights)
+        return Policy(model.requires_grad_(False), self.dtype)
 
-    def merged(self, files: ModelSource) -> Policy | Classifier:
-        """Frozen, with the adapter added into weights that no other network shares."""
-        if files.has_head:
-            return Classifier(_merged(self._with_head(files, files.labels)[0], files).requires_grad_(False), self.dtype)
-        model, _ = self._load(files, language_model_kind(files), self.dtype)
-        return Policy(_merged(model, files).requires_grad_(False), self.dtype)
+    def merged(self, source: ModelSource) -> Policy | Classifier:
+        """Load a frozen model with its adapter merged into weights that no other network shares."""
+        if source.has_head:
+            model, _ = self._load_with_head(source, source.labels)
+            return Classifier(_merge_adapter(model, source).requires_grad_(False), self.dtype)
+        model, _ = self._load(source, language_model_class(source), self.dtype)
+        return Policy(_merge_adapter(model, source).requires_grad_(False), self.dtype)
 
-    def trained_encoder(self, files: ModelSource) -> Bidirectional:
-        return Bidirectional(self.trained_policy(files, []).model, self.dtype).train()
+    def backbone(self, source: ModelSource) -> Network:
+        """Load a frozen model of which only the hidden states are used."""
+        if source.adapter:
+            model = self._shared_language_model(source)
+        else:
+            model, _ = self._load(source, AutoModel, self.dtype)
+        network_class = Bidirectional if source.is_encoder else Network
+        return network_class(_frozen_with_adapter(model, source), self.dtype)
 
-    def backbone(self, files: ModelSource) -> Network:
-        """Frozen, and for its hidden states alone."""
-        kind = Bidirectional if files.is_encoder else Network
-        model = self._language_model(files) if files.adapter else self._load(files, AutoModel, self.dtype)[0]
-        return kind(self._frozen(model, files), self.dtype)
+    def classifier(self, source: ModelSource) -> Classifier:
+        """Load a frozen sequence classifier, such as a reward model."""
+        model, missing = self._load_with_head(source, source.labels)
+        if missing and source.adapter is None:
+            raise UserError(f"{source.base} has no weights for its head ({missing[0]}). Name a trained reward model.")
+        return Classifier(_frozen_with_adapter(model, source), self.dtype)
 
-    def forget(self) -> None:
-        """Let the base weights go with the networks that use them."""
-        self._bases.clear()
-
-    def alone(self, network: Network, budget: int | str = "auto") -> ModelRunner:
-        """For inference on this process."""
-        return ModelRunner.alone(network.to(self.device), budget)
-
-    def classifier(self, files: ModelSource) -> Classifier:
-        """Frozen."""
-        model, missing = self._with_head(files, files.labels)
-        if missing and files.adapter is None:
-            raise UserError(f"{files.base} has no weights for its head ({missing[0]}). Name a trained reward model.")
-        return Classifier(self._frozen(model, files), self.dtype)
-
-    def trained_policy(self, files: ModelSource, new_tokens: list[int]) -> Policy:
-        """The policy at its start. With LoRA, it also trains the embedding rows of `new_tokens`."""
+    def trained_policy(self, source: ModelSource, new_tokens: list[int]) -> Policy:
+        """Load a language model to be trained. A new LoRA adapter also trains the embedding rows of `new_tokens`."""
         lora = self._options.lora
         if lora is None:
-            model = _merged(self._load(files, language_model_kind(files), torch.float32)[0], files)
-        elif files.adapter is not None:
-            model = adapters.load_to_continue(self._language_model(files), files.adapter)
+            model, _ = self._load(source, language_model_class(source), torch.float32)
+            model = _merge_adapter(model, source)
         else:
-            model = adapters.create(self._language_model(files), lora, self._seed, files.commit, new_tokens)
-        if lora is not None and self.dtype != torch.float32:
-            adapters.round_saved_modules(model, self.dtype)
-        return Policy(_trainable(model), self.dtype).train()
+            base_model = self._shared_language_model(source)
+            if source.adapter is None:
+                model = adapters.create(base_model, lora, self._seed, source.commit, new_tokens)
+            else:
+                model = adapters.load_to_continue(base_model, source.adapter)
+            if self.dtype != torch.float32:
+                adapters.round_saved_modules(model, self.dtype)
+        return Policy(_prepare_for_training(model), self.dtype).train()
 
-    def trained_classifier(self, files: ModelSource, head_std: float | None = None) -> Classifier:
-        """A model with one output. A head that `files` lack is drawn, by default with std 1 / sqrt(hidden + 1)."""
+    def trained_encoder(self, source: ModelSource) -> Bidirectional:
+        """Load a masked language model to be trained."""
+        model = self.trained_policy(source, []).model
+        return Bidirectional(model, self.dtype).train()
+
+    def trained_classifier(self, source: ModelSource, head_std: float | None = None) -> Classifier:
+        """Load a sequence classifier with one output, to be trained.
+
+        If the source has no such head, its weights are drawn with `head_std`, by default 1 / sqrt(hidden size + 1).
+        """
         lora = self._options.lora
-        model, missing = self._with_head(files, 1, trained_whole=lora is None)
+        model, missing = self._load_with_head(source, 1, trains_all_weights=lora is None)
         adapters.draw_head(model, missing, self._seed, head_std)
-        heads = sorted({name.rpartition(".")[0] for name in missing})
-        if files.adapter is not None:
-            model = adapters.load_with_head(model, files.adapter, heads)
-            model = adapters.merge(model).requires_grad_(True) if lora is None else model
+        new_heads = sorted({_module_name(name) for name in missing})
+        if source.adapter is not None:
+            model = adapters.load_with_head(model, source.adapter, new_heads)
+            if lora is None:
+                model = adapters.merge(model).requires_grad_(True)
         elif lora is not None:
-            model = adapters.create(model, lora, self._seed, files.commit, heads=heads)
-        return Classifier(_trainable(model), self.dtype).train()
+            model = adapters.create(model, lora, self._seed, source.commit, heads=new_heads)
+        return Classifier(_prepare_for_training(model), self.dtype).train()
 
-    def _language_model(self, files: ModelSource) -> PreTrainedModel:
-        key = (files.base, files.commit)
-        if key not in self._bases:
-            model, _ = self._load(files, language_model_kind(files), self.dtype)
-            self._bases[key] = model.requires_grad_(False)
-        return _weight_sharing_copy(self._bases[key])
+    def alone(self, network: Network, budget: int | str = "auto") -> ModelRunner:
+        """Move a network to the loader's device, and return a runner for inference in this process alone."""
+        return ModelRunner.alone(network.to(self.device), budget)
 
-    def _with_head(self, files: ModelSource, labels: int, trained_whole: bool = False) -> tuple[Any, list[str]]:
-        """The base model with a classification head, and the names of the weights that it has no values for."""
-        if trained_whole or (files.base, files.commit) not in self._bases:
-            dtype = torch.float32 if trained_whole else self.dtype
-            kind = AutoModelForSequenceClassification
-            return self._load(files, kind, dtype, num_labels=labels, ignore_mismatched_sizes=True)
-        model = self._language_model(files)
-        width = model.config.get_text_config().hidden_size
-        model.score = nn.Linear(width, labels, bias=False, dtype=self.dtype).requires_grad_(False)
+    def forget(self) -> None:
+        """Drop the kept base models, so that their memory is freed with the last network that uses them."""
+        self._base_models.clear()
+
+    def _shared_language_model(self, source: ModelSource) -> PreTrainedModel:
+        """A weight-sharing copy of the frozen base model, which is loaded on first use."""
+        key = (source.base, source.commit)
+        if key not in self._base_models:
+            model, _ = self._load(source, language_model_class(source), self.dtype)
+            self._base_models[key] = model.requires_grad_(False)
+        return _weight_sharing_copy(self._base_models[key])
+
+    def _load_with_head(
+        self, source: ModelSource, labels: int, trains_all_weights: bool = False
+    ) -> tuple[Any, list[str]]:
+        """Load the base model with a classification head. Returns it, and the names of the weights without values."""
+        is_loaded = (source.base, source.commit) in self._base_models
+        if trains_all_weights or not is_loaded:
+            dtype = torch.float32 if trains_all_weights else self.dtype
+            return self._load(
+                source, AutoModelForSequenceClassification, dtype, num_labels=labels, ignore_mismatched_sizes=True
+            )
+        model = self._shared_language_model(source)
+        hidden_size = model.config.get_text_config().hidden_size
+        model.score = nn.Linear(hidden_size, labels, bias=False, dtype=self.dtype).requires_grad_(False)
         return model, ["score.weight"]
 
-    def _frozen(self, model: PreTrainedModel, files: ModelSource) -> Any:
-        adapted = model if files.adapter is None else adapters.load(model, files.adapter)
-        return with_fast_kernels(disable_dropout(adapted).requires_grad_(False))
-
-    def _load(self, files: ModelSource, kind: Any, dtype: torch.dtype, **settings: Any) -> tuple[Any, list[str]]:
-        if quantization := self._options.quantization:
+    def _load(self, source: ModelSource, auto_class: Any, dtype: torch.dtype, **settings: Any) -> tuple[Any, list[str]]:
+        """Read the base model's weights. Returns the model, and the names of the weights without values."""
+        if self._options.quantization:
             require("bitsandbytes", "quantization", "model.quantization")
-            settings |= {"quantization_config": _quantization(quantization, dtype), "device_map": {"": self.device}}
+            settings["quantization_config"] = _quantization_config(self._options.quantization, dtype)
+            settings["device_map"] = {"": self.device}
         try:
             with _quiet_about_new_weights():
-                model, report = kind.from_pretrained(
-                    files.base,
-                    revision=files.revision,
-                    trust_remote_code=files.trust_remote_code,
+                model, loading_info = auto_class.from_pretrained(
+                    source.base,
+                    revision=source.revision,
+                    trust_remote_code=source.trust_remote_code,
                     use_kernels=False,  # on a GPU, transformers would fetch code from the Hub and run it
                     dtype=dtype,
                     output_loading_info=True,
@@ -167,28 +209,39 @@ class Loader:
                 )
         except (OSError, SafetensorError) as error:
             raise UserError(
-                f"{files.base}: the weights do not load ({first_line(error)}). Fetch them, as `alignkit prefetch` does."
+                f"{source.base}: the weights do not load ({first_line(error)}). "
+                "Fetch them, as `alignkit prefetch` does."
             ) from None
-        missing = sorted([*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])])
-        body = [name for name in missing if name.startswith(f"{model.base_model_prefix}.") and "pooler" not in name]
-        if absent := missing if kind is language_model_kind(files) else body:
-            raise UserError(f"{files.base} has no weights for {', '.join(absent[:3])}. Name a whole model.")
+
+        mismatched = [entry[0] for entry in loading_info["mismatched_keys"]]
+        missing = sorted([*loading_info["missing_keys"], *mismatched])
+        if auto_class is language_model_class(source):
+            required = missing
+        else:
+            # A classification head and a pooler may be new, but the backbone may not.
+            backbone_prefix = f"{model.base_model_prefix}."
+            required = [name for name in missing if name.startswith(backbone_prefix) and "pooler" not in name]
+        if required:
+            raise UserError(f"{source.base} has no weights for {', '.join(required[:3])}. Name a whole model.")
         return disable_dropout(model), missing
 
 
-def language_model_kind(files: ModelSource) -> Any:
-    return AutoModelForMaskedLM if files.is_encoder else AutoModelForCausalLM
+def language_model_class(source: ModelSource) -> Any:
+    """The transformers auto class that loads the source as a language model, masked or causal."""
+    return AutoModelForMaskedLM if source.is_encoder else AutoModelForCausalLM
 
 
 def compute_dtype(options: Model, device: torch.device) -> torch.dtype:
+    """Resolve `model.dtype`. "auto" is bfloat16 on a GPU that supports it natively, and float32 elsewhere."""
     if options.dtype == "auto":
-        fast = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-        return torch.bfloat16 if fast else torch.float32
-    return torch.bfloat16 if options.dtype == "bfloat16" else torch.float32
+        uses_bfloat16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        uses_bfloat16 = options.dtype == "bfloat16"
+    return torch.bfloat16 if uses_bfloat16 else torch.float32
 
 
 def disable_dropout(model: M) -> M:
-    """Architectures keep their rates in dropout modules or in plain attributes."""
+    """Set every dropout rate to zero, in place. Architectures keep them in dropout modules or in plain attributes."""
     for module in model.modules():
         if isinstance(module, nn.Dropout):
             module.p = 0.0
@@ -198,44 +251,64 @@ def disable_dropout(model: M) -> M:
     return model
 
 
+def _module_name(parameter_name: str) -> str:
+    return parameter_name.rpartition(".")[0]
+
+
+def _is_zero3_parameter(parameter: nn.Parameter) -> bool:
+    return hasattr(parameter, "ds_id")
+
+
 def _weight_sharing_copy(model: PreTrainedModel) -> PreTrainedModel:
     """New modules around the same weights. A quantised layer keeps state beside its weight, and is shared whole."""
-    quantized = [module for module in model.modules() if type(module).__module__.startswith("bitsandbytes")]
-    return deepcopy(model, {id(shared): shared for shared in [*model.parameters(), *quantized]})
+    quantized_layers = [module for module in model.modules() if is_quantized_layer(module)]
+    # `deepcopy` takes whatever is in its memo as already copied.
+    memo = {id(shared): shared for shared in [*model.parameters(), *quantized_layers]}
+    return deepcopy(model, memo)
 
 
-def _merged(model: PreTrainedModel, files: ModelSource) -> PreTrainedModel:
-    merged = model if files.adapter is None else adapters.merge(adapters.load(model, files.adapter))
-    return merged.requires_grad_(True)
+def _frozen_with_adapter(model: PreTrainedModel, source: ModelSource) -> Any:
+    """Add the source's adapter if it has one, and prepare the model for inference."""
+    adapted = model if source.adapter is None else adapters.load(model, source.adapter)
+    disable_dropout(adapted)
+    adapted.requires_grad_(False)
+    return with_fast_kernels(adapted)
 
 
-def _trainable(model: Any) -> Any:
+def _merge_adapter(model: PreTrainedModel, source: ModelSource) -> PreTrainedModel:
+    """Merge the source's adapter into the model if it has one, and make all weights trainable."""
+    if source.adapter is not None:
+        model = adapters.merge(adapters.load(model, source.adapter))
+    return model.requires_grad_(True)
+
+
+def _prepare_for_training(model: Any) -> Any:
+    """Cast the trainable weights to float32, and switch to the fast kernels."""
     for parameter in model.parameters():
-        if parameter.requires_grad and not hasattr(parameter, "ds_id"):  # ZeRO-3 keeps float32 copies itself
+        if parameter.requires_grad and not _is_zero3_parameter(parameter):  # ZeRO-3 keeps float32 copies itself
             parameter.data = parameter.data.float()
     return with_fast_kernels(model)
 
 
-def _quantization(kind: str, dtype: torch.dtype) -> BitsAndBytesConfig:
-    heads = {"llm_int8_skip_modules": ["lm_head", "embed_out", "score", "classifier", "pre_classifier", "pooler"]}
-    if kind == "int8":
-        # With a threshold, outlier columns are chosen over the micro-batch, and a row's result depends on its peers.
-        return BitsAndBytesConfig(load_in_8bit=True, llm_int8_threshold=0.0, **heads)
+def _quantization_config(quantization: str, dtype: torch.dtype) -> BitsAndBytesConfig:
+    if quantization == "int8":
+        # With a threshold, outlier columns are chosen over the micro-batch, so a row's result depends on the others.
+        return BitsAndBytesConfig(load_in_8bit=True, llm_int8_threshold=0.0, llm_int8_skip_modules=list(_HEAD_NAMES))
     return BitsAndBytesConfig(
         load_in_4bit=True,
         bnb_4bit_quant_type="nf4",
         bnb_4bit_compute_dtype=dtype,
         bnb_4bit_use_double_quant=True,
-        **heads,
+        llm_int8_skip_modules=list(_HEAD_NAMES),
     )
 
 
 @contextmanager
 def _quiet_about_new_weights() -> Iterator[None]:
-    """transformers warns of every head that it creates. Which weights may be missing is decided here."""
-    level = transformers_logging.get_verbosity()
+    """Silence transformers' warning about each head that it creates. `Loader` decides which weights may be missing."""
+    verbosity = transformers_logging.get_verbosity()
     transformers_logging.set_verbosity_error()
     try:
         yield
     finally:
-        transformers_logging.set_verbosity(level)
+        transformers_logging.set_verbosity(verbosity)

@@ -1,4 +1,9 @@
-"""Find out what a model's name stands for, from its small files alone."""
+"""Turn a model's name into a `ModelSource`, without loading its weights.
+
+A name is a Hub id, or the folder of a model, an adapter, a run or a pipeline. `locate` follows it to a base model and,
+if there is one, an adapter. Everything that can be checked from their configs is then known before anything large is
+loaded.
+"""
 
 import json
 import os
@@ -24,80 +29,104 @@ from alignkit.core.hashing import file_fingerprint, fingerprint
 from alignkit.models.exports import require_loadable
 from alignkit.models.saved_kinds import ADDED_FILES, SAVED_KINDS, SavedKind
 
-ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-PIPELINE_RECORD, PIPELINE_FORMAT = "pipeline.json", 1
-RUN_RECORD, RUN_FORMAT = "run.json", 1
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+#: The files that describe a pipeline and a run, with the versions of their formats.
+PIPELINE_RECORD = "pipeline.json"
+PIPELINE_FORMAT = 1
+RUN_RECORD = "run.json"
+RUN_FORMAT = 1
+#: Matches the names of a classification head's weights.
 HEAD_WEIGHT = re.compile(r"\.(score|classifier|classifier\.out_proj)\.weight$")
 
 
 @dataclass(frozen=True)
 class ModelSource:
-    """A base model, with an adapter or without."""
+    """Where a model's files are, and what its configs say: a base model, with or without an adapter."""
 
-    #: A Hub id or a folder.
+    #: The base model's Hub id or folder.
     base: str
-    #: The Hub commit that the branch or tag led to when the model was located; None for a folder.
+    #: The Hub commit that the branch or tag led to when the model was located. None for a folder.
     commit: str | None
+    #: The base model's config.
     config: PreTrainedConfig
     trust_remote_code: bool
+    #: The adapter's folder, which for a Hub id is in the Hub's cache.
     adapter: Path | None = None
-    #: Those of `ADDED_FILES` that it has.
+    #: The extra files that its model kind saved beside the weights, by their names in `ADDED_FILES`.
     added: Mapping[str, Path] = field(default_factory=dict)
-
-    @cached_property
-    def adapter_settings(self) -> dict[str, Any]:
-        return json.loads((self.adapter / ADAPTER_CONFIG).read_text(encoding="utf-8")) if self.adapter else {}
-
-    @property
-    def revision(self) -> str | None:
-        """What every file is loaded at. It is the commit, since a branch may move while a command runs."""
-        return self.commit
 
     def __str__(self) -> str:
         return str(self.adapter or self.base)
 
+    @cached_property
+    def adapter_settings(self) -> dict[str, Any]:
+        """The contents of the adapter's config. It is empty if there is no adapter."""
+        return _read_adapter_config(self.adapter) if self.adapter else {}
+
+    @property
+    def revision(self) -> str | None:
+        """The revision at which every file is loaded. It is the commit, since a branch may move during a command."""
+        return self.commit
+
     @property
     def recipe(self) -> dict[str, Any] | None:
-        """The resolved recipe of the run in whose folder the model lies."""
-        return run_record(Path(str(self)).parent).get("recipe")
-
-    def base_record(self, run: Path) -> dict[str, str] | None:
-        """What lets a run's adapter find a local base model again, and know it."""
-        if self.commit is not None:
-            return None
-        return {"path": os.path.relpath(self.base, run.resolve()), "fingerprint": _base_fingerprint(Path(self.base))}
+        """The resolved recipe of the run whose folder holds the model, if there is one."""
+        run_folder = Path(str(self)).parent
+        return run_record(run_folder).get("recipe")
 
     @property
     def saved_kind(self) -> SavedKind | None:
         """Its entry in the registry of saved kinds, if it has the files of one."""
-        return next((kind for kind in SAVED_KINDS if kind.files[0] in self.added), None)
+        for saved_kind in SAVED_KINDS:
+            if saved_kind.files[0] in self.added:
+                return saved_kind
+        return None
 
     @property
     def is_encoder(self) -> bool:
-        """Whether every token sees all others."""
-        masked = type(self.config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(self.config, "is_decoder", False)
-        return bool(masked or self.config.is_encoder_decoder)
+        """Whether it is a masked language model or an encoder-decoder, in which every input token sees all others."""
+        is_masked = type(self.config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(self.config, "is_decoder", False)
+        return bool(is_masked or self.config.is_encoder_decoder)
 
     @property
     def has_head(self) -> bool:
-        """Whether it is meant to score text, instead of writing it."""
+        """Whether it is a sequence classifier, which scores text instead of generating it."""
         if self.adapter:
             return self.adapter_settings.get("task_type") == "SEQ_CLS"
         return any(name.endswith("ForSequenceClassification") for name in self.config.architectures or ())
 
     @cached_property
     def labels(self) -> int:
-        """The outputs of its head; 0 for an adapter that was saved without one."""
+        """The number of outputs of its classification head. It is 0 for an adapter that was saved without one."""
         if self.adapter is None:
             return int(self.config.num_labels)
         try:
             with safe_open(self.adapter / ADAPTER_WEIGHTS, "np") as file:
-                heads = [name for name in file.keys() if HEAD_WEIGHT.search(name)]  # noqa: SIM118
-                return min((int(file.get_slice(name).get_shape()[0]) for name in heads), default=0)
+                head_names = [name for name in file.keys() if HEAD_WEIGHT.search(name)]  # noqa: SIM118
+                output_sizes = [int(file.get_slice(name).get_shape()[0]) for name in head_names]
         except SafetensorError as error:
             raise UserError(f"{self.adapter / ADAPTER_WEIGHTS} is damaged ({error}). Fetch it again.") from None
+        return min(output_sizes, default=0)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A hash of the model's commit or contents, which stays the same when its folders are moved."""
+        paths = []
+        if self.adapter:
+            paths += [self.adapter / ADAPTER_WEIGHTS, self.adapter / ADAPTER_CONFIG]
+        paths += self.added.values()
+        base_fingerprint = self.commit or _base_fingerprint(Path(self.base))
+        return fingerprint(base_fingerprint, [file_fingerprint(path) for path in paths])
+
+    def base_record(self, run: Path) -> dict[str, str] | None:
+        """The entry for a run's record with which its adapter can find and verify a local base model later."""
+        if self.commit is not None:
+            return None
+        return {"path": os.path.relpath(self.base, run.resolve()), "fingerprint": _base_fingerprint(Path(self.base))}
 
     def require_head(self) -> None:
+        """Refuse a model that has no trained classification head."""
         if not self.has_head or not self.labels:
             raise UserError(
                 f"{self} has no head that scores text, so its rewards would be random. "
@@ -113,54 +142,57 @@ class ModelSource:
             )
 
     def require_language_model(self) -> None:
+        """Refuse anything but a causal language model."""
         self.require_standard_model()
-        known = self.trust_remote_code or type(self.config) in MODEL_FOR_CAUSAL_LM_MAPPING
-        if self.is_encoder or self.has_head or not known:
-            raise UserError(f"{self} is no causal language model. Name one that writes text.")
+        may_be_causal = self.trust_remote_code or type(self.config) in MODEL_FOR_CAUSAL_LM_MAPPING
+        if self.is_encoder or self.has_head or not may_be_causal:
+            raise UserError(f"{self} is no causal language model. Name one that generates text.")
 
     def require_masked_model(self) -> None:
+        """Refuse anything but a masked language model."""
         self.require_standard_model()
         if not self.is_encoder or self.has_head or self.config.is_encoder_decoder:
             raise UserError(f"{self} is no masked language model. Name one, such as FacebookAI/roberta-base.")
 
     def label_index(self, label: str | None, how: str) -> int:
-        """The head's output for a label's name or number. `how` tells the user where to give it."""
-        names = {str(name): int(i) for i, name in self.config.id2label.items() if int(i) < self.labels}
-        if label is None and self.labels > 1:
-            raise UserError(f"{self} has the labels {', '.join(names)}. Choose one with {how}.")
-        known = {name.lower(): i for name, i in names.items()} | {str(i): i for i in range(self.labels)}
-        if label is not None and label.lower() not in known:
-            raise UserError(f"{self} has no label `{label}`. {suggest(label, names)}")
-        return 0 if label is None else known[label.lower()]
+        """Find the head's output for a label, given by its number or by its name in any case.
 
-    @cached_property
-    def fingerprint(self) -> str:
-        """Follows the weights, wherever they lie."""
-        files = [self.adapter / ADAPTER_WEIGHTS, self.adapter / ADAPTER_CONFIG] if self.adapter else []
-        files += self.added.values()
-        return fingerprint(self.commit or _base_fingerprint(Path(self.base)), list(map(file_fingerprint, files)))
+        A head with one output needs no label. `how` names the option that sets the label, for the error message.
+        """
+        index_by_name = {}
+        for index, name in self.config.id2label.items():
+            if int(index) < self.labels:
+                index_by_name[str(name)] = int(index)
+        if label is None:
+            if self.labels > 1:
+                raise UserError(f"{self} has the labels {', '.join(index_by_name)}. Choose one with {how}.")
+            return 0
+
+        index_by_label = {name.lower(): index for name, index in index_by_name.items()}
+        index_by_label.update({str(index): index for index in range(self.labels)})
+        if label.lower() not in index_by_label:
+            raise UserError(f"{self} has no label `{label}`. {suggest(label, index_by_name)}")
+        return index_by_label[label.lower()]
 
 
 def locate(name: str, revision: str | None = None, trust_remote_code: bool = False) -> ModelSource:
-    """`name` is a Hub id, a model or adapter folder, or a run folder."""
-    folder = _folder_of(name, revision)
-    adapter, added = None, {file: folder / file for file in ADDED_FILES if (folder / file).is_file()}
+    """Find the model that a Hub id or a folder stands for. From the Hub, it downloads no base model's weights."""
+    folder = _config_folder(name, revision)
+    added = {file: folder / file for file in ADDED_FILES if (folder / file).is_file()}
+    adapter = None
     if (folder / ADAPTER_CONFIG).is_file():
-        adapter, name = folder, str(folder)
-        if not (adapter / ADAPTER_WEIGHTS).is_file():
-            raise UserError(f"{name}: the adapter has no {ADAPTER_WEIGHTS}. Save it again with PEFT.")
-        try:
-            settings = json.loads((adapter / ADAPTER_CONFIG).read_text(encoding="utf-8"))
-            name, revision = settings["base_model_name_or_path"] or "", settings.get("revision")
-            name = _recorded_base(adapter, name)
-            folder = _folder_of(name, revision)
-        except (ValueError, KeyError, UserError) as error:
-            raise UserError(f"{adapter / ADAPTER_CONFIG} does not lead to its base model: {error}") from None
-    local = Path(name).is_dir()
-    if local and not _weight_files(folder):
-        raise UserError(f"{folder}: this folder has a config but no weights. Save the model there again.")
-    base = str(folder) if local else name
-    commit = None if local else folder.name
+        adapter = folder
+        name, folder = _locate_base(adapter)
+
+    if Path(name).is_dir():
+        if not _weight_files(folder):
+            raise UserError(f"{folder}: this folder has a config but no weights. Save the model there again.")
+        base = str(folder)
+        commit = None
+    else:
+        base = name
+        commit = folder.name  # the Hub's cache names each snapshot after its commit
+
     try:
         config = AutoConfig.from_pretrained(base, revision=commit, trust_remote_code=trust_remote_code)
     except (OSError, ValueError) as error:
@@ -172,70 +204,119 @@ def locate(name: str, revision: str | None = None, trust_remote_code: bool = Fal
     return ModelSource(base, commit, config, trust_remote_code, adapter, added)
 
 
-def download_weights(files: ModelSource) -> None:
-    """Put into the Hub's cache what loading the model needs, beside what locating it and its tokenizer fetched."""
-    small = ["README.md", "generation_config.json", *["*.py"] * files.trust_remote_code]
-    for weights in ("model*.safetensors*", "pytorch_model*.bin*") if files.commit else ():
+def download_weights(source: ModelSource) -> None:
+    """Download into the Hub's cache what loading the model needs, beyond its configs and its tokenizer."""
+    if not source.commit:
+        return
+    small_files = ["README.md", "generation_config.json"]
+    if source.trust_remote_code:
+        small_files.append("*.py")
+    for weight_files in ("model*.safetensors*", "pytorch_model*.bin*"):
         try:
             folder = snapshot_download(
-                files.base, revision=files.commit, allow_patterns=[*small, weights], ignore_patterns="*/*"
+                source.base, revision=source.commit, allow_patterns=[*small_files, weight_files], ignore_patterns="*/*"
             )
-        except Exception as error:  # as in `_folder_of`
-            raise UserError(f"{files.base}: the download failed ({first_line(error)}). Run it again.") from None
+        except Exception as error:  # the client raises unrelated types for a refusal and a dead network
+            raise UserError(f"{source.base}: the download failed ({first_line(error)}). Run it again.") from None
         if _weight_files(Path(folder)):
             return
-    if files.commit:
-        raise UserError(f"{files.base} has no weights in the Hub or its cache. Check the id and the network.")
+    raise UserError(f"{source.base} has no weights in the Hub or its cache. Check the id and the network.")
 
 
 def run_record(run: Path) -> dict[str, Any]:
-    record = run / RUN_RECORD
-    return read_versioned(record, RUN_FORMAT, recipe=dict, fingerprints=dict) if record.is_file() else {}
+    """Read a run folder's `run.json`. The result is empty if the folder has none."""
+    path = run / RUN_RECORD
+    if not path.is_file():
+        return {}
+    return read_versioned(path, RUN_FORMAT, recipe=dict, fingerprints=dict)
 
 
-def _recorded_base(adapter: Path, named: str) -> str:
-    """A local base may have moved with the run, or have been set aside when a pipeline redid its stage."""
-    record = run_record(adapter.parent)
-    own_record = record.get(adapter.name)  # a further model of the run has an entry under its folder's name
-    if isinstance(own_record, dict) and "base" in own_record:
-        record = own_record
-    if not (base := record.get("base")):
-        return named
-    beside = (adapter.parent / base["path"]).resolve()
-    for folder in (Path(named), beside, *beside.parent.parent.glob(f"*.replaced-*/{escape(beside.name)}")):
-        if (folder / "config.json").is_file() and _base_fingerprint(folder) == base["fingerprint"]:
+def _read_adapter_config(adapter: Path) -> dict[str, Any]:
+    settings: dict[str, Any] = json.loads((adapter / ADAPTER_CONFIG).read_text(encoding="utf-8"))
+    return settings
+
+
+def _locate_base(adapter: Path) -> tuple[str, Path]:
+    """The name of an adapter's base model, and the folder with that model's config."""
+    if not (adapter / ADAPTER_WEIGHTS).is_file():
+        raise UserError(f"{adapter}: the adapter has no {ADAPTER_WEIGHTS}. Save it again with PEFT.")
+    try:
+        settings = _read_adapter_config(adapter)
+        name = _current_base_name(adapter, settings["base_model_name_or_path"] or "")
+        return name, _config_folder(name, settings.get("revision"))
+    except (ValueError, KeyError, UserError) as error:
+        raise UserError(f"{adapter / ADAPTER_CONFIG} does not lead to its base model: {error}") from None
+
+
+def _current_base_name(adapter: Path, saved_name: str) -> str:
+    """Where the base model that an adapter's config calls `saved_name` is now.
+
+    A local base model may have moved with the run, or have been set aside when a pipeline redid its stage. The run's
+    record has the fingerprint by which it is recognised.
+    """
+    run = adapter.parent
+    record = run_record(run)
+    export_record = record.get(adapter.name)  # a further model of the run has an entry under its folder's name
+    if isinstance(export_record, dict) and "base" in export_record:
+        record = export_record
+    base_record = record.get("base")
+    if not base_record:
+        return saved_name
+
+    moved_with_run = (run / base_record["path"]).resolve()
+    pipeline = moved_with_run.parent.parent
+    set_aside = pipeline.glob(f"*.replaced-*/{escape(moved_with_run.name)}")
+    for folder in (Path(saved_name), moved_with_run, *set_aside):
+        if (folder / "config.json").is_file() and _base_fingerprint(folder) == base_record["fingerprint"]:
             return str(folder)
-    raise UserError(f"{named} no longer holds the weights that it was trained on. Name their folder in that file.")
+    raise UserError(f"{saved_name} no longer holds the weights that it was trained on. Name their folder in that file.")
 
 
 def _base_fingerprint(folder: Path) -> str:
-    return fingerprint([file_fingerprint(path) for path in (folder / "config.json", *_weight_files(folder))])
+    paths = [folder / "config.json", *_weight_files(folder)]
+    return fingerprint([file_fingerprint(path) for path in paths])
 
 
-def _folder_of(name: str, revision: str | None) -> Path:
-    """The folder with the model's or the adapter's config: for a Hub id, its snapshot in the cache."""
+def _config_folder(name: str, revision: str | None) -> Path:
+    """The folder with the model's or the adapter's config. For a Hub id, that is its snapshot in the cache."""
     path = Path(name)
-    for export in (path, path / "adapter", path / "model"):
-        require_loadable(export)
+    for folder in _candidate_folders(path):
+        require_loadable(folder)
     if name and path.is_dir():
-        if (path / PIPELINE_RECORD).is_file():  # a pipeline stands for the last stage that it trains
-            last = read_versioned(path / PIPELINE_RECORD, PIPELINE_FORMAT, output=str | None)["output"]
-            if last and (path / "summary.json").is_file():
-                return _folder_of(str(path / last), revision)
-        for folder in (path, path / "adapter", path / "model"):
-            if (folder / ADAPTER_CONFIG).is_file() or (folder / "config.json").is_file():
-                return folder.resolve()
-        if (path / "recipe.yaml").is_file():
-            raise UserError(f"{name}: this run has not finished. Finish it with: alignkit train {shlex.quote(name)}")
-        raise UserError(f"{name}: this folder has no config.json or {ADAPTER_CONFIG}. Name a model, adapter or run.")
-    if path.is_absolute() or path.exists() or name.startswith(".") or name.count("/") > 1:
+        return _local_config_folder(name, revision)
+    looks_like_path = path.is_absolute() or path.exists() or name.startswith(".") or name.count("/") > 1
+    if looks_like_path:
         raise UserError(f"{name}: no such model folder. Check the path; a Hub id has the form owner/name.")
+    return _hub_config_folder(name, revision)
+
+
+def _candidate_folders(path: Path) -> list[Path]:
+    """The folder itself, and the folders into which a run exports its policy."""
+    return [path, path / "adapter", path / "model"]
+
+
+def _local_config_folder(name: str, revision: str | None) -> Path:
+    path = Path(name)
+    if (path / PIPELINE_RECORD).is_file():
+        # A finished pipeline stands for the last stage that it trains.
+        last_stage = read_versioned(path / PIPELINE_RECORD, PIPELINE_FORMAT, output=str | None)["output"]
+        if last_stage and (path / "summary.json").is_file():
+            return _config_folder(str(path / last_stage), revision)
+    for folder in _candidate_folders(path):
+        if (folder / ADAPTER_CONFIG).is_file() or (folder / "config.json").is_file():
+            return folder.resolve()
+    if (path / "recipe.yaml").is_file():
+        raise UserError(f"{name}: this run has not finished. Finish it with: alignkit train {shlex.quote(name)}")
+    raise UserError(f"{name}: this folder has no config.json or {ADAPTER_CONFIG}. Name a model, adapter or run.")
+
+
+def _hub_config_folder(name: str, revision: str | None) -> Path:
     HUB.settle()
     try:
         folder = _download_configs(name, revision)
-        for kind in SAVED_KINDS:
+        for saved_kind in SAVED_KINDS:
             with suppress(EntryNotFoundError):
-                for file in kind.files:
+                for file in saved_kind.files:
                     hf_hub_download(name, file, revision=folder.name)
         return folder
     except Exception as error:  # the client raises unrelated types for a bad id, a refusal and a dead network
@@ -247,17 +328,17 @@ def _folder_of(name: str, revision: str | None) -> Path:
 
 
 def _download_configs(name: str, revision: str | None) -> Path:
-    try:
+    """Download a model's config, or else a whole adapter with its tokenizer. Returns the snapshot's folder."""
+    with suppress(EntryNotFoundError):
         return Path(hf_hub_download(name, "config.json", revision=revision)).parent
-    except EntryNotFoundError:
-        folder = Path(hf_hub_download(name, ADAPTER_CONFIG, revision=revision)).parent
-        hf_hub_download(name, ADAPTER_WEIGHTS, revision=folder.name)
-        for optional in ("tokenizer_config.json", "tokenizer.json", "chat_template.jinja"):
-            try:
-                hf_hub_download(name, optional, revision=folder.name)
-            except EntryNotFoundError:
-                continue
-        return folder
+
+    folder = Path(hf_hub_download(name, ADAPTER_CONFIG, revision=revision)).parent
+    commit = folder.name
+    hf_hub_download(name, ADAPTER_WEIGHTS, revision=commit)
+    for optional_file in ("tokenizer_config.json", "tokenizer.json", "chat_template.jinja"):
+        with suppress(EntryNotFoundError):
+            hf_hub_download(name, optional_file, revision=commit)
+    return folder
 
 
 def _weight_files(folder: Path) -> list[Path]:

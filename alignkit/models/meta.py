@@ -1,4 +1,4 @@
-"""The model that would be trained, without storage. Building it finds LoRA options that do not fit."""
+"""Build the model that would be trained on PyTorch's meta device, where its weights take no memory."""
 
 from collections.abc import Sequence
 from copy import deepcopy
@@ -10,22 +10,26 @@ from transformers import AutoModelForSequenceClassification
 from alignkit.config.schema import Lora
 from alignkit.core.errors import UserError
 from alignkit.models import adapters
-from alignkit.models.loading import language_model_kind
+from alignkit.models.loading import language_model_class
 from alignkit.models.locate import ModelSource
 
 
-def meta_model(files: ModelSource, lora: Lora | None, is_classifier: bool, new_tokens: Sequence[int] = ()) -> nn.Module:
-    config, kind = (
-        deepcopy(files.config),
-        AutoModelForSequenceClassification if is_classifier else language_model_kind(files),
-    )
+def meta_model(
+    source: ModelSource, lora: Lora | None, is_classifier: bool, new_tokens: Sequence[int] = ()
+) -> nn.Module:
+    """Build the model and its adapter from the config alone. This finds LoRA options that do not fit the model."""
+    config = deepcopy(source.config)
     config.num_labels = 1
-    if files.adapter and lora:  # the saved names may be of layers that only the other kind of model has
+    auto_class = AutoModelForSequenceClassification if is_classifier else language_model_class(source)
+    if source.adapter and lora:
+        # An existing adapter's `modules_to_save` may name layers that only the other kind of model has.
         lora = lora.model_copy(update={"modules_to_save": None})
     try:
         with torch.device("meta"):
-            model: nn.Module = kind.from_config(config, trust_remote_code=files.trust_remote_code)
+            model: nn.Module = auto_class.from_config(config, trust_remote_code=source.trust_remote_code)
+            if not lora:
+                return model
             heads: list[str] | None = [] if is_classifier else None
-            return adapters.create(model, lora, 0, files.revision, new_tokens, heads) if lora else model
+            return adapters.create(model, lora, seed=0, revision=source.revision, new_tokens=new_tokens, heads=heads)
     except ValueError:
-        raise UserError(f"{files.base}: transformers has no {kind.__name__} for this architecture.") from None
+        raise UserError(f"{source.base}: transformers has no {auto_class.__name__} for this architecture.") from None

@@ -1,4 +1,9 @@
-"""A transformers model that takes token sequences in whichever layout is exact for its architecture."""
+"""`Network` wraps a transformers model, and computes the hidden states of token sequences.
+
+The sequences are packed into a prefix tree if that is exact for the architecture, and padded otherwise. Callers need
+not know which: they get one flat tensor of hidden states, and for each sequence its *path*, the indices of its tokens
+in that tensor. `packing/layout.py` has an example.
+"""
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
@@ -18,23 +23,29 @@ from alignkit.core.groups import Tokens
 from alignkit.models.finite import require_finite_outputs
 from alignkit.models.kernels.cpu.allocator import keep_freed_memory
 from alignkit.models.packing import attention
-from alignkit.models.packing.layout import Padded, padded, prefix_tree
+from alignkit.models.packing.layout import padded, prefix_tree
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
-#: The last layer's output [places, hidden], and the places of each sequence's tokens.
+#: The last layer's output [tokens, hidden], and each sequence's path: the indices of its tokens in that output.
 States = tuple[Tensor, list[np.ndarray]]
 
 #: The largest relative error that rounding explains, by the precision of the arithmetic.
 TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.1}
+#: Sequences on which packing is compared with padding. Two share a prefix, and one shares nothing.
+_TRIAL_SEQUENCES: list[Tokens] = [(5, 3, 4, 6, 7, 3, 5, 4), (5, 3, 7, 4, 4), (6, 5, 3)]
 
 
 class Network(nn.Module):
+    """A transformers model, with or without an adapter. `Policy` and `Classifier` add a head to its hidden states."""
+
     def __init__(self, model: PreTrainedModel | PeftModel, dtype: torch.dtype) -> None:
         super().__init__()
         self.model = model
+        #: The precision of the arithmetic. Trained weights may be kept in float32 whatever it is.
         self.dtype = dtype
+        #: Whether sequences are packed into a prefix tree, or else padded. `choose_layout` decides.
         self.packed = False
         # The auxiliary modules. Checkpoints name their tensors after this attribute, so it cannot be renamed.
         self.companions = nn.ModuleDict()
@@ -45,43 +56,58 @@ class Network(nn.Module):
         return self.companions
 
     def forward(self, call: Callable[..., T], *args: Any) -> T:
-        """Run `call(self, *args)`. DDP and ZeRO see only what happens inside the forward pass of what they wrap."""
+        """Run `call(self, *args)` under autocast.
+
+        It takes a function because DDP and ZeRO see only what happens inside the forward pass of what they wrap.
+        """
         with torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16):
             return call(self, *args)
 
     def train(self, mode: bool = True) -> Self:
+        """Set the training mode as `nn.Module.train` does, except that quantised layers always stay in it."""
         super().train(mode)
-        # Out of training, bitsandbytes takes other CPU kernels: they round otherwise, so that a policy would differ
-        # from its own reference, and the 4-bit one repacks the weights for good and has no backward pass.
+        # In eval mode, bitsandbytes takes other CPU kernels. They round differently, so a policy would differ from
+        # its own reference model, and the 4-bit one repacks the weights for good and has no backward pass.
         for module in self.modules():
-            module.training |= type(module).__module__.startswith("bitsandbytes")
+            if is_quantized_layer(module):
+                module.training = True
         return self
 
     @property
     def transformer(self) -> PreTrainedModel:
-        """transformers' model, with the adapter's layers inside it."""
+        """The transformers model without PEFT's wrapper. The adapter's layers are still inside it."""
         return self.model.get_base_model() if isinstance(self.model, PeftModel) else self.model
 
     @property
     def config(self) -> Any:
+        """The transformers config of the text model."""
         return self.transformer.config.get_text_config()
 
     @property
     def device(self) -> torch.device:
+        """The device that holds the weights."""
         return next(self.parameters()).device
 
     @property
     def tolerance(self) -> float:
-        # Quantised kernels round their inputs, and a last-bit difference can change the rounded value.
-        return TOLERANCE[torch.bfloat16 if getattr(self.transformer, "is_quantized", False) else self.dtype]
+        """The largest relative difference that rounding explains between two ways to compute this network's output."""
+        if getattr(self.transformer, "is_quantized", False):
+            # Quantised kernels round their inputs, and a last-bit difference can change the rounded value.
+            return TOLERANCE[torch.bfloat16]
+        return TOLERANCE[self.dtype]
 
     def hidden_states(self, sequences: Sequence[Tokens], soft: Tensor | None = None) -> States:
-        """A negative token `~i` stands for the embedding `soft[i]`."""
-        layout = prefix_tree(sequences) if self.packed else padded(sequences)
-        if isinstance(layout, Padded):
-            return self._read(layout.tokens, soft, attention_mask=self.tensor(layout.real).long()), layout.paths
-        attend = attention.tree_attention(layout, self.device)
-        return self.read_packed(layout.tokens, layout.positions, attend, soft), layout.paths
+        """Run one forward pass. Returns hidden states [tokens, hidden], and each sequence's indices into them.
+
+        `soft` [soft tokens, hidden] holds embeddings to use in place of tokens: the negative id `~i` means `soft[i]`.
+        """
+        if self.packed:
+            tree = prefix_tree(sequences)
+            attend = attention.tree_attention(tree, self.device)
+            return self.read_packed(tree.tokens, tree.positions, attend, soft), tree.paths
+        layout = padded(sequences)
+        attention_mask = self.tensor(layout.attention_mask).long()
+        return self._run_backbone(layout.tokens, soft, attention_mask=attention_mask), layout.paths
 
     def read_packed(
         self,
@@ -90,40 +116,60 @@ class Network(nn.Module):
         attend: attention.Attend,
         soft: Tensor | None = None,
     ) -> Tensor:
-        """One row of tokens or embeddings, of which `attend` knows what each sees. [1, places] -> [places, hidden]"""
+        """Run a forward pass over one packed row, and return its hidden states [tokens, hidden].
+
+        Args:
+            tokens: Token ids [1, tokens], or their embeddings [1, tokens, hidden].
+            positions: Each token's position in its own sequence. [1, tokens]
+            attend: Computes every layer's attention, and so decides which tokens see which.
+            soft: The embeddings that negative token ids stand for. [soft tokens, hidden]
+        """
         # transformers passes a 4D mask on as it is, instead of building one over the whole row.
-        mask = torch.ones(1, 1, 1, 1, dtype=torch.bool, device=self.device)
-        return self._read(tokens, soft, attention_mask=mask, position_ids=self.tensor(positions), tree_attention=attend)
+        unused_mask = torch.ones(1, 1, 1, 1, dtype=torch.bool, device=self.device)
+        position_ids = self.tensor(positions)
+        return self._run_backbone(
+            tokens, soft, attention_mask=unused_mask, position_ids=position_ids, tree_attention=attend
+        )
 
     def embed(self, ids: Tensor) -> Tensor:
-        embedded: Tensor = self.transformer.get_input_embeddings()(ids)
-        return embedded
+        """Look up the input embeddings of token ids. [...] -> [..., hidden]"""
+        embeddings: Tensor = self.transformer.get_input_embeddings()(ids)
+        return embeddings
 
     def embed_soft(self, weights: Tensor) -> Tensor:
-        """Mixtures of tokens. Some architectures scale what they look up. [places, vocabulary] -> [places, hidden]"""
-        table = self.embed(torch.arange(min(weights.shape[1], self.config.vocab_size), device=self.device))
-        return weights[:, : len(table)].to(table.dtype) @ table
+        """Embed weighted mixtures of tokens. [tokens, vocabulary] -> [tokens, hidden]"""
+        vocab_size = min(weights.shape[1], self.config.vocab_size)
+        # The layer's weight would not do, since some architectures scale what they look up.
+        table = self.embed(torch.arange(vocab_size, device=self.device))
+        return weights[:, :vocab_size].to(table.dtype) @ table
 
     def last_states(self, sequences: Sequence[Tokens], soft: Tensor | None = None) -> Tensor:
-        """[sequences, hidden]"""
+        """The hidden state at each sequence's last token. [sequences, hidden]"""
         hidden, paths = self.hidden_states(sequences, soft)
-        return hidden[self.tensor(np.array([path[-1] for path in paths]))]
+        last_indices = np.array([path[-1] for path in paths])
+        return hidden[self.tensor(last_indices)]
 
     def tensor(self, values: np.ndarray | Tensor) -> Tensor:
+        """Return the values as a tensor on the network's device."""
         return torch.as_tensor(values, device=self.device)
 
     def enable_activation_checkpointing(self) -> None:
+        """Recompute activations in the backward pass (gradient checkpointing), here and in auxiliary networks."""
         model = self.transformer
         enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
         enable({"use_reentrant": False})
-        if self.device.type == "cpu":  # on long rows, the gaps between the kept tensors would undo the saving
+        if self.device.type == "cpu":
+            # On long rows, the gaps between the kept tensors would undo the saving.
             keep_freed_memory(below_mb=8)
-        for companion in self.auxiliary.values():
-            if isinstance(companion, Network):
-                companion.enable_activation_checkpointing()
+        for module in self.auxiliary.values():
+            if isinstance(module, Network):
+                module.enable_activation_checkpointing()
 
     def choose_layout(self) -> None:
-        """Pack if this architecture allows it, and a trial on the real weights agrees. Call it without gradients."""
+        """Turn packing on if the architecture allows it and a trial on the real weights agrees with padding.
+
+        Call it without gradients.
+        """
         obstacle = self._obstacle() or self._try_packing()
         if obstacle:
             logger.warning(
@@ -131,74 +177,120 @@ class Network(nn.Module):
             )
 
     def predictors(self, batch: Batch, states: States | None = None) -> tuple[Tensor, np.ndarray, np.ndarray]:
-        """Hidden states; and for each scored token, the place that predicts it, and its id."""
-        # An answer's last token predicts nothing, so the model never reads it.
-        hidden, paths = states or self.hidden_states([s[:-1] for group in batch.groups for s in group.sequences])
-        answers = [(group, answer, np.array(answer.scored)) for group in batch.groups for answer in group.answers]
-        places = [path[len(group.prompt) - 1 + scored] for path, (group, _, scored) in zip(paths, answers, strict=True)]
-        targets = [np.array(answer.tokens)[scored] for _, answer, scored in answers]
-        return hidden, np.concatenate(places), np.concatenate(targets)
+        """Find the hidden state that predicts each scored token. It runs a forward pass unless `states` is given.
 
-    def _read(self, tokens: np.ndarray | Tensor, soft: Tensor | None, **inputs: Any) -> Tensor:
+        Returns:
+            hidden: All hidden states. [tokens, hidden]
+            indices: For each scored token, the index in `hidden` of the token before it. [scored tokens]
+            targets: The ids of the scored tokens. [scored tokens]
+        """
+        if states is None:
+            inputs: list[Tokens] = []
+            for group in batch.groups:
+                # A completion's last token predicts nothing, so the model never reads it.
+                inputs.extend(sequence[:-1] for sequence in group.sequences)
+            states = self.hidden_states(inputs)
+        hidden, paths = states
+
+        completions = [(group.prompt, completion) for group in batch.groups for completion in group.answers]
+        indices = []
+        targets = []
+        for path, (prompt, completion) in zip(paths, completions, strict=True):
+            scored = np.array(completion.scored)
+            indices.append(path[len(prompt) - 1 + scored])
+            targets.append(np.array(completion.tokens)[scored])
+        return hidden, np.concatenate(indices), np.concatenate(targets)
+
+    def _run_backbone(self, tokens: np.ndarray | Tensor, soft: Tensor | None, **inputs: Any) -> Tensor:
+        """Run the model without its head on ids [rows, length] or embeddings. Returns [rows * length, hidden]."""
         ids = self.tensor(tokens)
-        if soft is None:
-            inputs["input_ids" if ids.dim() == 2 else "inputs_embeds"] = ids
+        if soft is not None:
+            embeddings = self.embed(ids.clamp(min=0))
+            is_soft = ids[..., None] < 0
+            soft_indices = (~ids).clamp(min=0)
+            inputs["inputs_embeds"] = torch.where(is_soft, soft[soft_indices].to(embeddings.dtype), embeddings)
+        elif ids.dim() == 2:
+            inputs["input_ids"] = ids
         else:
-            hard = self.embed(ids.clamp(min=0))
-            inputs["inputs_embeds"] = torch.where(ids[..., None] < 0, soft[(~ids).clamp(min=0)].to(hard.dtype), hard)
+            inputs["inputs_embeds"] = ids
         hidden: Tensor = self.transformer.base_model(**inputs, use_cache=False).last_hidden_state
         return hidden.flatten(0, 1)
 
     def _obstacle(self) -> str | None:
-        kinds = set(getattr(self.config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
-        if kinds or getattr(self.transformer, "_is_stateful", False):
-            return f"it has {', '.join(sorted(kinds)) or 'recurrent'} layers"
+        """Why the architecture cannot be packed, as far as its config and its class tell."""
+        layer_types = set(getattr(self.config, "layer_types", None) or ())
+        unsupported_types = layer_types - {"full_attention", "sliding_attention"}
+        if unsupported_types:
+            return f"it has {', '.join(sorted(unsupported_types))} layers"
+        if getattr(self.transformer, "_is_stateful", False):
+            return "it has recurrent layers"
         if not self.transformer.is_backend_compatible():
             return "its attention cannot be replaced"
         return None
 
     def _try_packing(self) -> str | None:
-        trial: list[Tokens] = [(5, 3, 4, 6, 7, 3, 5, 4), (5, 3, 7, 4, 4), (6, 5, 3)]
-        usual = self.transformer.config._attn_implementation
-
-        def states() -> Tensor:
-            hidden, paths = self.hidden_states(trial)
-            return hidden[self.tensor(np.concatenate(paths))]
-
-        expected = states()
+        """Turn packing on and compare it with padding. If that fails, turn it off again and return the reason."""
+        original_attention = self.transformer.config._attn_implementation
+        expected = self._trial_states()
         require_finite_outputs(self, expected)
+
         self.transformer.set_attn_implementation(attention.NAME)
         self.packed = True
         try:
-            obstacle = None if relative_error(states(), expected) < self.tolerance else "a trial gave other results"
+            agrees = relative_error(self._trial_states(), expected) < self.tolerance
+            obstacle = None if agrees else "a trial gave other results"
         except attention.UnsupportedAttention as error:
             obstacle = str(error)
-        except RuntimeError as error:  # torch.compile's failures have no public type
+        except RuntimeError as error:
+            # The failures of torch.compile have no public type.
             if not type(error).__module__.startswith(("torch._dynamo", "torch._inductor")):
                 raise
             obstacle = f"the attention kernel does not compile: {first_line(error)}"
+
         if obstacle:
-            self.transformer.set_attn_implementation(usual)
+            self.transformer.set_attn_implementation(original_attention)
             self.packed = False
         return obstacle
 
+    def _trial_states(self) -> Tensor:
+        hidden, paths = self.hidden_states(_TRIAL_SEQUENCES)
+        return hidden[self.tensor(np.concatenate(paths))]
+
 
 class Bidirectional(Network):
+    """A network in which every token attends to all others, such as BERT."""
+
     def choose_layout(self) -> None:
-        """Every token's state depends on all others, so no prefix can be shared."""
+        """Keep padding. Every token's state depends on all others, so no prefix can be shared."""
 
 
 @contextmanager
 def plain_kernels(network: Network) -> Iterator[None]:
-    """Inside, a pass has a second derivative: it is not packed, fused or recomputed."""
-    packed, training, onednn = network.packed, network.training, torch.backends.mkldnn.enabled
-    network.eval().packed = torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
+    """A context in which the network's forward pass can be differentiated twice, as a gradient penalty needs.
+
+    Inside, nothing is packed, fused or recomputed.
+    """
+    was_packed = network.packed
+    was_training = network.training
+    was_onednn_enabled = torch.backends.mkldnn.enabled
+    network.eval()  # activation checkpointing applies only in training mode
+    network.packed = False
+    torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
     try:
         with sdpa_kernel(SDPBackend.MATH):
             yield
     finally:
-        network.train(training).packed, torch.backends.mkldnn.enabled = packed, onednn
+        network.train(was_training)
+        network.packed = was_packed
+        torch.backends.mkldnn.enabled = was_onednn_enabled
+
+
+def is_quantized_layer(module: nn.Module) -> bool:
+    """Whether the module is one of bitsandbytes' layers. That package need not be installed."""
+    return type(module).__module__.startswith("bitsandbytes")
 
 
 def relative_error(actual: Tensor, expected: Tensor) -> float:
-    return float((actual.float() - expected.float()).norm() / expected.float().norm().clamp(min=1e-12))
+    """The norm of the difference between two tensors, divided by the norm of the expected one."""
+    difference = actual.float() - expected.float()
+    return float(difference.norm() / expected.float().norm().clamp(min=1e-12))

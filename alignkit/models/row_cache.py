@@ -1,14 +1,15 @@
-"""Keys and values for a batch of sequences that grow in step."""
+"""KV caches for generation, where all sequences of a batch grow by the same number of tokens at a time."""
 
 from collections.abc import Sequence
 from copy import copy, deepcopy
 from inspect import signature
+from itertools import count
 from typing import Any, Self
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import DynamicCache
 
 from alignkit.core.groups import Tokens
@@ -16,127 +17,206 @@ from alignkit.models.network import Network
 from alignkit.models.packing.attention import masked_attention, tree_attention
 from alignkit.models.packing.layout import prefix_tree
 
-#: The fewest places that are kept free, and that a full cache grows by.
+#: The free positions that a new `InPlaceCache` has after its prompts, and the fewest that a full one grows by.
 SPARE = 32
 
 
 class RowCache:
-    """Transformers' own, which works for every architecture. It copies itself for each token."""
+    """A KV cache with one row for each sequence. Create it with `RowCache.of`, and use it without gradients.
+
+    This base class wraps transformers' `DynamicCache`, which works for every architecture but copies all its keys
+    and values for each new token.
+    """
 
     def __init__(self, network: Network, prompts: Sequence[Tokens]) -> None:
-        self._network, width = network, max(map(len, prompts))
-        #: Which places hold a token; rows are padded on the left. [rows, places]
-        self._real = network.tensor(np.arange(width) >= width - np.array([[len(prompt)] for prompt in prompts]))
-        #: After each prompt. [rows, hidden]
-        self.first_states = self._read_prompts(prompts)
+        self._network = network
+        lengths = np.array([len(prompt) for prompt in prompts])
+        width = lengths.max()
+        #: True for a token and False for padding. The prompts are padded on the left. [rows, length]
+        self._attention_mask = network.tensor(np.arange(width) >= width - lengths[:, None])
+        #: The hidden state at each prompt's last token. [rows, hidden]
+        self.first_states = self._prefill(prompts)
 
     @staticmethod
     def of(network: Network, prompts: Sequence[Tokens]) -> "RowCache":
-        return (InPlaceCache if network.packed else RowCache)(network, prompts)
+        """Run the network on the prompts, and return the fastest cache that it supports."""
+        cache_class = InPlaceCache if network.packed else RowCache
+        return cache_class(network, prompts)
 
     def select(self, rows: Sequence[int]) -> None:
+        """Keep only these rows, in this order. A row may be listed more than once."""
         index = torch.tensor(rows, device=self._network.device)
         self._cache.reorder_cache(index)
-        self._real = self._real[index]
+        self._attention_mask = self._attention_mask[index]
 
-    def read(self, inputs: Tensor, real: Tensor | None = None) -> Tensor:
-        """Add tokens [rows, new], or embeddings, of which some may be padding. [rows, new, hidden]"""
-        real = self._real.new_ones(inputs.shape[:2]) if real is None else real
-        return self._extend(inputs, real)
+    def read(self, inputs: Tensor, attention_mask: Tensor | None = None) -> Tensor:
+        """Append tokens to every row, and return their hidden states. [rows, new, hidden]
+
+        `inputs` are token ids [rows, new] or embeddings [rows, new, hidden]. `attention_mask` [rows, new] is False
+        for those that are padding.
+        """
+        if attention_mask is None:
+            attention_mask = self._attention_mask.new_ones(inputs.shape[:2])
+        return self._extend(inputs, attention_mask)
 
     def copy(self) -> Self:
-        twin = copy(self)
-        twin._cache = deepcopy(self._cache)
-        return twin
+        """Return a cache with the same contents, which can be extended without changing this one."""
+        duplicate = copy(self)
+        duplicate._cache = deepcopy(self._cache)
+        return duplicate
 
-    def _read_prompts(self, prompts: Sequence[Tokens]) -> Tensor:
+    def _prefill(self, prompts: Sequence[Tokens]) -> Tensor:
         self._cache = DynamicCache(config=self._network.transformer.config)
-        real, self._real = self._real, self._real[:, :0]
-        padded = [(0,) * (real.shape[1] - len(prompt)) + prompt for prompt in prompts]
-        return self._extend(self._network.tensor(np.array(padded)), real)[:, -1]
+        prompt_mask = self._attention_mask
+        self._attention_mask = prompt_mask[:, :0]  # `_extend` appends the prompts' mask
+        width = prompt_mask.shape[1]
+        padded_prompts = [(0,) * (width - len(prompt)) + prompt for prompt in prompts]
+        input_ids = self._network.tensor(np.array(padded_prompts))
+        return self._extend(input_ids, prompt_mask)[:, -1]
 
-    def _positions(self, real: Tensor) -> Tensor:
-        """Of the new places, which it adds."""
-        self._real = torch.cat([self._real, real], 1)
-        return (self._real.cumsum(1) - 1).clamp(min=0)[:, -real.shape[1] :]
+    def _append_mask(self, new_mask: Tensor) -> Tensor:
+        """Append the new tokens' attention mask, and return their position ids. [rows, new]"""
+        self._attention_mask = torch.cat([self._attention_mask, new_mask], 1)
+        positions = (self._attention_mask.cumsum(1) - 1).clamp(min=0)
+        return positions[:, -new_mask.shape[1] :]
 
-    def _extend(self, inputs: Tensor, real: Tensor) -> Tensor:
-        backbone, positions = self._network.transformer.base_model, self._positions(real)
-        # The argument's name differs between architectures, and between releases of transformers.
-        name = next(
-            n for n in ("cache", "cache_params", "past_key_values") if n in signature(backbone.forward).parameters
-        )
-        given: dict[str, Any] = {"input_ids" if inputs.dim() == 2 else "inputs_embeds": inputs, name: self._cache}
-        hidden: Tensor = backbone(**given, attention_mask=self._real.long(), position_ids=positions, use_cache=True)[0]
+    def _extend(self, inputs: Tensor, new_mask: Tensor) -> Tensor:
+        backbone = self._network.transformer.base_model
+        positions = self._append_mask(new_mask)
+        input_name = "input_ids" if inputs.dim() == 2 else "inputs_embeds"
+        arguments: dict[str, Any] = {input_name: inputs, _cache_argument_name(backbone): self._cache}
+        attention_mask = self._attention_mask.long()
+        hidden: Tensor = backbone(**arguments, attention_mask=attention_mask, position_ids=positions, use_cache=True)[0]
         return hidden
 
 
 class InPlaceCache(RowCache):
-    """For a network that packs. Prompts are read as one tree, and a step or a selection moves only what changes."""
+    """A faster `RowCache` for a network that can be packed.
 
-    #: Keys and values by turns, layer after layer. [slots, heads, places, dim]
-    _pools: list[Tensor]
-    #: Of each row. `_real` and the pools are in the slots' order.
+    The prompts are computed as one prefix tree. Keys and values lie in preallocated buffers, where each row has a
+    *slot*, so that appending a token or selecting rows copies only what changes.
+    """
+
+    #: The first layer's keys, its values, the second layer's keys, and so on. [slots, heads, capacity, head_dim]
+    _buffers: list[Tensor]
+    #: Each row's slot. The buffers and `_attention_mask` are in the order of the slots, not of the rows.
     _slots: list[int]
 
     def select(self, rows: Sequence[int]) -> None:
-        """A row stays in its slot if it can. The others are copied into the slots that have become free."""
-        sources, owners = [self._slots[row] for row in rows], dict[int, int]()
-        for row, slot in enumerate(sources):
-            owners |= {slot: row} if slot < len(rows) and slot not in owners else {}
-        free = (slot for slot in range(len(rows)) if slot not in owners)
-        self._slots = [slot if owners.get(slot) == row else next(free) for row, slot in enumerate(sources)]
-        origins = np.array(sources)[np.argsort(self._slots)]
-        moved, used = np.flatnonzero(origins != np.arange(len(rows))), self._real.shape[1]
-        index, targets = self._network.tensor(origins), self._network.tensor(moved)
-        for i, pool in enumerate(self._pools):
-            if len(rows) > len(pool):
-                self._pools[i] = pool[index]
-            elif len(moved):
-                pool[targets, :, :used] = pool[index[targets], :, :used]
-        self._real = self._real[index]
+        """Keep only these rows. Each stays in its slot if it can, and the others are copied into the freed slots."""
+        old_slots = [self._slots[row] for row in rows]
+        self._slots = _reassign_slots(old_slots)
+        # For each new slot, the old slot whose contents it gets.
+        origins = np.array(old_slots)[np.argsort(self._slots)]
+        changed = np.flatnonzero(origins != np.arange(len(rows)))
+        length = self._attention_mask.shape[1]
+
+        origin_slots = self._network.tensor(origins)
+        changed_slots = self._network.tensor(changed)
+        for index, buffer in enumerate(self._buffers):
+            if len(rows) > len(buffer):
+                self._buffers[index] = buffer[origin_slots]
+            elif len(changed):
+                buffer[changed_slots, :, :length] = buffer[origin_slots[changed_slots], :, :length]
+        self._attention_mask = self._attention_mask[origin_slots]
 
     def copy(self) -> Self:
-        twin = copy(self)
-        twin._pools = [pool[: len(self._real)].clone() for pool in self._pools]
-        return twin
+        """Return a cache with the same contents, which can be extended without changing this one."""
+        duplicate = copy(self)
+        row_count = len(self._attention_mask)
+        duplicate._buffers = [buffer[:row_count].clone() for buffer in self._buffers]
+        return duplicate
 
-    def _read_prompts(self, prompts: Sequence[Tokens]) -> Tensor:
-        network, tree, width = self._network, prefix_tree(prompts), self._real.shape[1]
-        self._pools, self._slots = [], list(range(len(prompts)))
-        places = network.tensor(np.stack([np.pad(path, (width - len(path), 0)) for path in tree.paths]))
+    def _prefill(self, prompts: Sequence[Tokens]) -> Tensor:
+        network = self._network
+        self._buffers = []
+        self._slots = list(range(len(prompts)))
+        tree = prefix_tree(prompts)
+        width = self._attention_mask.shape[1]
+        left_padded_paths = [np.pad(path, (width - len(path), 0)) for path in tree.paths]
+        tree_indices = network.tensor(np.stack(left_padded_paths))  # [rows, width]
         attend = tree_attention(tree, network.device)
 
-        def store_and_attend(q: Tensor, k: Tensor, v: Tensor, *options: Any) -> Tensor:
-            self._pools += [F.pad(own[0][:, places].transpose(0, 1), (0, 0, 0, SPARE)).to(v.dtype) for own in (k, v)]
-            return attend(q, k, v, *options)
+        def to_buffer(packed: Tensor, dtype: torch.dtype) -> Tensor:
+            """[1, heads, tokens, head_dim] -> [rows, heads, width + SPARE, head_dim]"""
+            return F.pad(packed[0][:, tree_indices].transpose(0, 1), (0, 0, 0, SPARE)).to(dtype)
 
-        return network.read_packed(tree.tokens, tree.positions, store_and_attend)[places[:, -1]]
+        def store_and_attend(query: Tensor, key: Tensor, value: Tensor, *options: Any) -> Tensor:
+            self._buffers.append(to_buffer(key, value.dtype))
+            self._buffers.append(to_buffer(value, value.dtype))
+            return attend(query, key, value, *options)
 
-    def _extend(self, inputs: Tensor, real: Tensor) -> Tensor:
-        network, (rows, new) = self._network, real.shape
-        slots = network.tensor(np.array(self._slots))
-        inputs, positions = inputs[slots.argsort()], self._positions(real[slots.argsort()])
-        used, pools = self._real.shape[1], iter(range(len(self._pools)))
-        behind = torch.arange(used - new, used, device=real.device)[:, None] - torch.arange(used, device=real.device)
-        masks: dict[int | None, Tensor] = {}
+        hidden = network.read_packed(tree.tokens, tree.positions, store_and_attend)
+        return hidden[tree_indices[:, -1]]
 
-        def stored(values: Tensor) -> Tensor:
-            if (pool := self._pools[i := next(pools)]).shape[2] < used:
-                pool = self._pools[i] = F.pad(pool[:rows], (0, 0, 0, used - pool.shape[2] + max(SPARE, used // 4)))
-            pool[:rows, :, used - new : used] = values[0].unflatten(1, (rows, new)).transpose(0, 1)
-            return pool[:rows, :, :used]
+    def _extend(self, inputs: Tensor, new_mask: Tensor) -> Tensor:
+        network = self._network
+        rows, new = new_mask.shape
+        slot_of_row = network.tensor(np.array(self._slots))
+        row_in_slot = slot_of_row.argsort()
+        inputs = inputs[row_in_slot]
+        positions = self._append_mask(new_mask[row_in_slot])
+
+        length = self._attention_mask.shape[1]
+        query_columns = torch.arange(length - new, length, device=new_mask.device)
+        key_columns = torch.arange(length, device=new_mask.device)
+        distances = query_columns[:, None] - key_columns  # [new, length]
+        masks_by_window: dict[int | None, Tensor] = {}
+        buffer_indices = count()  # the layers come in the same order in every pass
 
         def store_and_attend(
-            q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None, cap: float | None
+            query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None, cap: float | None
         ) -> Tensor:
-            k, v, group = stored(k), stored(v), q.shape[1] // k.shape[1]
-            if window not in masks:
-                masks[window] = (self._real[:, None] & (behind >= 0) & (behind < (window or used))).repeat(1, group, 1)
-            # The heads that share keys stand as more queries, so that the keys are read once.
-            q = q[0].unflatten(1, (rows, new)).transpose(0, 1).reshape(rows, k.shape[1], group * new, -1)
-            output = masked_attention(q.to(v.dtype), k, v, masks[window][:, None], scale, cap)
-            return output.reshape(rows, -1, new, output.shape[3]).transpose(1, 2).flatten(0, 1)[None]
+            key_heads = key.shape[1]
+            group_size = query.shape[1] // key_heads
+            key = self._store(next(buffer_indices), key, rows, new)
+            value = self._store(next(buffer_indices), value, rows, new)
+            if window not in masks_by_window:
+                visible = self._attention_mask[:, None] & (distances >= 0) & (distances < (window or length))
+                masks_by_window[window] = visible.repeat(1, group_size, 1)
+            # Query heads that share a key head are treated as more queries of that head, so its keys are read once.
+            query = query[0].unflatten(1, (rows, new)).transpose(0, 1)  # [rows, heads, new, head_dim]
+            query = query.reshape(rows, key_heads, group_size * new, -1)
+            output = masked_attention(query.to(value.dtype), key, value, masks_by_window[window][:, None], scale, cap)
+            output = output.reshape(rows, -1, new, output.shape[3])  # [rows, heads, new, head_dim]
+            return output.transpose(1, 2).flatten(0, 1)[None]
 
         hidden = network.read_packed(inputs.flatten(0, 1)[None], positions.reshape(1, -1), store_and_attend)
-        return hidden.unflatten(0, (rows, new))[slots]
+        return hidden.unflatten(0, (rows, new))[slot_of_row]
+
+    def _store(self, index: int, packed: Tensor, rows: int, new: int) -> Tensor:
+        """Append one layer's new keys or values to a buffer, and return all that it holds.
+
+        [1, heads, rows * new, head_dim] -> [rows, heads, length, head_dim]
+        """
+        length = self._attention_mask.shape[1]
+        buffer = self._buffers[index]
+        capacity = buffer.shape[2]
+        if capacity < length:
+            new_capacity = length + max(SPARE, length // 4)
+            buffer = F.pad(buffer[:rows], (0, 0, 0, new_capacity - capacity))
+            self._buffers[index] = buffer
+        buffer[:rows, :, length - new : length] = packed[0].unflatten(1, (rows, new)).transpose(0, 1)
+        return buffer[:rows, :, :length]
+
+
+def _reassign_slots(old_slots: list[int]) -> list[int]:
+    """Give n rows the slots 0 to n - 1. A row keeps its old slot if that is among them and no earlier row has it."""
+    row_count = len(old_slots)
+    row_by_kept_slot: dict[int, int] = {}
+    for row, slot in enumerate(old_slots):
+        if slot < row_count:
+            row_by_kept_slot.setdefault(slot, row)
+    free_slots = (slot for slot in range(row_count) if slot not in row_by_kept_slot)
+
+    new_slots = []
+    for row, slot in enumerate(old_slots):
+        keeps_slot = row_by_kept_slot.get(slot) == row
+        new_slots.append(slot if keeps_slot else next(free_slots))
+    return new_slots
+
+
+def _cache_argument_name(backbone: nn.Module) -> str:
+    """The name under which a model takes its cache. It differs between architectures and releases of transformers."""
+    parameters = signature(backbone.forward).parameters
+    return next(name for name in ("cache", "cache_params", "past_key_values") if name in parameters)

@@ -1,4 +1,8 @@
-"""Run a network over a batch of any size: in micro-batches, shared over the ranks, and gathered again in order."""
+"""Run a network over a batch of any size.
+
+A `ModelRunner` cuts the batch into micro-batches that fit a token budget, gives each rank its share of them, and
+gathers the results in the batch's order. So its callers see neither micro-batches nor ranks.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -26,47 +30,61 @@ Part = tuple[list[int], Terms]
 
 
 class Host:
-    """What wraps a network and its companions. Here nothing does; the engine's backends put DDP or ZeRO around it."""
+    """Holds a network and its auxiliary modules, together with the module through which they are called.
+
+    This base class calls the network directly. A distributed strategy is a subclass that wraps it, as DDP does.
+    """
 
     #: Whether all ranks must run the same number of forward passes.
     lockstep = False
 
     def __init__(self, network: Network) -> None:
         self.network = network
+        #: The network inside the strategy's wrapper, if there is one.
         self.module: Any = network
 
     def independent(self, network: Network) -> AbstractContextManager[Any]:
-        """Inside, each rank may run the network or companion bare, as often as it likes, without gradients."""
+        """A context in which each rank may call `network` directly, as often as it likes, without gradients."""
         return nullcontext()
 
 
 class ModelRunner:
+    """Runs one network without gradients, in micro-batches that are spread over the ranks.
+
+    `network` is the host's network or one of its auxiliary modules. `budget` is the most tokens in a micro-batch.
+    Creating a runner checks the weights, and decides whether the network's batches are packed or padded.
+    """
+
+    #: The advice that an out-of-memory error gives.
     _out_of_memory = "Lower micro_batch_tokens (now {budget})."
 
     def __init__(self, host: Host, network: Network, ranks: Ranks, budget: int) -> None:
-        """`network` is the host's own, or one of its companions."""
-        self.host, self.network, self.ranks, self.budget = host, network, ranks, budget
+        self.host = host
+        self.network = network
+        self.ranks = ranks
+        self.budget = budget
         require_finite_weights(network)
         self.call(type(network).choose_layout)
 
     @classmethod
     def alone(cls, network: Network, budget: int | str) -> "ModelRunner":
-        """For inference on one device."""
-        tokens = budget if isinstance(budget, int) else automatic_budget(network, checkpointing=True)
-        return cls(Host(network), network, Ranks(), tokens)
+        """Create a runner for inference on one device. `budget` is a number of tokens, or "auto"."""
+        if not isinstance(budget, int):
+            budget = automatic_budget(network, checkpointing=True)
+        return cls(Host(network), network, Ranks(), budget)
 
-    def of(self, companion: Network) -> "ModelRunner":
-        """The same for one of the network's companions."""
-        runner = ModelRunner(self.host, companion, self.ranks, self.budget)
+    def of(self, auxiliary: Network) -> "ModelRunner":
+        """Create a runner for one of the network's auxiliary modules, with the same ranks and budget."""
+        runner = ModelRunner(self.host, auxiliary, self.ranks, self.budget)
         runner._out_of_memory = self._out_of_memory
         return runner
 
     def solo(self) -> "ModelRunner":
-        """For a replicated network: the same on this rank alone, whatever the others do."""
+        """Create a runner that works on this rank alone, whatever the others do. The weights must not be sharded."""
         return ModelRunner(self.host, self.network, Ranks(), self.budget)
 
     def call(self, function: Callable[..., T], *args: Any) -> T:
-        """`function(network, *args)` without gradients. All ranks must call it together."""
+        """Return `function(network, *args)`, computed without gradients. All ranks must call this together."""
         self.host.network.eval()
         with torch.no_grad(), self.explaining_memory(), no_silent_exit():
             result: T = self.host.module(lambda _: function(self.network, *args))
@@ -74,16 +92,17 @@ class ModelRunner:
 
     @contextmanager
     def independent(self) -> Iterator[Network]:
-        """The network, for passes without gradients whose number differs from rank to rank, as in generation."""
+        """Yield the network for passes without gradients whose number differs between ranks, as in generation."""
         with torch.no_grad(), self.explaining_memory(), no_silent_exit(), self.host.independent(self.network):
             yield self.network.eval()
 
     def measure(self, batch: Batch, objective: Objective) -> Terms:
-        """The objective's terms for the whole batch, in its order and on every rank, without gradients."""
+        """Compute the objective's terms without gradients. Every rank gets those of the whole batch, in its order."""
         parts = []
-        for indices, counted in self._micro_batches(batch):
-            result = self.call(objective, batch.select(indices, self.network.device))
-            parts += [(indices, detach(result))] if counted else []
+        for indices, is_counted in self._micro_batches(batch):
+            terms = self.call(objective, batch.select(indices, self.network.device))
+            if is_counted:
+                parts.append((indices, detach(terms)))
         return self._assemble(batch, parts)
 
     def compute(self, batch: Batch, function: Callable[[Any, Batch], Tensor], per: Unit) -> Tensor:
@@ -99,36 +118,54 @@ class ModelRunner:
 
     @contextmanager
     def explaining_memory(self) -> Iterator[None]:
+        """Turn an out-of-memory error into a `UserError` that names the option to change."""
         try:
             yield
         except (MemoryError, RuntimeError) as error:
             if not is_out_of_memory(error):
                 raise
-            raise UserError(f"Out of memory. {self._out_of_memory.format(budget=self.budget)}") from None
+            advice = self._out_of_memory.format(budget=self.budget)
+            raise UserError(f"Out of memory. {advice}") from None
 
     def _micro_batches(self, batch: Batch) -> list[tuple[list[int], bool]]:
-        """This rank's micro-batches, each with whether it counts: a rank with too few runs fillers of weight zero."""
-        shares = plan(batch.groups, self.budget, self.network.packed, self.ranks.size)
-        own = shares[self.ranks.rank]
-        needed = max(map(len, shares)) if self.host.lockstep else 1
-        shortest = min(range(len(batch)), key=lambda i: sum(map(len, batch.groups[i].sequences)))
-        return [(indices, True) for indices in own] + [([shortest], False)] * (needed - len(own))
+        """This rank's micro-batches as indices into the batch, each with whether its result counts.
+
+        A rank with too few micro-batches repeats the batch's shortest group as a filler, which does not count.
+        """
+        micro_batches_by_rank = plan(batch.groups, self.budget, self.network.packed, self.ranks.size)
+        micro_batches = [(indices, True) for indices in micro_batches_by_rank[self.ranks.rank]]
+
+        required_passes = max(map(len, micro_batches_by_rank)) if self.host.lockstep else 1
+        group_sizes = [sum(map(len, group.sequences)) for group in batch.groups]
+        shortest_group = group_sizes.index(min(group_sizes))
+        while len(micro_batches) < required_passes:
+            micro_batches.append(([shortest_group], False))
+        return micro_batches
 
     def _assemble(self, batch: Batch, parts: list[Part]) -> Terms:
-        parts = [part for own in self.ranks.gather(parts) for part in own]
-        whole = {}
-        for name, term in parts[0][1].items():
-            by_group: dict[int, Tensor] = {}
-            for indices, result in parts:
-                sizes = [term.per(batch.groups[i]) for i in indices]
-                by_group.update(zip(indices, result[name].values.split(sizes), strict=True))
-            whole[name] = replace(term, values=torch.cat([by_group[i] for i in range(len(batch))]))
-        return whole
+        """Gather the micro-batches' terms from all ranks, and put their values back into the batch's order."""
+        all_parts: list[Part] = []
+        for parts_of_rank in self.ranks.gather(parts):
+            all_parts.extend(parts_of_rank)
+
+        _, first_terms = all_parts[0]
+        assembled = {}
+        for name, term in first_terms.items():
+            values_by_group: dict[int, Tensor] = {}
+            for indices, terms in all_parts:
+                sizes = [term.per(batch.groups[index]) for index in indices]
+                group_values = terms[name].values.split(sizes)
+                values_by_group.update(zip(indices, group_values, strict=True))
+            ordered_values = [values_by_group[index] for index in range(len(batch))]
+            assembled[name] = replace(term, values=torch.cat(ordered_values))
+        return assembled
 
 
 def is_out_of_memory(error: BaseException) -> bool:
+    """Whether an error means that memory ran out. On a CPU, PyTorch raises a plain `RuntimeError` for that."""
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error)
 
 
-def detach(result: Terms) -> Terms:
-    return {name: replace(term, values=term.values.detach().float().cpu()) for name, term in result.items()}
+def detach(terms: Terms) -> Terms:
+    """Return the terms without gradients, in float32 and on the CPU."""
+    return {name: replace(term, values=term.values.detach().float().cpu()) for name, term in terms.items()}

@@ -1,4 +1,4 @@
-"""The tokenizer with the recipe's chat template, and the tokens that the template brings."""
+"""Load a model's tokenizer with the recipe's chat template, and find its stop tokens and its untrained tokens."""
 
 import os
 from collections.abc import Mapping
@@ -14,23 +14,33 @@ from alignkit.data.rendering.chat import Chat
 from alignkit.data.rendering.classifier_renderer import ClassifierRenderer
 from alignkit.models.locate import ModelSource, locate
 
-#: A key of a scorer's tokenizer config, which travels with it through merging and the Hub.
-_PREFIXES = "alignkit_scores_prefixes"
-_EXCHANGE = [Message("user", "a"), Message("assistant", "b")]
+#: Marks a classifier that was trained on unfinished texts too. The key is in the tokenizer's config, which stays with
+#: the model when it is merged or pushed to the Hub.
+_SCORES_PREFIXES_KEY = "alignkit_scores_prefixes"
+#: Rendered to see which tokens a chat template adds.
+_SAMPLE_CONVERSATION = [Message("user", "a"), Message("assistant", "b")]
 
 
-def load_tokenizer(files: ModelSource, chat_template: str | None = None) -> PreTrainedTokenizerBase:
-    """An adapter's own tokenizer comes before its base model's: it carries the template of its training."""
-    own = files.adapter is not None and (files.adapter / "tokenizer_config.json").is_file()
-    name, revision = (str(files.adapter), None) if own else (files.base, files.revision)
+def load_tokenizer(source: ModelSource, chat_template: str | None = None) -> PreTrainedTokenizerBase:
+    """Load a model's tokenizer, and apply the recipe's `model.chat_template` if one is given.
+
+    An adapter's tokenizer is preferred to its base model's, since it has the template that the adapter was trained on.
+    """
+    if source.adapter is not None and (source.adapter / "tokenizer_config.json").is_file():
+        name = str(source.adapter)
+        revision = None
+    else:
+        name = source.base
+        revision = source.revision
     try:
-        tokenizer = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=files.trust_remote_code)
+        tokenizer = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=source.trust_remote_code)
     except (OSError, ValueError, TypeError) as error:
         raise UserError(f"{name}: its tokenizer does not load ({first_line(error)}). Save one beside it.") from None
     if not tokenizer.is_fast or not tokenizer("a", add_special_tokens=False)["input_ids"]:
         raise UserError(f"{name}: there is no usable tokenizer.json. Save the tokenizer beside the model.")
+
     if chat_template is not None:
-        tokenizer.chat_template = _read_template(chat_template, tokenizer)
+        tokenizer.chat_template = _resolve_chat_template(chat_template, tokenizer)
         if Chat(tokenizer).control_tokens.end_of_turn is None:
             raise UserError(
                 "model.chat_template: it ends the assistant's turn with no token that this tokenizer knows, so the "
@@ -39,87 +49,108 @@ def load_tokenizer(files: ModelSource, chat_template: str | None = None) -> PreT
     return tokenizer
 
 
-def context_length(files: ModelSource, tokenizer: PreTrainedTokenizerBase) -> int | None:
-    """The most tokens that the model reads. Some encoders reserve positions, which only their tokenizer tells."""
-    positions: int | None = getattr(files.config.get_text_config(), "max_position_embeddings", None)
-    return min(positions, tokenizer.model_max_length) if positions and files.is_encoder else positions
+def context_length(source: ModelSource, tokenizer: PreTrainedTokenizerBase) -> int | None:
+    """The most tokens that the model can read, or None if its config states no limit."""
+    positions: int | None = getattr(source.config.get_text_config(), "max_position_embeddings", None)
+    if positions and source.is_encoder:
+        # Some encoders reserve positions, which only their tokenizer tells.
+        positions = min(positions, tokenizer.model_max_length)
+    return positions
 
 
 def give_end_token(tokenizer: PreTrainedTokenizerBase) -> None:
-    """A masked model's separator ends its answers."""
-    if not (tokenizer.eos_token or tokenizer.sep_token):
-        raise UserError("model.name: its tokenizer has no token that could end an answer. Choose another model.")
-    tokenizer.eos_token = tokenizer.eos_token or tokenizer.sep_token
+    """Make a masked language model's separator its end token, unless it has one."""
+    end_token = tokenizer.eos_token or tokenizer.sep_token
+    if not end_token:
+        raise UserError("model.name: its tokenizer has no token that could end a completion. Choose another model.")
+    tokenizer.eos_token = end_token
 
 
 def classifier_renderer(
-    files: ModelSource, tokenizer: PreTrainedTokenizerBase, template_defaults: Mapping[str, Any], flatten: bool = False
+    source: ModelSource, tokenizer: PreTrainedTokenizerBase, template_defaults: Mapping[str, Any], flatten: bool = False
 ) -> ClassifierRenderer:
-    """Text is rendered as in the model's training. Encoders have no chat templates, so theirs is always flattened."""
-    trained_with = files.recipe["data"]["chat_template_kwargs"] if files.has_head and files.recipe else {}
-    return ClassifierRenderer(
-        tokenizer, {**trained_with, **template_defaults}, (), files.is_encoder, flatten or files.is_encoder
-    )
+    """Create the renderer for a classifier's inputs.
+
+    It uses the chat template arguments that the classifier was trained with, and `template_defaults` override them.
+    Encoders have no chat templates, so their conversations are always flattened to plain text.
+    """
+    template_arguments: dict[str, Any] = {}
+    if source.has_head and source.recipe:
+        template_arguments.update(source.recipe["data"]["chat_template_kwargs"])
+    template_arguments.update(template_defaults)
+    return ClassifierRenderer(tokenizer, template_arguments, (), source.is_encoder, flatten or source.is_encoder)
 
 
 def scores_prefixes(tokenizer: PreTrainedTokenizerBase) -> bool:
-    """Whether its model was trained on unfinished texts too."""
-    return bool(tokenizer.init_kwargs.get(_PREFIXES))
+    """Whether the tokenizer's classifier was trained to score unfinished texts too."""
+    return bool(tokenizer.init_kwargs.get(_SCORES_PREFIXES_KEY))
 
 
 def mark_scorer(tokenizer: PreTrainedTokenizerBase, prefixes: bool) -> None:
-    tokenizer.init_kwargs.pop(_PREFIXES, None)
-    tokenizer.init_kwargs |= {_PREFIXES: True} if prefixes else {}
+    """Record in the tokenizer's config whether its classifier is trained to score unfinished texts too."""
+    tokenizer.init_kwargs.pop(_SCORES_PREFIXES_KEY, None)
+    if prefixes:
+        tokenizer.init_kwargs[_SCORES_PREFIXES_KEY] = True
 
 
-def stop_tokens(files: ModelSource, tokenizer: PreTrainedTokenizerBase) -> set[int]:
-    """The tokens that end an answer."""
-    return {*Chat(tokenizer).control_tokens.end_tokens, *_own_stop_tokens(files)}
+def stop_tokens(source: ModelSource, tokenizer: PreTrainedTokenizerBase) -> set[int]:
+    """The ids of the tokens that end a completion, by the chat template or by the model's configs."""
+    return {*Chat(tokenizer).control_tokens.end_tokens, *_configured_stop_tokens(source)}
 
 
-def untrained_tokens(files: ModelSource, tokenizer: PreTrainedTokenizerBase) -> list[int]:
-    """The template's added tokens that the model cannot be assumed to have learnt.
+def untrained_tokens(source: ModelSource, tokenizer: PreTrainedTokenizerBase) -> list[int]:
+    """The added tokens in the tokenizer's chat template that the model cannot be assumed to have learnt.
 
-    A model that does not stop at its template's end of turn was never trained on that template.
+    A model that does not stop at its own template's end of turn was never trained on that template.
     """
-    own = load_tokenizer(files)
-    known = {own.bos_token_id, *_own_stop_tokens(files)}
-    if files.adapter is not None or Chat(own).control_tokens.end_of_turn in known:
-        known |= _template_tokens(own)
-    return sorted(_template_tokens(tokenizer) - known)
+    original_tokenizer = load_tokenizer(source)
+    trained = {original_tokenizer.bos_token_id, *_configured_stop_tokens(source)}
+    if source.adapter is not None or Chat(original_tokenizer).control_tokens.end_of_turn in trained:
+        trained |= _template_tokens(original_tokenizer)
+    return sorted(_template_tokens(tokenizer) - trained)
 
 
-def _template_tokens(tokenizer: PreTrainedTokenizerBase) -> set[int]:
-    if not tokenizer.chat_template:
-        return set()
-    written = tokenizer(Chat(tokenizer).finished(_EXCHANGE, {}), add_special_tokens=False)["input_ids"]
-    return set(written) & set(tokenizer.added_tokens_decoder)
-
-
-def generation_config(files: ModelSource) -> GenerationConfig:
+def generation_config(source: ModelSource) -> GenerationConfig:
+    """Load the base model's generation config, or the default one if it has none."""
     try:
-        return GenerationConfig.from_pretrained(files.base, revision=files.revision)
-    except OSError:  # the file is optional
+        return GenerationConfig.from_pretrained(source.base, revision=source.revision)
+    except OSError:
         return GenerationConfig()
 
 
-def write_generation_config(folder: Path, files: ModelSource, tokenizer: PreTrainedTokenizerBase) -> None:
+def write_generation_config(folder: Path, source: ModelSource, tokenizer: PreTrainedTokenizerBase) -> None:
     """Write the model's generation config, with every token that ends a completion.
 
     A base model's own config lacks the chat template's end-of-turn token.
     """
-    config = generation_config(files)
-    config.eos_token_id = sorted(stop_tokens(files, tokenizer))
+    config = generation_config(source)
+    config.eos_token_id = sorted(stop_tokens(source, tokenizer))
     config.to_json_file(folder / "generation_config.json")  # `save_pretrained` refuses some published configs
 
 
-def _own_stop_tokens(files: ModelSource) -> set[int]:
-    configs = generation_config(files), files.config.get_text_config()
-    values = [getattr(config, "eos_token_id", None) for config in configs]
-    return {token for value in values if value is not None for token in (value if isinstance(value, list) else [value])}
+def _template_tokens(tokenizer: PreTrainedTokenizerBase) -> set[int]:
+    """The ids of the added tokens that the tokenizer's chat template uses."""
+    if not tokenizer.chat_template:
+        return set()
+    text = Chat(tokenizer).finished(_SAMPLE_CONVERSATION, {})
+    token_ids = tokenizer(text, add_special_tokens=False)["input_ids"]
+    return set(token_ids) & set(tokenizer.added_tokens_decoder)
 
 
-def _read_template(value: str, tokenizer: PreTrainedTokenizerBase) -> str:
+def _configured_stop_tokens(source: ModelSource) -> set[int]:
+    """The `eos_token_id`s of the model's generation config and of its config."""
+    token_ids: set[int] = set()
+    for config in (generation_config(source), source.config.get_text_config()):
+        eos_token_id = getattr(config, "eos_token_id", None)
+        if isinstance(eos_token_id, list):
+            token_ids.update(eos_token_id)
+        elif eos_token_id is not None:
+            token_ids.add(eos_token_id)
+    return token_ids
+
+
+def _resolve_chat_template(value: str, tokenizer: PreTrainedTokenizerBase) -> str:
+    """The Jinja text for `model.chat_template`, which is such text, "training", a file, or another model's name."""
     if "{{" in value or "{%" in value:
         return value
     if value == "training":

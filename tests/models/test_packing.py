@@ -1,4 +1,4 @@
-"""The packed forward pass against one plain transformers pass for each answer."""
+"""The packed forward pass against one plain transformers pass for each completion."""
 
 import logging
 import random
@@ -33,7 +33,7 @@ sequences = st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=7).map(tup
 
 
 def groups():
-    """Shared prompts, a shared start of prompts and of answers, an equal answer, a lone token, and a mask."""
+    """Shared prompts, a shared start of prompts and of completions, an equal completion, a lone token, and a mask."""
     rng = random.Random(0)
     a, b, c, d, e = (tuple(rng.randrange(5, 200) for _ in range(n)) for n in (9, 7, 12, 3, 6))
     return [
@@ -104,11 +104,12 @@ def test_scores_and_gradients_equal_plain_passes(architecture, lora, tmp_path, m
 def test_a_swiglu_keeps_two_of_its_four_wide_tensors(architecture, kept, tmp_path):
     policy, wide = load(tiny.save_model(tmp_path, architecture)), set()
 
-    def note(tensor):
-        wide.update([tensor.data_ptr()] if tensor.shape == (1, 5, policy.config.intermediate_size) else [])
+    def record(tensor):
+        if tensor.shape == (1, 5, policy.config.intermediate_size):
+            wide.add(tensor.data_ptr())
         return tensor
 
-    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+    with torch.autograd.graph.saved_tensors_hooks(record, lambda tensor: tensor):
         policy.hidden_states([(5, 6, 7, 8, 9)])
     assert len(wide) == kept * policy.config.num_hidden_layers
 
@@ -175,6 +176,30 @@ def test_entropy_is_that_of_the_full_distribution(llama):
     torch.testing.assert_close(actual, torch.distributions.Categorical(logits=logits).entropy().detach())
 
 
+@pytest.mark.parametrize("trained", [False, True], ids=["frozen head", "trained head"])
+def test_a_query_over_several_chunks_equals_the_full_log_softmax(trained, monkeypatch):
+    """The query is the example in `LogProbQuery`'s docstring."""
+    monkeypatch.setitem(head.CHUNK_LOGITS, "cpu", 3 * 11)
+    torch.manual_seed(0)
+    weight = torch.randn(11, 4, requires_grad=trained)
+    hidden = torch.randn(8, 4, requires_grad=True)
+    targets = torch.randint(11, (8,))
+    eos_token_id = 2
+
+    query = head.LogProbQuery(
+        lambda chunk: torch.stack([targets[chunk], torch.full_like(targets[chunk], eos_token_id)], dim=1),
+        reduce=lambda selected_logp: selected_logp[:, 0] - selected_logp[:, 1],
+        statistic=lambda logp, selected_logp: logp.argmax(-1),
+    )
+    log_odds, predicted_ids = head.Head(weight, None, 1.0, None).read(hidden, query)
+
+    logp = (hidden @ weight.T).log_softmax(-1)
+    expected = logp[torch.arange(8), targets] - logp[:, eos_token_id]
+    torch.testing.assert_close(log_odds, expected)
+    assert predicted_ids.tolist() == logp.argmax(-1).tolist()
+    torch.testing.assert_close(torch.autograd.grad(log_odds.sum(), hidden), torch.autograd.grad(expected.sum(), hidden))
+
+
 def test_no_token_is_computed_twice_or_for_nothing(llama, monkeypatch):
     policy, read, projected = load(llama), [], []
     policy.transformer.get_input_embeddings().register_forward_hook(lambda _, ids, __: read.append(ids[0].numel()))
@@ -201,6 +226,13 @@ def test_the_trial_catches_layers_that_the_config_does_not_show(tmp_path, monkey
     assert not load(tiny.save_model(tmp_path, "lfm2")).packed
 
 
+def test_the_tree_of_the_layout_docstring():
+    tree = prefix_tree([(1, 2, 3, 4), (1, 2, 5), (6, 7)])
+    assert tree.tokens.tolist() == [[1, 2, 3, 4, 5, 6, 7]]
+    assert tree.positions.tolist() == [[0, 1, 2, 3, 2, 0, 1]]
+    assert [path.tolist() for path in tree.paths] == [[0, 1, 2, 3], [0, 1, 4], [5, 6]]
+
+
 @given(sequences)
 def test_the_tree_holds_each_distinct_prefix_once(given_sequences):
     tree = prefix_tree(given_sequences)
@@ -216,10 +248,10 @@ def test_the_cuda_mask_shows_each_token_its_ancestors(given_sequences, window):
     tree = prefix_tree(given_sequences)
     expected = np.zeros((tree.tokens.size,) * 2, dtype=bool)
     for path in tree.paths:
-        for i, place in enumerate(path):
-            expected[place, path[max(i + 1 - (window or 99), 0) : i + 1]] = True
-    places = torch.arange(tree.tokens.size)
-    actual = attention.FlexTreeAttention(tree, CPU).visible(window)(0, 0, places[:, None], places[None, :])
+        for i, index in enumerate(path):
+            expected[index, path[max(i + 1 - (window or 99), 0) : i + 1]] = True
+    indices = torch.arange(tree.tokens.size)
+    actual = attention.FlexTreeAttention(tree, CPU).visible(window)(0, 0, indices[:, None], indices[None, :])
     assert (actual.numpy() == expected).all()
 
 

@@ -1,8 +1,21 @@
-"""Lay token sequences out for one forward pass: as a prefix tree, or as a padded batch."""
+"""Lay token sequences out for one forward pass: as a prefix tree, or as a padded batch.
+
+In a causal model, a token's hidden state depends only on the tokens before it. So sequences that start alike, such as
+the chosen and the rejected completion of one prompt, need their common prefix only once. The sequences `A B C D`,
+`A B E` and `F G` form this tree, which is written into a single row in depth-first order:
+
+    A - B - C - D        index       0  1  2  3  4  5  6
+        |                tokens      A  B  C  D  E  F  G
+        + - E            positions   0  1  2  3  2  0  1
+    F - G
+
+A sequence's *path* lists the indices of its tokens: here [0, 1, 2, 3], [0, 1, 4] and [5, 6]. Each token keeps the
+position that it has in its own sequence, and attends only to its ancestors (see `attention.py`). So `E` sees `A B E`
+at positions 0, 1 and 2, as it would alone. The model computes 7 tokens, where a padded batch has 3 rows of 4.
+"""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 
 import numpy as np
 
@@ -11,38 +24,46 @@ from alignkit.core.groups import Tokens
 
 @dataclass(frozen=True)
 class Branch:
-    """The tokens that one sequence adds to the tree. They lie side by side, and are the end of `path`."""
+    """The tokens that one sequence adds to the tree. They lie side by side in the row, and are the end of `path`."""
 
+    #: The number of tokens that it adds.
     size: int
-    #: The places of the whole sequence, from the root.
+    #: The indices of the whole sequence's tokens, from the root.
     path: np.ndarray
 
 
 @dataclass(frozen=True)
 class Layout:
-    """`tokens` and `positions` are the model's input; a *place* is an index into them, flattened."""
+    """The model's input for some sequences, and where each sequence is found in it."""
 
+    #: Token ids. [rows, length]
     tokens: np.ndarray
+    #: Each token's position in its own sequence. [rows, length]
     positions: np.ndarray
-    #: For each given sequence, the places of its tokens.
+    #: For each sequence, in the order given, the indices of its tokens in the flattened `tokens`.
     paths: list[np.ndarray]
 
 
 @dataclass(frozen=True)
 class Padded(Layout):
-    """One row for each distinct sequence, padded on the right."""
+    """A layout with one row for each distinct sequence, padded on the right."""
 
-    real: np.ndarray
+    #: True for a token, and False for padding. [rows, length]
+    attention_mask: np.ndarray
 
 
 @dataclass(frozen=True)
 class PrefixTree(Layout):
-    """One row, in depth-first order, in which every distinct prefix stands once. A token sees its ancestors."""
+    """A layout of one row, in depth-first order, that holds every distinct prefix once."""
 
+    #: One for each distinct sequence, in the row's order.
     branches: list[Branch]
 
     def last_descendants(self) -> np.ndarray:
-        """In depth-first order, token `k` is seen by exactly the places from `k` to `last_descendants()[k]`."""
+        """For each token, the index of its last descendant, or its own index if it has none. [tokens]
+
+        In depth-first order, the token at index `k` is seen by exactly those from `k` to `last_descendants()[k]`.
+        """
         last = np.arange(self.tokens.size)
         for branch in self.branches:
             last[branch.path] = branch.path[-1]
@@ -50,38 +71,58 @@ class PrefixTree(Layout):
 
 
 def prefix_tree(sequences: Sequence[Tokens]) -> PrefixTree:
+    """Pack sequences into one row in which each shared prefix appears once."""
     tokens: list[int] = []
     positions: list[int] = []
     branches = []
-    paths = {}
-    path = np.empty(0, dtype=np.int64)
-    for sequence, shared in _depth_first(sequences):
-        size = len(sequence) - shared
-        path = paths[sequence] = np.concatenate([path[:shared], np.arange(len(tokens), len(tokens) + size)])
-        branches.append(Branch(size, path))
-        tokens += sequence[shared:]
-        positions += range(shared, len(sequence))
-    return PrefixTree(np.array([tokens]), np.array([positions]), [paths[s] for s in sequences], branches)
+    path_by_sequence = {}
+    previous_path = np.empty(0, dtype=np.int64)
+    for sequence, shared_length in _depth_first(sequences):
+        new_length = len(sequence) - shared_length
+        new_indices = np.arange(len(tokens), len(tokens) + new_length)
+        path = np.concatenate([previous_path[:shared_length], new_indices])
+        path_by_sequence[sequence] = path
+        branches.append(Branch(new_length, path))
+        tokens.extend(sequence[shared_length:])
+        positions.extend(range(shared_length, len(sequence)))
+        previous_path = path
+    paths = [path_by_sequence[sequence] for sequence in sequences]
+    return PrefixTree(np.array([tokens]), np.array([positions]), paths, branches)
 
 
 def padded(sequences: Sequence[Tokens]) -> Padded:
-    rows = {sequence: row for row, sequence in enumerate(dict.fromkeys(sequences))}
-    lengths = np.array([len(sequence) for sequence in rows])
-    positions = np.tile(np.arange(lengths.max()), (len(rows), 1))
-    real = positions < lengths[:, None]
+    """Pad sequences on the right to one length. Equal sequences share a row."""
+    distinct = list(dict.fromkeys(sequences))
+    lengths = np.array([len(sequence) for sequence in distinct])
+    width = lengths.max()
+    positions = np.tile(np.arange(width), (len(distinct), 1))
+    attention_mask = positions < lengths[:, None]
     tokens = np.zeros_like(positions)
-    tokens[real] = np.concatenate(list(rows))
-    paths = [rows[sequence] * real.shape[1] + np.arange(len(sequence)) for sequence in sequences]
-    return Padded(tokens, positions, paths, real)
+    tokens[attention_mask] = np.concatenate(distinct)
+
+    row_start = {sequence: row * width for row, sequence in enumerate(distinct)}
+    paths = [row_start[sequence] + np.arange(len(sequence)) for sequence in sequences]
+    return Padded(tokens, positions, paths, attention_mask)
 
 
 def tree_size(sequences: Iterable[Tokens]) -> int:
-    """The tokens of `prefix_tree(sequences)`, without building it."""
-    return sum(len(sequence) - shared for sequence, shared in _depth_first(sequences))
+    """Count the tokens of `prefix_tree(sequences)` without building it."""
+    return sum(len(sequence) - shared_length for sequence, shared_length in _depth_first(sequences))
 
 
 def _depth_first(sequences: Iterable[Tokens]) -> Iterator[tuple[Tokens, int]]:
-    """The distinct sequences in sorted order, each with the length that it shares with the one before."""
-    for previous, sequence in pairwise([(), *sorted(set(sequences))]):
-        differences = (i for i, (a, b) in enumerate(zip(previous, sequence, strict=False)) if a != b)
-        yield sequence, next(differences, len(previous))
+    """Yield the distinct sequences, each with the length of the prefix that it shares with the one before.
+
+    Sorted order is depth-first order: no earlier sequence shares more with a sequence than the one just before it.
+    """
+    previous: Tokens = ()
+    for sequence in sorted(set(sequences)):
+        yield sequence, _common_prefix_length(previous, sequence)
+        previous = sequence
+
+
+def _common_prefix_length(first: Tokens, second: Tokens) -> int:
+    for index, (first_token, second_token) in enumerate(zip(first, second, strict=False)):
+        if first_token != second_token:
+            return index
+    return min(len(first), len(second))
