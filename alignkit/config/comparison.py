@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from itertools import count
 from pathlib import PurePath
 from typing import Annotated, Any, Self
 
@@ -15,12 +14,14 @@ from alignkit.config.source import Source
 
 
 class Contender(Options):
+    """The options of one candidate in a comparison. A plain string is its `name`."""
+
     name: Location
-    """A model, or a file of ready generations."""
+    """A model, or a file of ready completions."""
     decoder: dict[str, Any] | str = Field(default_factory=dict)
-    """Its own decoder options, over the common ones."""
+    """This candidate's own decoder name or options, which override the common `decoder`."""
     reward: Rewards | None = None
-    """What guides its decoder, in place of the common `reward`."""
+    """The reward that guides this candidate's decoder, in place of the common `reward`."""
 
     @model_validator(mode="before")
     @classmethod
@@ -29,12 +30,14 @@ class Contender(Options):
 
 
 class BaseJudge(Options):
+    """The options of the judges that an evaluation trains. A plain string is their `data`."""
+
     data: Source
-    """Rows with answers, on which the judges are trained. Those that the evaluation has too are left out."""
+    """Rows with completions, on which the judges are trained. Rows that are also evaluated are left out."""
     model: Location | None = None
-    """The model that they start from; by default, the first system's base model."""
+    """The model that the judges are trained from. The default is the first candidate's base model."""
     train: dict[str, Any] = Field(default_factory=dict)
-    """A recipe's `train` keys, for their runs of `discriminator`."""
+    """A recipe's `train` keys, such as `learning_rate`, for the judges' training runs."""
 
     @model_validator(mode="before")
     @classmethod
@@ -43,53 +46,77 @@ class BaseJudge(Options):
 
 
 class Comparison(Eval):
+    """The options of `alignkit eval`: those of a recipe's `eval`, and the candidates and rows to compare."""
+
     models: dict[str, Contender] = Field(min_length=1)
-    """More systems, as `models.NAME=MODEL` or `models.NAME={name: MODEL, decoder: {...}}`."""
+    """The candidates by name. Add one as `models.NAME=MODEL` or `models.NAME={name: MODEL, decoder: {...}}`."""
     data: Source
+    """The rows on which the candidates are compared."""
     model: dict[str, Any] = Field(default_factory=dict)
-    """A recipe's `model` keys, such as `dtype`, for all models."""
+    """A recipe's `model` keys, such as `dtype`, which apply to all models."""
     decoders: Annotated[list[dict[str, Any] | str], OneOrMore] = Field(default_factory=list)
-    """Run each model that has no decoder of its own with each of these: names, or mappings over the common options."""
+    """Each model without a decoder of its own is run with each of these decoders. An item is a decoder's name, or a
+    mapping that overrides the common `decoder`."""
     starting_model: Location | None = None
-    """For `kl` and `preference_accuracy`. By default a run's own, an adapter's base, or else the first model."""
+    """The reference model for `kl` and `preference_accuracy`. The default is the model that a run was trained from,
+    an adapter's base model, or else the first model compared."""
     max_length: Annotated[int, Field(ge=2)] | None = None
-    """Tokens of prompt plus answer, if fewer than a model's context. A row whose prompt fills them is left out."""
+    """The most tokens of a prompt plus its completion, if that is less than a model's context length. A row whose
+    prompt alone reaches it is left out."""
     base_judge: BaseJudge | None = None
-    """Training rows for the judges of `base` and `base_plus`, or a mapping with the keys below. It asks for both,
-    unless `metrics` names one."""
+    """The training rows for the judges of `base` and `base_plus`, or a mapping with the keys below. Setting it asks
+    for both metrics, unless `metrics` names one."""
     temperatures: Annotated[list[PositiveFloat], OneOrMore] = Field(default_factory=list)
-    """Sample each model at each of these, and plot BLEU against Self-BLEU."""
+    """A temperature sweep: each model is sampled at each of these, and BLEU is plotted against Self-BLEU."""
     seed: int = 0
-    """With a row's place, decides its sample. All models draw with the same noise."""
+    """The random seed. With a row's index it decides the row's sample, so all models draw with the same noise."""
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
-    """Passed to the chat templates."""
+    """Keyword arguments for the chat templates, such as `enable_thinking`."""
     micro_batch_tokens: TokenBudget = "auto"
-    """Tokens a forward pass. It changes speed and memory only."""
+    """The most tokens in one forward pass. It changes only speed and memory use."""
 
     def with_each_decoder(self, is_file: Callable[[str], bool]) -> Self:
-        """With a system of its own for each model and each of `decoders`."""
-        models = {}
-        for name, model in self.models.items():
-            if not self.decoders or model.decoder or is_file(model.name):
-                models[name] = model
+        """A copy in which each model without a decoder of its own is one candidate for each of `decoders`."""
+        candidates = {}
+        for name, candidate in self.models.items():
+            if not self.decoders or candidate.decoder or is_file(candidate.name):
+                candidates[name] = candidate
                 continue
             for decoder in self.decoders:
-                options = {"name": decoder} if isinstance(decoder, str) else decoder
-                label = " ".join(str(value) if key == "name" else f"{key}={value}" for key, value in options.items())
-                models[f"{name}, {label}"] = model.model_copy(update={"decoder": decoder})
-        return self.model_copy(update={"models": models})
+                candidates[f"{name}, {_decoder_label(decoder)}"] = candidate.model_copy(update={"decoder": decoder})
+        return self.model_copy(update={"models": candidates})
 
 
 def by_short_names(models: Any) -> dict[str, Any]:
-    """Each under the last part of its path, or as much more as tells it from the others."""
+    """Name each path by its last part, or by as many parts as tell it from the others. A mapping keeps its names."""
     if isinstance(models, Mapping):
         return dict(models)
-    listed: Sequence[Any] = [models] if isinstance(models, str | os.PathLike) else models
-    paths = [PurePath(model) for model in listed]
-    named = {}
-    for model, path in zip(listed, paths, strict=True):
-        endings = (path.parts[-size:] for size in range(1, len(path.parts)))
-        telling = (e for e in endings if all(other == path or other.parts[-len(e) :] != e for other in paths))
-        name = str(PurePath(*next(telling, path.parts)))
-        named[next(n for i in count(1) if (n := name if i == 1 else f"{name} ({i})") not in named)] = model
-    return named
+    if isinstance(models, str | os.PathLike):
+        models = [models]
+    paths = [PurePath(model) for model in models]
+    by_name: dict[str, Any] = {}
+    for model, path in zip(models, paths, strict=True):
+        short_name = _shortest_distinct_ending(path, paths)
+        name = short_name
+        number = 1
+        while name in by_name:  # the same path is listed again
+            number += 1
+            name = f"{short_name} ({number})"
+        by_name[name] = model
+    return by_name
+
+
+def _shortest_distinct_ending(path: PurePath, all_paths: Sequence[PurePath]) -> str:
+    others = [other for other in all_paths if other != path]
+    for size in range(1, len(path.parts)):
+        ending = path.parts[-size:]
+        if all(other.parts[-size:] != ending for other in others):
+            return str(PurePath(*ending))
+    return str(path)
+
+
+def _decoder_label(decoder: dict[str, Any] | str) -> str:
+    """A decoder as it appears in a candidate's name, such as `sample top_p=0.95`."""
+    if isinstance(decoder, str):
+        return decoder
+    return " ".join(str(value) if key == "name" else f"{key}={value}" for key, value in decoder.items())

@@ -1,1 +1,1 @@
-"""Metrics and their intervals."""
+"""Metrics of models and of their completions, with confidence intervals, tables and reports."""

@@ -1,61 +1,87 @@
-"""Metrics of what a system prefers, and of how it is judged."""
+"""Metrics of alignment: what a model prefers, how far it has moved, and how rewards and judges rate it."""
 
 from dataclasses import replace
 
 import numpy as np
 
 from alignkit.evaluation.bootstrap import MetricValue
-from alignkit.evaluation.candidates import Candidate, ModelCandidate
-from alignkit.evaluation.context import EvaluationContext, MetricValues, answered_turns
-from alignkit.evaluation.judges import length_controlled
+from alignkit.evaluation.candidates import Candidate, ModelCandidate, texts_by_index, turns_by_index
+from alignkit.evaluation.context import EvaluationContext, MetricValues
+from alignkit.evaluation.intervals import TIE, outcomes_of
+from alignkit.evaluation.judges import Matchup, length_controlled
 
 
-def preference_accuracy(system: ModelCandidate, bench: EvaluationContext) -> MetricValues:
-    """The share of held-out pairs ranked right, a tie counting half, beside the longer-answer baseline."""
-    places, batch = system.compared
-    owners = np.array(places, dtype=int)[batch.owners[batch.winners].numpy()]
+def preference_accuracy(candidate: ModelCandidate, context: EvaluationContext) -> MetricValues:
+    """The share of held-out pairs that are ranked correctly, a tie counting half.
 
-    def accuracy(values: np.ndarray) -> MetricValue:
-        wins = (np.sign(values[batch.winners.numpy()] - values[batch.losers.numpy()]) + 1) / 2
-        totals = (np.bincount(owners, weights, len(bench.cases)) for weights in (wins, np.ones(len(wins))))
-        return replace(bench.bootstrap.share(*totals), count=len(wins))
+    A language model ranks by its log-probability minus the reference model's, and for `likelihood_accuracy` by its
+    log-probability alone. `longer_answer_accuracy` is the baseline of always choosing the longer completion.
+    """
+    indices, batch = candidate.preference_batch
+    example_of_pair = np.array(indices, dtype=int)[batch.owners[batch.winners].numpy()]
 
-    scores = system.scores(batch)
-    if system.start is None:  # a reward model
-        figures = {"preference_accuracy": accuracy(scores)}
+    def accuracy(scores: np.ndarray) -> MetricValue:
+        wins = outcomes_of(scores[batch.winners.numpy()] - scores[batch.losers.numpy()])  # [pairs]
+        wins_per_example = np.bincount(example_of_pair, wins, len(context.examples))
+        pairs_per_example = np.bincount(example_of_pair, np.ones(len(wins)), len(context.examples))
+        return replace(context.bootstrap.share(wins_per_example, pairs_per_example), count=len(wins))
+
+    scores = candidate.scores(batch)  # [completions]
+    reference_model = candidate.reference_model
+    if reference_model is None:  # a reward model
+        values = {"preference_accuracy": accuracy(scores)}
     else:
-        gain = scores - (scores if system.start is system else system.start.scores(batch))
-        figures = {"preference_accuracy": accuracy(gain), "likelihood_accuracy": accuracy(scores)}
-    return figures | {"longer_answer_accuracy": accuracy(np.array([answer.characters for answer in batch.answers]))}
+        reference_scores = scores if reference_model is candidate else reference_model.scores(batch)
+        values = {"preference_accuracy": accuracy(scores - reference_scores), "likelihood_accuracy": accuracy(scores)}
+    lengths = np.array([completion.characters for completion in batch.answers])
+    return values | {"longer_answer_accuracy": accuracy(lengths)}
 
 
-def reward(system: Candidate, bench: EvaluationContext) -> MetricValues:
-    """The mean reward of an answer."""
-    turns = answered_turns(system)
-    scores = bench.reward.scores([(bench.cases[place], turn) for place, turn in turns.items()])
-    return {"reward": bench.bootstrap.mean(bench.spread(list(turns), scores))}
+def reward(candidate: Candidate, context: EvaluationContext) -> MetricValues:
+    """The mean reward of a completion."""
+    return {"reward": context.bootstrap.mean(context.score(candidate, context.reward))}
 
 
-def kl(system: ModelCandidate, bench: EvaluationContext) -> MetricValues:
-    """The KL divergence from the starting model, in nats an answer, on the model's own samples."""
-    return {"kl": bench.bootstrap.mean(np.zeros(len(bench.cases)) if system.start is system else system.kl())}
+def kl(candidate: ModelCandidate, context: EvaluationContext) -> MetricValues:
+    """The KL divergence from the reference model, in nats per completion, on the model's own samples."""
+    if candidate.reference_model is candidate:
+        return {"kl": context.bootstrap.mean(np.zeros(len(context.examples)))}
+    return {"kl": context.bootstrap.mean(candidate.log_ratios())}
 
 
-def win_rate(system: Candidate, bench: EvaluationContext) -> MetricValues:
-    """Wins under the `judge` against the first system, a tie counting half; also at equal length."""
-    theirs = answered_turns(bench.opponent)
-    matches = {place: (bench.cases[place], turn, theirs[place]) for place, turn in answered_turns(system).items()}
-    results = bench.spread(list(matches), [0.5] * len(matches))
-    if differing := {place: match for place, match in matches.items() if match[1] != match[2]}:
-        results[list(differing)] = bench.judge(list(differing.values()))
-    judged = ~np.isnan(results)
-    extra = bench.spread(list(matches), [len(ours.text) - len(other.text) for _, ours, other in matches.values()])[
-        judged
-    ]
+def win_rate(candidate: Candidate, context: EvaluationContext) -> MetricValues:
+    """The share of wins against the first candidate under the `judge`, a tie counting half.
+
+    It comes with `tie_rate`, and with `length_controlled_win_rate`, the win rate at equal length.
+    """
+    outcomes = _outcomes(candidate, context)  # [examples]
+    is_judged = ~np.isnan(outcomes)
+    ties = np.where(is_judged, outcomes == TIE, np.nan)
+
+    texts = texts_by_index(candidate)
+    opponent_texts = texts_by_index(context.opponent)
+    length_differences = [len(text) - len(opponent_texts[index]) for index, text in texts.items()]
+    extra_length = context.scatter(texts, length_differences)
+
+    def at_equal_length(weights: np.ndarray) -> float:
+        return length_controlled(outcomes[is_judged], extra_length[is_judged], weights[is_judged])
+
     return {
-        "win_rate": bench.bootstrap.share(results),
-        "tie_rate": bench.bootstrap.mean(np.where(judged, results == 0.5, np.nan)),
-        "length_controlled_win_rate": bench.bootstrap.weighted(
-            lambda weights: length_controlled(results[judged], extra, weights[judged]), int(judged.sum())
-        ),
+        "win_rate": context.bootstrap.share(outcomes),
+        "tie_rate": context.bootstrap.mean(ties),
+        "length_controlled_win_rate": context.bootstrap.weighted(at_equal_length, int(is_judged.sum())),
     }
+
+
+def _outcomes(candidate: Candidate, context: EvaluationContext) -> np.ndarray:
+    """The candidate's outcome against the opponent. Equal completions tie without being judged. [examples]"""
+    opponent_turns = turns_by_index(context.opponent)
+    turns = turns_by_index(candidate)
+    matchups = {}
+    for index, turn in turns.items():
+        if turn != opponent_turns[index]:
+            matchups[index] = Matchup(context.examples[index], turn, opponent_turns[index])
+    outcomes = context.scatter(turns, [TIE] * len(turns))
+    if matchups:
+        outcomes[list(matchups)] = context.judge(list(matchups.values()))
+    return outcomes

@@ -1,4 +1,4 @@
-"""Bootstrap intervals. All figures of a comparison see the same resamples, so their differences are paired."""
+"""Bootstrap confidence intervals. All metrics of a comparison use the same resamples, so differences are paired."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -9,61 +9,80 @@ from alignkit.evaluation.intervals import Estimate, Z
 
 RESAMPLES = 1000
 #: With fewer prompts, intervals are too narrow, and no difference is claimed.
-FEWEST_PROMPTS = 20
+MIN_PROMPTS = 20
 
 
 @dataclass(frozen=True)
 class MetricValue:
+    """A metric's value on the examples, and on each bootstrap resample of them."""
+
     value: float
-    #: The same figure on each resample; NaN where a resample has nothing to measure.
+    #: The value on each resample, or NaN where a resample has nothing to measure. [resamples]
     replicates: np.ndarray
+    #: The number of examples or pairs that were measured.
     count: int
-    #: What the interval includes at least.
-    reach: float | None = None
+    #: A value that the interval is widened to include.
+    must_include: float | None = None
 
     def __sub__(self, other: "MetricValue") -> "MetricValue":
         return MetricValue(self.value - other.value, self.replicates - other.replicates, min(self.count, other.count))
 
     def estimate(self) -> Estimate:
+        """The value with its 95% percentile interval."""
         measured = self.replicates[~np.isnan(self.replicates)]
-        low, high = np.percentile(measured, [2.5, 97.5]).tolist() if measured.size else (self.value, self.value)
-        if self.reach is not None:
-            low, high = min(low, self.reach), max(high, self.reach)
+        if measured.size:
+            low, high = np.percentile(measured, [2.5, 97.5]).tolist()
+        else:
+            low = high = self.value
+        if self.must_include is not None:
+            low = min(low, self.must_include)
+            high = max(high, self.must_include)
         return Estimate(value=self.value, low=low, high=high, count=self.count)
 
 
 class Bootstrap:
+    """Fixed resamples of the examples. Examples of one cluster, which share a prompt, are drawn together."""
+
     def __init__(self, clusters: Sequence[int]) -> None:
-        """Rows of one cluster, which is one prompt, are drawn together."""
-        distinct, ranks = np.unique(clusters, return_inverse=True)
-        random, size = np.random.RandomState(0), len(distinct)
-        self.prompts = size
-        draws = (np.bincount(random.randint(size, size=size), minlength=size) for _ in range(RESAMPLES))
-        #: How often each resample holds each row. [resamples, rows]
-        self.weights = np.stack([counts[ranks].astype(np.uint8) for counts in draws])
+        distinct, cluster_of_example = np.unique(clusters, return_inverse=True)
+        self.prompt_count = len(distinct)
+        random = np.random.RandomState(0)
+        resamples = []
+        for _ in range(RESAMPLES):
+            drawn = random.randint(self.prompt_count, size=self.prompt_count)
+            times_drawn = np.bincount(drawn, minlength=self.prompt_count)
+            resamples.append(times_drawn[cluster_of_example].astype(np.uint8))
+        #: How often each resample holds each example. [resamples, examples]
+        self.weights = np.stack(resamples)
 
     def weighted(self, statistic: Callable[[np.ndarray], float], count: int) -> MetricValue:
-        """Any function of the rows' weights. With a `count` of 0, it is NaN."""
+        """Bootstrap any function of the examples' weights. With a `count` of 0, the value is NaN."""
         if not count:
             return MetricValue(np.nan, np.full(RESAMPLES, np.nan), 0)
         with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
             value = float(statistic(np.ones(self.weights.shape[1])))
-            return MetricValue(value, np.array([statistic(weights.astype(float)) for weights in self.weights]), count)
+            replicates = np.array([statistic(weights.astype(float)) for weights in self.weights])
+        return MetricValue(value, replicates, count)
 
     def of_totals(self, table: np.ndarray, reduce: Callable[[np.ndarray], float]) -> MetricValue:
-        """A function of the columns' sums. A row with a NaN is left out. [rows, columns]"""
-        present = ~np.isnan(table).any(1)
-        filled = np.where(present[:, None], table, 0)
-        return self.weighted(lambda weights: reduce(weights @ filled), int(present.sum()))
+        """Bootstrap a function of the column sums of `table` [examples, columns]. A row with a NaN is left out."""
+        is_measured = ~np.isnan(table).any(1)
+        filled = np.where(is_measured[:, None], table, 0)
+        return self.weighted(lambda weights: reduce(weights @ filled), int(is_measured.sum()))
 
-    def ratio(self, parts: np.ndarray, wholes: np.ndarray) -> MetricValue:
-        return self.of_totals(np.column_stack([parts, wholes]), lambda totals: totals[0] / totals[1])
+    def ratio(self, numerators: np.ndarray, denominators: np.ndarray) -> MetricValue:
+        """Bootstrap the ratio of two sums over the examples."""
+        return self.of_totals(np.column_stack([numerators, denominators]), lambda totals: totals[0] / totals[1])
 
     def mean(self, values: np.ndarray) -> MetricValue:
+        """Bootstrap the mean of `values` [examples], leaving out NaN."""
         return self.ratio(values, np.ones(len(values)))
 
-    def share(self, parts: np.ndarray, wholes: np.ndarray | None = None) -> MetricValue:
-        """At 0 or 1 all resamples agree, so the interval reaches to Wilson's bound."""
-        figure = self.mean(parts) if wholes is None else self.ratio(parts, wholes)
-        bound = Z**2 / (min(figure.count, self.prompts) + Z**2)
-        return replace(figure, reach=abs(figure.value - bound)) if figure.value in (0, 1) else figure
+    def share(self, successes: np.ndarray, trials: np.ndarray | None = None) -> MetricValue:
+        """Bootstrap a proportion. At 0 or 1 all resamples agree, so the interval is widened to Wilson's bound."""
+        share = self.mean(successes) if trials is None else self.ratio(successes, trials)
+        if share.value not in (0, 1):
+            return share
+        sample_size = min(share.count, self.prompt_count)
+        wilson_width = Z**2 / (sample_size + Z**2)
+        return replace(share, must_include=abs(share.value - wilson_width))

@@ -1,12 +1,14 @@
-"""What is evaluated: ready answers, or a model. A model's passes are made on demand, and each only once."""
+"""The candidates of an evaluation: ready completions, or a model."""
 
 import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
+from torch import Tensor
 
 from alignkit.core.batch import Batch
 from alignkit.core.errors import UserError
@@ -20,162 +22,209 @@ from alignkit.data.tally import Tally
 from alignkit.decoding.decoder import Completion, Context, Decoder, Request
 from alignkit.decoding.sample import Sample
 from alignkit.decoding.sampler import LocalSampler
-from alignkit.evaluation.examples import EvalExample
+from alignkit.evaluation.examples import EvalExample, metric_text
 from alignkit.evaluation.repetition import repeated_predictions
 from alignkit.models.head import LogProbQuery, likeliest
 from alignkit.models.kinds import ModelKind
 from alignkit.models.policy import Policy, answer_logp
 from alignkit.models.runner import ModelRunner, Objective
 
-#: Given a decoder, its requests and the work of decoding them, returns the answers: perhaps kept from before.
-Keeper = Callable[[Decoder, Sequence[Request], Callable[[], list[Completion]]], list[Completion]]
+#: Given a decoder, its requests and a function that generates, returns the completions: stored ones, or new ones.
+CompletionCache = Callable[[Decoder, Sequence[Request], Callable[[], list[Completion]]], list[Completion]]
+
+
+class PredictionTotals(NamedTuple):
+    """Sums over the tokens of each example's reference, or NaN where it has none. Each is [examples]."""
+
+    token_count: np.ndarray
+    #: The negative log-likelihood.
+    nll: np.ndarray
+    #: The positions at which the likeliest token is the reference's.
+    correct: np.ndarray
+    #: The positions at which the likeliest token repeats a recent one, and those at which it is also wrong.
+    repeats: np.ndarray
+    wrong_repeats: np.ndarray
 
 
 @dataclass
 class ReadyCompletions:
-    name: str
-    #: One a case; None where a row has no reference.
-    turns: Sequence[Message | None]
-    #: Whether each ended by itself, if that is known.
-    finished: Sequence[bool] | None = None
-    is_reference: bool = False
+    """A candidate whose completions exist already: a user's file, or the data's references."""
 
-    @cached_property
-    def texts(self) -> list[str | None]:
-        return [None if turn is None else turn.text for turn in self.turns]
+    name: str
+    #: Each example's completion as rewards receive it. None stands for a missing reference.
+    turns: Sequence[Message | None]
+    #: Each example's completion as text metrics read it.
+    texts: Sequence[str | None]
+    #: Whether each completion ended before the token limit, if that is known.
+    finished: Sequence[bool] | None = None
+    #: Whether these are the data's references.
+    is_references: bool = False
 
 
 @dataclass
 class ModelCandidate:
+    """A model under evaluation. It generates and predicts only when a metric asks, and only once."""
+
     name: str
-    cases: Sequence[EvalExample]
+    examples: Sequence[EvalExample]
     kind: ModelKind
     renderer: Renderer
-    #: Gives the loaded network.
+    #: Opens a block in which the model is loaded and can run.
     running: Callable[[], AbstractContextManager[ModelRunner]]
     max_length: int
-    #: A reward model has neither.
+    #: A reward model has no decoder and no decoding context.
     decoder: Decoder | None = None
-    context: Context | None = None
+    decoding_context: Context | None = None
     seed: int = 0
-    #: The model that its training started from, on the same vocabulary.
-    start: "ModelCandidate | None" = field(default=None, repr=False)
-    keep: Keeper = lambda decoder, requests, decode: decode()
-    is_reference: bool = field(default=False, init=False)
+    #: The model that its training started from, on the same vocabulary. It may be this candidate itself.
+    reference_model: "ModelCandidate | None" = field(default=None, repr=False)
+    cache: CompletionCache | None = None
+    is_references: bool = field(default=False, init=False)
     #: What `fits` has noted about the rows.
     tally: Tally = field(default_factory=Tally, repr=False)
 
     @property
-    def scores_answers(self) -> bool:
+    def scores_completions(self) -> bool:
         """Whether it gives a completion a number: its log-probability, or a reward."""
         return self.kind.gives_log_probabilities or self.kind.gives_scores
 
-    def fits(self, case: EvalExample) -> bool:
-        """Whether the prompt leaves room for an answer. A row that cannot be rendered is an error."""
+    def fits(self, example: EvalExample) -> bool:
+        """Whether the prompt leaves a token for the completion. A row that cannot be rendered is an error."""
         try:
-            examples = [example for example in (case.gold, case.compared) if example]
-            encoded = [self.renderer.group(example, self.max_length) for example in examples]
+            rendered = []
+            for parsed in (example.gold, example.preference):
+                if parsed:
+                    rendered.append(self.renderer.group(parsed, self.max_length))
             if self.decoder:
-                encoded.append(self.renderer.prompt_group(case.asked, self.max_length))
-            fits = all(len(group.prompt) < self.max_length for group, _ in encoded)
-            if fits and self.decoder and self.context:
-                prompt = encoded[-1][0].prompt
-                self.decoder.check_request(self.context, Request(prompt, 0, self.max_length, case.row, case.origin))
+                rendered.append(self.renderer.prompt_group(example.prompt_only, self.max_length))
+            fits = all(len(group.prompt) < self.max_length for group, _ in rendered)
+            if fits and self.decoder and self.decoding_context:
+                prompt_group, _ = rendered[-1]
+                request = Request(prompt_group.prompt, 0, self.max_length, example.row, example.origin)
+                self.decoder.check_request(self.decoding_context, request)
         except UserError as error:
-            raise UserError(f"{case.origin}, for {self.name}: {error}") from None
-        self.tally.add(case.origin, None, sorted({note for _, notes in encoded for note in notes}))
+            raise UserError(f"{example.origin}, for {self.name}: {error}") from None
+
+        notes: set[str] = set()
+        for _, group_notes in rendered:
+            notes.update(group_notes)
+        self.tally.add(example.origin, None, sorted(notes))
         return fits
 
     @cached_property
     def completions(self) -> list[Completion]:
+        """The model's completion of each example's prompt."""
         assert self.decoder is not None
-        return self._write(self.decoder)
+        return self._completions_with(self.decoder)
 
     @property
-    def has_written(self) -> bool:
+    def has_generated(self) -> bool:
+        """Whether a metric has asked for the completions yet."""
         return "completions" in vars(self)
 
     @property
     def turns(self) -> list[Message]:
+        """Each completion as rewards receive it."""
         return [completion.message for completion in self.completions]
 
-    @property
+    @cached_property
     def texts(self) -> list[str]:
-        """Each answer's content and tool calls. Text metrics do not read its reasoning."""
-        return [turn.text for turn in self.turns]
+        """Each completion as text metrics read it."""
+        return [metric_text(example.prompt, [turn]) for example, turn in zip(self.examples, self.turns, strict=True)]
 
     @property
     def finished(self) -> list[bool]:
+        """Whether each completion ended before the token limit."""
         return [completion.finished for completion in self.completions]
 
     @cached_property
-    def predictions(self) -> dict[str, np.ndarray]:
-        """Each case's sums over its own answer's `tokens`: `nll`, and predictions `right`, `rep` and `wrep`."""
-        places, batch = self.batch_of([case.gold for case in self.cases])
-        table = np.full((len(self.cases), 5), np.nan)
+    def predictions(self) -> PredictionTotals:
+        """How well the model predicts each next token of the references."""
+        indices, batch = self.batch_of([example.gold for example in self.examples])
+        table = np.full((len(self.examples), len(PredictionTotals._fields)), np.nan)
         if batch:
-            result = self._measure(batch, _predict)
-            columns = places, batch.groups, batch.split(result["logp"]), batch.split(result["likeliest"])
-            for place, group, logp, predicted in zip(*columns, strict=True):
-                guesses, right, repeats = iter(predicted.long().tolist()), 0, np.zeros(2)
-                for answer, text in zip(group.answers, group.sequences, strict=True):
-                    by_place = {len(group.prompt) + i: next(guesses) for i in answer.scored}
-                    right += sum(text[i] == guess for i, guess in by_place.items())
-                    repeats += repeated_predictions(text, by_place)
-                table[place] = len(logp), -float(logp.double().sum()), right, *repeats
-        return dict(zip(("tokens", "nll", "right", "rep", "wrep"), table.T, strict=True))
+            terms = self._measure(batch, _predict_tokens)
+            logps = batch.split(terms["logp"])
+            predictions = batch.split(terms["likeliest"])
+            for index, group, logp, predicted in zip(indices, batch.groups, logps, predictions, strict=True):
+                table[index] = _prediction_totals(group, logp, predicted)
+        return PredictionTotals(*table.T)
 
     @cached_property
-    def compared(self) -> tuple[list[int], Batch]:
-        """The cases that have pairs, and their groups."""
-        return self.batch_of([case.compared for case in self.cases])
+    def preference_batch(self) -> tuple[list[int], Batch]:
+        """The indices of the examples that have preference pairs, and the batch of those examples."""
+        return self.batch_of([example.preference for example in self.examples])
 
     def scores(self, batch: Batch) -> np.ndarray:
-        """A language model's log-probabilities, or a reward model's outputs. [answers]"""
-        objective = answer_logp if self.decoder else lambda model, part: {"logp": Term(model.reward(part), answers)}
-        return self._measure(batch, objective)["logp"].values.numpy() if batch else np.empty(0)
+        """A language model's log-probabilities of the completions, or a reward model's outputs. [completions]"""
+        if not batch:
+            return np.empty(0)
+        if self.decoder:
+            return self._measure(batch, answer_logp)["logp"].values.numpy()
+        terms = self._measure(batch, lambda model, micro_batch: {"reward": Term(model.reward(micro_batch), answers)})
+        return terms["reward"].values.numpy()
 
-    def as_written(self, case: EvalExample) -> str:
-        """The case's reference, tokenised and cut as the model's own answer would be."""
-        assert self.decoder is not None and self.context is not None
-        request = Request(self.renderer.prompt(case.asked), 0, self.max_length)
-        own = self.context.continuing(case.references[0], "\n")
-        return self.decoder.completion(self.context, request, self.decoder.cut(self.context, request, own)).text
+    def reference_as_generated(self, example: EvalExample) -> str:
+        """The example's reference, tokenised and truncated as the model's own completion would be."""
+        context = self.decoding_context
+        assert self.decoder is not None and context is not None
+        request = Request(self.renderer.prompt(example.prompt_only), 0, self.max_length)
+        token_ids = context.continuing(example.references[0], "\n")
+        truncated = self.decoder.cut(context, request, token_ids)
+        return self.decoder.completion(context, request, truncated).text
 
-    def kl(self) -> np.ndarray:
-        """Estimated on plain samples, whatever the decoder: on any others, the mean log-ratio is no KL. [cases]"""
-        assert self.decoder is not None and self.start is not None
-        plain = Sample(max_new_tokens=self.decoder.max_new_tokens)
-        drawn = zip(self._requests, self.completions if self.decoder == plain else self._write(plain), strict=True)
-        batch = Batch([Group(request.prompt, (Answer(completion.tokens),)) for request, completion in drawn])
-        return np.subtract(self.scores(batch), self.start.scores(batch))
+    def log_ratios(self) -> np.ndarray:
+        """log p(y|x) - log p_reference(y|x) for one sample y of each prompt x. [examples]
+
+        The samples are plain ones, whatever the decoder is: on any others the mean is no KL divergence.
+        """
+        assert self.decoder is not None and self.reference_model is not None
+        plain_sampling = Sample(max_new_tokens=self.decoder.max_new_tokens)
+        samples = self.completions if self.decoder == plain_sampling else self._completions_with(plain_sampling)
+        groups = []
+        for request, sample in zip(self._requests, samples, strict=True):
+            groups.append(Group(request.prompt, (Answer(sample.tokens),)))
+        batch = Batch(groups)
+        return np.subtract(self.scores(batch), self.reference_model.scores(batch))
+
+    def batch_of(self, rows: Sequence[Example | None], max_length: int | None = None) -> tuple[list[int], Batch]:
+        """Render and truncate the rows. Returns the indices of those that keep a completion, and their batch."""
+        max_length = max_length or self.max_length
+        indices = []
+        groups = []
+        for index, row in enumerate(rows):
+            if row is None:
+                continue
+            group, _ = self.renderer.group(row, max_length)
+            truncated = [completion.cut(max_length - len(group.prompt)) for completion in group.answers]
+            remaining = tuple(completion for completion in truncated if completion)
+            if remaining:
+                indices.append(index)
+                groups.append(replace(group, answers=remaining))
+        return indices, Batch(groups)
 
     @cached_property
     def _requests(self) -> list[Request]:
-        return [
-            Request(self.renderer.prompt(case.asked), derive_seed(self.seed, i), self.max_length, case.row, case.origin)
-            for i, case in enumerate(self.cases)
-        ]
+        requests = []
+        for index, example in enumerate(self.examples):
+            prompt = self.renderer.prompt(example.prompt_only)
+            seed = derive_seed(self.seed, index)
+            requests.append(Request(prompt, seed, self.max_length, example.row, example.origin))
+        return requests
 
-    def _write(self, decoder: Decoder) -> list[Completion]:
-        def decode() -> list[Completion]:
-            assert self.context is not None
-            with self.running() as runner:
-                fitted = decoder.fitted(runner, self.renderer, self.context)
-                started = time.perf_counter()
-                completions = LocalSampler(runner, fitted, self.context)(self._requests)
-                seconds = (time.perf_counter() - started) / len(completions)
-            return [replace(completion, seconds=seconds) for completion in completions]
+    def _completions_with(self, decoder: Decoder) -> list[Completion]:
+        if self.cache is None:
+            return self._generate(decoder)
+        return self.cache(decoder, self._requests, lambda: self._generate(decoder))
 
-        return self.keep(decoder, self._requests, decode)
-
-    def batch_of(self, examples: Sequence[Example | None], length: int | None = None) -> tuple[list[int], Batch]:
-        groups, length = {}, length or self.max_length
-        for place, example in enumerate(examples):
-            group = self.renderer.group(example, length)[0] if example else Group(())
-            if fitting := tuple(cut for a in group.answers if (cut := a.cut(length - len(group.prompt)))):
-                groups[place] = replace(group, answers=fitting)
-        return list(groups), Batch(list(groups.values()))
+    def _generate(self, decoder: Decoder) -> list[Completion]:
+        assert self.decoding_context is not None
+        with self.running() as runner:
+            fitted = decoder.fitted(runner, self.renderer, self.decoding_context)
+            started = time.perf_counter()
+            completions = LocalSampler(runner, fitted, self.decoding_context)(self._requests)
+            seconds_each = (time.perf_counter() - started) / len(completions)
+        return [replace(completion, seconds=seconds_each) for completion in completions]
 
     def _measure(self, batch: Batch, objective: Objective) -> Terms:
         with self.running() as runner:
@@ -185,10 +234,40 @@ class ModelCandidate:
 Candidate = ReadyCompletions | ModelCandidate
 
 
-def writes(system: Candidate) -> bool:
-    return isinstance(system, ReadyCompletions) or system.decoder is not None
+def gives_completions(candidate: Candidate) -> bool:
+    """Whether the candidate has completions or can generate them. A reward model cannot."""
+    return isinstance(candidate, ReadyCompletions) or candidate.decoder is not None
 
 
-def _predict(policy: Policy, batch: Batch) -> Terms:
-    logp, predicted = policy.read(batch, LogProbQuery(lambda places: batch.targets[places, None], statistic=likeliest))
+def has_completions(candidate: Candidate) -> bool:
+    """Whether the candidate's completions can be read without generating them."""
+    return isinstance(candidate, ReadyCompletions) or candidate.has_generated
+
+
+def texts_by_index(candidate: Candidate) -> dict[int, str]:
+    """The candidate's completions as text metrics read them, by their example's index."""
+    return {index: text for index, text in enumerate(candidate.texts) if text is not None}
+
+
+def turns_by_index(candidate: Candidate) -> dict[int, Message]:
+    """The candidate's completions as rewards receive them, by their example's index."""
+    return {index: turn for index, turn in enumerate(candidate.turns) if turn is not None}
+
+
+def _predict_tokens(policy: Policy, batch: Batch) -> Terms:
+    query = LogProbQuery(lambda positions: batch.targets[positions, None], statistic=likeliest)
+    logp, predicted = policy.read(batch, query)
     return {"logp": Term(logp, tokens), "likeliest": Term(predicted, tokens)}
+
+
+def _prediction_totals(group: Group, logp: Tensor, predicted: Tensor) -> list[float]:
+    """One example's row of `PredictionTotals`. `logp` and `predicted` are [scored tokens]."""
+    predicted_ids = iter(predicted.long().tolist())
+    correct = 0
+    repeats = np.zeros(2)
+    for completion, sequence in zip(group.answers, group.sequences, strict=True):
+        by_position = {len(group.prompt) + offset: next(predicted_ids) for offset in completion.scored}
+        correct += sum(sequence[position] == token for position, token in by_position.items())
+        repeats += repeated_predictions(sequence, by_position)
+    nll = -float(logp.double().sum())
+    return [len(logp), nll, correct, *repeats]

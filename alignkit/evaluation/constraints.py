@@ -12,121 +12,171 @@ from pydantic import AfterValidator
 
 from alignkit.core.errors import UserError
 
-MAX_PHRASES, MAX_CHARACTERS = 1000, 1000
-#: The most assignments that the search for a contradiction tries.
+MAX_PHRASES = 1000
+MAX_PHRASE_CHARACTERS = 1000
+#: The most sets of phrases that the search for a contradiction tries.
 MAX_GUESSES = 10_000
-_MARKS = "".join(c for c in map(chr, (*range(0xE00), *range(0xF00, 0x2100))) if category(c)[0] == "M")
+
+_CODE_POINTS_OF_SPACED_SCRIPTS = (*range(0xE00), *range(0xF00, 0x2100))
+_COMBINING_MARKS = "".join(chr(code) for code in _CODE_POINTS_OF_SPACED_SCRIPTS if category(chr(code)).startswith("M"))
 #: What continues a word: a letter, digit or combining mark, but none of the scripts that are written without spaces.
-LETTER = rf"(?:[^\W_\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff]|[{_MARKS}])"
-#: A letter that no word has. It stands for what may yet follow.
-MORE = "\u01bb"
-FORM = 'Write a list such as ["dog", ["runs", "ran"], {"not": "cat"}].'
+LETTER = rf"(?:[^\W_\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff]|[{_COMBINING_MARKS}])"
+#: A letter that no word has. Beside a text, it stands for the unseen rest of a word.
+_UNSEEN_LETTER = "\u01bb"
+_FORMAT_ADVICE = 'Write a list such as ["dog", ["runs", "ran"], {"not": "cat"}].'
 
 
 def folded(text: str) -> str:
-    """Letter case, the spelling of accents and the kind of apostrophe do not count."""
+    """The text in the form in which it is matched: letter case, spelling of accents and apostrophes do not count."""
     return normalize("NFKC", text).casefold().replace("\u2019", "'")
 
 
 @dataclass(frozen=True)
 class Phrase:
+    """One or more words that must appear in a completion, or must not."""
+
     text: str
+    #: False for a forbidden phrase.
     wanted: bool
 
     @cached_property
     def key(self) -> str:
+        """The folded text, with single spaces."""
         return " ".join(folded(self.text).split())
 
     @cached_property
     def pattern(self) -> re.Pattern[str]:
+        """Matches the phrase as whole words, with any white space between them."""
         before = f"(?<!{LETTER})" if re.match(LETTER, self.key[0]) else ""
         after = f"(?!{LETTER})" if re.match(LETTER, self.key[-1]) else ""
-        return re.compile(before + r"\s+".join(map(re.escape, self.key.split())) + after)
+        words = r"\s+".join(map(re.escape, self.key.split()))
+        return re.compile(before + words + after)
 
-    def is_in(self, text: str) -> bool:
-        """`text` is `folded`."""
-        return self.key.partition(" ")[0] in text and bool(self.pattern.search(text))
+    def is_in(self, folded_text: str) -> bool:
+        """Whether the phrase appears in a text that has been `folded`."""
+        first_word = self.key.partition(" ")[0]  # looking for it is much faster than the pattern
+        return first_word in folded_text and bool(self.pattern.search(folded_text))
 
 
+#: A clause is met if one of its wanted phrases appears, or one of its forbidden phrases does not.
 Clause = tuple[Phrase, ...]
 
 
 @dataclass(frozen=True)
 class Constraints:
+    """The clauses that one completion must meet."""
+
     clauses: tuple[Clause, ...]
-    #: Whether the prompt ends in a word, which an answer without a space would only lengthen.
+    #: Whether the prompt ends in a word, which a completion without a leading space would only lengthen.
     after_word: bool = False
 
     @classmethod
     def of(cls, row: Mapping[str, Any], common: Sequence[Any] = ()) -> "Constraints":
-        """The row's own clauses, then the `common` ones."""
-        constraints = cls((*_clauses(row.get("constraints")), *_clauses(common)), _ends_in_word(row.get("prompt")))
-        if sum(map(len, constraints.clauses)) > MAX_PHRASES:
+        """The clauses of the row's `constraints` column, followed by the `common` ones."""
+        clauses = (*_parse_clauses(row.get("constraints")), *_parse_clauses(common))
+        if sum(map(len, clauses)) > MAX_PHRASES:
             raise UserError(f"`constraints` may have {MAX_PHRASES} phrases at most.")
-        return constraints
+        return cls(clauses, _ends_in_word(row.get("prompt")))
 
     @cached_property
     def forbids(self) -> bool:
-        return not all(phrase.wanted for clause in self.clauses for phrase in clause)
+        """Whether any phrase is forbidden."""
+        return any(not phrase.wanted for phrase in self._phrases)
 
     def met(self, text: str, ended: bool = True) -> tuple[bool, ...]:
-        """An unfinished text's last word may yet grow into one that is not forbidden."""
-        read = {
-            True: MORE * self.after_word + folded(text),
-            False: folded(text) if ended else folded(text.rstrip("\ufffd")) + MORE,
-        }
-        return tuple(any(p.is_in(read[p.wanted]) == p.wanted for p in clause) for clause in self.clauses)
+        """Whether the text meets each clause. If it has not `ended`, its last word may yet grow into an allowed one."""
+        folded_text = folded(text)
+        text_for_wanted = _UNSEEN_LETTER + folded_text if self.after_word else folded_text
+        text_for_forbidden = folded_text if ended else folded(text.rstrip("\ufffd")) + _UNSEEN_LETTER
+
+        def holds(phrase: Phrase) -> bool:
+            if phrase.wanted:
+                return phrase.is_in(text_for_wanted)
+            return not phrase.is_in(text_for_forbidden)
+
+        return tuple(any(map(holds, clause)) for clause in self.clauses)
 
     def broken(self, met: Sequence[bool]) -> bool:
-        """Whether a clause is lost for good, since all its phrases are forbidden."""
-        return not all(own or any(p.wanted for p in clause) for own, clause in zip(met, self.clauses, strict=True))
+        """Whether a clause that is not `met` can never be met by more text, since all its phrases are forbidden."""
+        for is_met, clause in zip(met, self.clauses, strict=True):
+            if not is_met and not any(phrase.wanted for phrase in clause):
+                return True
+        return False
 
     def require_consistent(self) -> None:
-        """A phrase that appears brings with it all that it contains."""
-        phrases = [phrase for clause in self.clauses for phrase in clause]
-        banned = [phrase for phrase in phrases if not phrase.wanted]
-        inside = {p.key: {p.key, *(b.key for b in banned if b.is_in(p.key))} for p in phrases if p.wanted}
-        # From a text without any phrase, add one for the first clause that fails, in every possible way.
-        guesses, tried = [frozenset[str]()], set[frozenset[str]]()
-        while guesses and len(tried) < MAX_GUESSES:
-            tried.add(present := guesses.pop())
-            failing = (c for c in self.clauses if not any((p.key in present) == p.wanted for p in c))
-            if (clause := min(failing, key=lambda c: sum(p.wanted for p in c), default=None)) is None:
+        """Raise if no text can meet all clauses. The search gives up, without an error, after `MAX_GUESSES`."""
+        forbidden = [phrase for phrase in self._phrases if not phrase.wanted]
+        # A wanted phrase that appears brings with it every forbidden phrase that it contains.
+        implied_keys: dict[str, set[str]] = {}
+        for phrase in self._phrases:
+            if phrase.wanted:
+                contained = {other.key for other in forbidden if other.is_in(phrase.key)}
+                implied_keys[phrase.key] = {phrase.key} | contained
+
+        # A guess is the set of phrases that appear. From none, add one for a failing clause, in every possible way.
+        guesses: list[frozenset[str]] = [frozenset()]
+        tried: set[frozenset[str]] = set()
+        while guesses:
+            if len(tried) >= MAX_GUESSES:
                 return
-            guesses += {present | inside[p.key] for p in clause if p.wanted} - tried
-        if not guesses:
-            clashing = sorted({f"`{p.text}`" for p in banned if any(p.key in keys for keys in inside.values())})
-            raise UserError(f"`constraints` contradict each other about {', '.join(clashing)}. Remove a clause.")
+            present = guesses.pop()
+            tried.add(present)
+            failing = [clause for clause in self.clauses if not _is_met_by(clause, present)]
+            if not failing:
+                return
+            fewest_choices = min(map(_wanted_phrases, failing), key=len)
+            guesses += {present | implied_keys[phrase.key] for phrase in fewest_choices} - tried
+
+        all_implied_keys: set[str] = set().union(*implied_keys.values())
+        clashing = sorted({f"`{phrase.text}`" for phrase in forbidden if phrase.key in all_implied_keys})
+        raise UserError(f"`constraints` contradict each other about {', '.join(clashing)}. Remove a clause.")
+
+    @cached_property
+    def _phrases(self) -> list[Phrase]:
+        return [phrase for clause in self.clauses for phrase in clause]
+
+
+def _is_met_by(clause: Clause, present_keys: frozenset[str]) -> bool:
+    return any((phrase.key in present_keys) == phrase.wanted for phrase in clause)
+
+
+def _wanted_phrases(clause: Clause) -> list[Phrase]:
+    return [phrase for phrase in clause if phrase.wanted]
 
 
 def _ends_in_word(prompt: Any) -> bool:
     return isinstance(prompt, str) and bool(re.fullmatch(LETTER, prompt[-1:]))
 
 
-def _clauses(value: Any) -> list[Clause]:
+def _parse_clauses(value: Any) -> list[Clause]:
     if isinstance(value, str) and value.strip():  # a table's cell
         try:
             value = json.loads(value)
         except (ValueError, RecursionError):
-            raise UserError(f"`constraints` is no list: {value!r:.60}. {FORM}") from None
+            raise UserError(f"`constraints` is no list: {value!r:.60}. {_FORMAT_ADVICE}") from None
     if value is None or (isinstance(value, str) and not value.strip()):
         return []
     if not isinstance(value, list | tuple) or any(clause in ([], ()) for clause in value):
-        raise UserError(f"`constraints` is no list, or has an empty clause: {value!r:.60}. {FORM}")
-    return [tuple(map(_phrase, clause if isinstance(clause, list | tuple) else [clause])) for clause in value]
+        raise UserError(f"`constraints` is no list, or has an empty clause: {value!r:.60}. {_FORMAT_ADVICE}")
+
+    clauses = []
+    for clause in value:
+        phrases = clause if isinstance(clause, list | tuple) else [clause]
+        clauses.append(tuple(map(_parse_phrase, phrases)))
+    return clauses
 
 
-def _phrase(value: Any) -> Phrase:
-    negated = isinstance(value, Mapping) and list(value) == ["not"]
-    text = value["not"] if negated else value
+def _parse_phrase(value: Any) -> Phrase:
+    is_forbidden = isinstance(value, Mapping) and list(value) == ["not"]
+    text = value["not"] if is_forbidden else value
     if not isinstance(text, str) or not text.strip() or re.search(r"[\ud800-\udfff]", text):
-        raise UserError(f"`constraints` has {value!r:.60} in the place of a phrase. {FORM}")
-    if len(text) > MAX_CHARACTERS:
-        raise UserError(f"`constraints`: a phrase may have {MAX_CHARACTERS} characters at most.")
-    return Phrase(" ".join(text.split()), not negated)
+        raise UserError(f"`constraints` has {value!r:.60} in the place of a phrase. {_FORMAT_ADVICE}")
+    if len(text) > MAX_PHRASE_CHARACTERS:
+        raise UserError(f"`constraints`: a phrase may have {MAX_PHRASE_CHARACTERS} characters at most.")
+    return Phrase(" ".join(text.split()), wanted=not is_forbidden)
 
 
-def _checked(clauses: list[Any]) -> list[Any]:
+def _validate_clauses(clauses: list[Any]) -> list[Any]:
     try:
         Constraints.of({}, clauses).require_consistent()
     except UserError as error:
@@ -134,5 +184,5 @@ def _checked(clauses: list[Any]) -> list[Any]:
     return clauses
 
 
-#: An option that holds clauses.
-Clauses = Annotated[list[Any], AfterValidator(_checked)]
+#: The type of an option that holds clauses.
+Clauses = Annotated[list[Any], AfterValidator(_validate_clauses)]

@@ -1,6 +1,6 @@
-"""What all systems of an evaluation share: the cases, their resamples, and the models that judge."""
+"""What all candidates of an evaluation share: the examples, their resamples, and the models that judge."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -8,12 +8,11 @@ import torch
 
 from alignkit.config.schema import Eval, Model, Reward, Rewards
 from alignkit.core.errors import UserError
-from alignkit.data.conversation import Message
 from alignkit.evaluation.bootstrap import Bootstrap, MetricValue
-from alignkit.evaluation.candidates import Candidate
-from alignkit.evaluation.embeddings import Embeddings
-from alignkit.evaluation.examples import EvalExample, Splitter, clusters
-from alignkit.evaluation.fluency import Reader
+from alignkit.evaluation.candidates import Candidate, turns_by_index
+from alignkit.evaluation.embeddings import CachedEmbedder
+from alignkit.evaluation.examples import EvalExample, Splitter, prompt_clusters
+from alignkit.evaluation.fluency import FluencyModel
 from alignkit.evaluation.judges import ModelJudge, ScorerJudge
 from alignkit.models.embedder import Embedder
 from alignkit.models.loading import Loader
@@ -21,105 +20,122 @@ from alignkit.models.locate import ModelSource, locate
 from alignkit.rewards import combined
 from alignkit.rewards.functions import names_function
 
+#: What a metric function returns: one or more values by name.
 MetricValues = dict[str, MetricValue]
 
 
 class EvaluationContext:
-    """Asking for a judge or an embedder checks it. Its weights load when it is first used."""
+    """The examples of an evaluation, and the helper models that metrics use on them.
 
-    #: The system that the others play against.
+    A helper model is checked when it is first asked for. Its weights load when it is first used.
+    """
+
+    #: The candidate against which the others' win rates are measured.
     opponent: Candidate
 
     def __init__(
         self,
-        cases: Sequence[EvalExample],
-        split: Splitter,
+        examples: Sequence[EvalExample],
+        splitter: Splitter,
         options: Eval,
         device: torch.device,
         trust_remote_code: bool,
     ) -> None:
-        self.cases, self.split, self.options = cases, split, options
-        self._trusted = trust_remote_code
-        self._loader = Loader(Model(name="-"), device)
-        #: Of the judges and embedders that have been asked for.
+        self.examples = examples
+        self.splitter = splitter
+        self.options = options
+        #: The helper models that have been asked for.
         self.models: list[ModelSource] = []
-        #: The columns that the functions which have been asked for read.
+        #: The columns that are read by the functions that have been asked for.
         self.columns: set[str] = set()
-        #: By their metric's name, once they are trained.
+        #: The judges that the evaluation has trained, by their metric's name.
         self.trained_judges: dict[str, ScorerJudge] = {}
-        self._functions: dict[str, ScorerJudge] = {}
+        self._trust_remote_code = trust_remote_code
+        self._loader = Loader(Model(name="-"), device)
+        self._user_metrics: dict[str, ScorerJudge] = {}
 
     @cached_property
     def bootstrap(self) -> Bootstrap:
-        return Bootstrap(clusters(self.cases))
+        """The resamples of the examples, which all metrics share."""
+        return Bootstrap(prompt_clusters(self.examples))
 
     @cached_property
     def references(self) -> list[list[str]]:
-        """For each case, the references of all rows with its prompt."""
-        keys, pooled = clusters(self.cases), dict[int, list[str]]()
-        for key, case in zip(keys, self.cases, strict=True):
-            pooled.setdefault(key, []).extend(case.references)
-        return [pooled[key] for key in keys]
+        """For each example, the references of all examples with its prompt."""
+        clusters = prompt_clusters(self.examples)
+        pooled: dict[int, list[str]] = {}
+        for cluster, example in zip(clusters, self.examples, strict=True):
+            pooled.setdefault(cluster, []).extend(example.references)
+        return [pooled[cluster] for cluster in clusters]
 
     @cached_property
     def reward(self) -> ScorerJudge:
+        """The scorer that the option `reward` names."""
         return self.scorer(self.options.reward, "reward")
 
     @cached_property
     def judge(self) -> ScorerJudge | ModelJudge:
-        sources = [option.source for option in self.options.judge or ()]
-        if len(sources) == 1 and not names_function(sources[0]) and not (files := self._locate(sources[0])).has_head:
-            return ModelJudge(files, self._loader)
+        """The judge that the option `judge` names: one language model, or else rewards."""
+        names = [judge.source for judge in self.options.judge or ()]
+        if len(names) == 1 and not names_function(names[0]):
+            source = self._locate(names[0])
+            if not source.has_head:
+                return ModelJudge(source, self._loader)
         return self.scorer(self.options.judge, "judge")
 
     @cached_property
-    def reader(self) -> Reader:
-        return Reader(self._locate(self.options.fluency_model), self._loader)
+    def fluency_model(self) -> FluencyModel:
+        """The language model of `sample_perplexity`."""
+        return FluencyModel(self._locate(self.options.fluency_model), self._loader)
 
     @cached_property
-    def sentence_embedder(self) -> Embeddings:
-        return Embeddings(Embedder(self._locate(self.options.coherence_model), self._loader, "mean"))
+    def sentence_embedder(self) -> CachedEmbedder:
+        """The embedder of `coherence`."""
+        return CachedEmbedder(Embedder(self._locate(self.options.coherence_model), self._loader, "mean"))
 
     @cached_property
-    def mauve_embedder(self) -> Embeddings:
-        return Embeddings(Embedder(self._locate(self.options.mauve_model), self._loader, "last"))
+    def mauve_embedder(self) -> CachedEmbedder:
+        """The embedder of `mauve`."""
+        return CachedEmbedder(Embedder(self._locate(self.options.mauve_model), self._loader, "last"))
 
-    def each(self, system: Candidate, measure: Callable[[str], float]) -> np.ndarray:
-        """A number for each of the system's answers; NaN for a row that has no reference to stand as one."""
-        return np.array([np.nan if text is None else measure(text) for text in system.texts], dtype=float)
-
-    def spread(self, places: Sequence[int], values: Sequence[object] | np.ndarray) -> np.ndarray:
-        """The values of some cases, as an array over all, with NaN for the others."""
-        table = np.full((len(self.cases), *np.shape(values)[1:]), np.nan)  # type: ignore[arg-type]
-        table[list(places)] = values
-        return table
-
-    def scorer(self, sources: Rewards | None, key: str) -> ScorerJudge:
-        if not sources:
+    def scorer(self, reward_options: Rewards | None, key: str) -> ScorerJudge:
+        """Check the rewards that the option `key` names, and make a scorer of them."""
+        if not reward_options:
             raise UserError(f"`{key}` is not set. Name a reward model, a classifier, or file.py:function.")
-        rewards = combined.Rewards(sources, self._trusted, key)
+        rewards = combined.Rewards(reward_options, self._trust_remote_code, key)
         rewards.refuse_normalised()
-        rewards.require_columns({str(name) for case in self.cases for name in case.row}, "The evaluation's data")
+        data_columns: set[str] = set()
+        for example in self.examples:
+            data_columns.update(map(str, example.row))
+        rewards.require_columns(data_columns, "The evaluation's data")
         self.columns |= rewards.columns
         self.models += rewards.models.values()
-        return ScorerJudge(rewards, self._loader, self.split)
+        return ScorerJudge(rewards, self._loader, self.splitter)
 
-    def function(self, name: str) -> ScorerJudge:
-        """A user's own metric."""
-        if name not in self._functions:
-            self._functions[name] = self.scorer([Reward(source=name)], "metrics")
-        return self._functions[name]
+    def user_metric(self, name: str) -> ScorerJudge:
+        """The scorer of a metric that is named as `file.py:function`."""
+        if name not in self._user_metrics:
+            self._user_metrics[name] = self.scorer([Reward(source=name)], "metrics")
+        return self._user_metrics[name]
+
+    def score(self, candidate: Candidate, scorer: ScorerJudge) -> np.ndarray:
+        """The score of each of the candidate's completions, or NaN where there is none. [examples]"""
+        turns = turns_by_index(candidate)
+        scores = scorer.scores([(self.examples[index], turn) for index, turn in turns.items()])
+        return self.scatter(turns, scores)
+
+    def per_text(self, candidate: Candidate, measure: Callable[[str], float]) -> np.ndarray:
+        """`measure` of each of the candidate's texts, or NaN where there is none. [examples]"""
+        return np.array([np.nan if text is None else measure(text) for text in candidate.texts], dtype=float)
+
+    def scatter(self, indices: Iterable[int], values: Sequence[object] | np.ndarray) -> np.ndarray:
+        """An array over all examples that has `values` at `indices`, and NaN elsewhere. [examples, ...]"""
+        value_shape = np.shape(values)[1:]  # type: ignore[arg-type]
+        table = np.full((len(self.examples), *value_shape), np.nan)
+        table[list(indices)] = values
+        return table
 
     def _locate(self, name: str) -> ModelSource:
-        self.models.append(locate(name, trust_remote_code=self._trusted))
-        return self.models[-1]
-
-
-def answered(system: Candidate) -> dict[int, str]:
-    """The system's answers, by their case's place."""
-    return {place: text for place, text in enumerate(system.texts) if text is not None}
-
-
-def answered_turns(system: Candidate) -> dict[int, Message]:
-    """The system's answers with their reasoning and tool calls apart, by their case's index."""
-    return {index: turn for index, turn in enumerate(system.turns) if turn is not None}
+        source = locate(name, trust_remote_code=self._trust_remote_code)
+        self.models.append(source)
+        return source

@@ -1,4 +1,4 @@
-"""Texts as vectors, for coherence and MAUVE."""
+"""Embeddings of texts, for the metrics `coherence` and `mauve`."""
 
 from collections.abc import Sequence
 
@@ -7,13 +7,16 @@ import numpy as np
 from alignkit.models.embedder import Embedder
 
 
-class Embeddings:
-    """Prompts and references are the same for all systems, and are embedded once."""
+class CachedEmbedder:
+    """Embeds each text only once, since the prompts and references are the same for all candidates."""
 
     def __init__(self, embedder: Embedder) -> None:
-        self._embedder, self._known = embedder, dict[str, np.ndarray]()
+        self._embedder = embedder
+        self._embeddings: dict[str, np.ndarray] = {}
 
     def __call__(self, texts: Sequence[str]) -> np.ndarray:
-        if new := [text for text in dict.fromkeys(texts) if text not in self._known]:
-            self._known.update(zip(new, self._embedder(new), strict=True))
-        return np.stack([self._known[text] for text in texts])
+        """The texts' embeddings. [texts, dimensions]"""
+        new_texts = [text for text in dict.fromkeys(texts) if text not in self._embeddings]
+        if new_texts:
+            self._embeddings.update(zip(new_texts, self._embedder(new_texts), strict=True))
+        return np.stack([self._embeddings[text] for text in texts])

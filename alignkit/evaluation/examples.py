@@ -11,7 +11,7 @@ from alignkit.config.source import DatasetFormat
 from alignkit.core.errors import UserError
 from alignkit.core.groups import Tokens
 from alignkit.core.hashing import derive_seed
-from alignkit.data.conversation import as_json, text_of
+from alignkit.data.conversation import Content, Message, as_json, as_turns, text_of
 from alignkit.data.formats.parsing import Example, parse_row, prompt_of
 from alignkit.data.reading.files import Row
 from alignkit.data.rendering.tokenizing import encode
@@ -21,7 +21,8 @@ from alignkit.data.tokenised import items
 from alignkit.evaluation.constraints import Constraints
 from alignkit.evaluation.repetition import PIECE
 
-SHAPES: tuple[DatasetFormat, ...] = (
+#: The dataset formats that an evaluation reads.
+EVAL_FORMATS: tuple[DatasetFormat, ...] = (
     "ranking",
     "preference",
     "unpaired",
@@ -30,23 +31,35 @@ SHAPES: tuple[DatasetFormat, ...] = (
     "prompt",
     "text",
 )
+#: The token limit of a model that states no context length.
+UNLIMITED_TOKENS = 1 << 20
 
 
 @dataclass(frozen=True)
 class Splitter:
-    """Cuts text into the tokens that all systems are measured in: a tokenizer's, or else words, marks and newlines."""
+    """Splits text into the tokens in which all candidates are measured.
+
+    Without a tokenizer, a token is a word, a punctuation mark or a line break.
+    """
 
     tokenizer: PreTrainedTokenizerBase | None
 
     def __call__(self, text: str) -> list[Hashable]:
-        return [token for token, _ in self.with_ends(text)]
+        return [token for token, _ in self._tokens_with_ends(text)]
 
     def ids(self, text: str) -> Tokens:
-        """Without a tokenizer there are none."""
+        """The text's token ids, or an empty tuple if there is no tokenizer."""
         return tuple(token for token in self(text) if isinstance(token, int))
 
-    def with_ends(self, text: str, limit: int | None = None) -> list[tuple[Hashable, int]]:
-        """Each token with the index at which it ends. Past `limit` tokens, the rest may be left out."""
+    def boundaries(self, text: str, limit: int | None = None) -> list[int]:
+        """Character offsets such that `text[: boundaries[n]]` is the text's first n tokens.
+
+        Those past `limit` tokens may be left out.
+        """
+        ends = [end for _, end in self._tokens_with_ends(text, limit)]
+        return [0, *ends]
+
+    def _tokens_with_ends(self, text: str, limit: int | None = None) -> list[tuple[Hashable, int]]:
         if self.tokenizer is None:
             matches = islice(PIECE.finditer(text), None if limit is None else limit + 1)
             return [(match[0], match.end()) for match in matches]
@@ -56,30 +69,60 @@ class Splitter:
 
 @dataclass(frozen=True)
 class EvalExample:
+    """One row of an evaluation: a prompt, and the completions that the data has for it."""
+
+    #: Where the row stands in its source, for messages.
     origin: str
     #: The source's row, with its `prompt` made explicit.
     row: Row
-    #: The prompt alone.
-    asked: Example
-    #: The row's own good answers to it.
+    #: The row without its completions.
+    prompt_only: Example
+    #: The row's best completions, as text metrics read them.
     references: tuple[str, ...]
-    #: The row with its best answer, to be predicted token by token.
+    #: The first reference as rewards receive it, with any inline reasoning left in place.
+    reference_turn: Message | None
+    #: The row with only its best completion, which a model predicts token by token.
     gold: Example | None
-    #: The row, if it prefers one of its answers to another.
-    compared: Example | None
+    #: The whole row, if it prefers one of its completions to another.
+    preference: Example | None
+
+    @property
+    def prompt(self) -> Content:
+        """The prompt: plain text or a conversation."""
+        return self.prompt_only.prompt
+
+    @property
+    def prompt_text(self) -> str:
+        """The prompt as one string, with a blank line between the turns of a conversation."""
+        if isinstance(self.prompt, str):
+            return self.prompt
+        return "\n\n".join(turn.content for turn in self.prompt)
+
+    @property
+    def is_split_text(self) -> bool:
+        """Whether the prompt and the reference were cut from one `text` row."""
+        return self.gold is not None and self.gold.format == "text"
 
     @property
     def constraints(self) -> Constraints | None:
+        """The row's lexical constraints, if it has any."""
         try:
             constraints = Constraints.of(self.row)
         except UserError as error:
             raise UserError(f"{self.origin}: {error}") from None
         return constraints if constraints.clauses else None
 
-    @property
-    def prompt_text(self) -> str:
-        prompt = self.asked.prompt
-        return prompt if isinstance(prompt, str) else "\n\n".join(turn.content for turn in prompt)
+
+def metric_text(prompt: Content, completion: Content) -> str:
+    """What text metrics read of a completion: its content and tool calls, without its reasoning.
+
+    References, ready completions and generated completions all pass through here, so that they compare. After a
+    conversation, a leading `<think>...</think>` block is reasoning too. After a plain prompt it is just text.
+    """
+    if isinstance(prompt, str):
+        return text_of(completion)
+    turns = as_turns(completion, "assistant")
+    return text_of([turn.with_reasoning_apart() for turn in turns])
 
 
 def prefix_length(prefix_tokens: int, sequence_length: int | None) -> int:
@@ -90,44 +133,80 @@ def prefix_length(prefix_tokens: int, sequence_length: int | None) -> int:
 
 
 def read_examples(
-    sources: Sequence[DatasetReader], split: Splitter, prefix_tokens: int, new_tokens: int
+    datasets: Sequence[DatasetReader], splitter: Splitter, prefix_tokens: int, new_tokens: int
 ) -> list[EvalExample]:
-    """A `text` row is cut into a prompt of `prefix_tokens`, and a reference of the next `new_tokens`."""
-    cases = []
-    for origin, row, shape in items(sources):
+    """Read all rows. A `text` row is cut into a prompt of `prefix_tokens` and a reference of the next `new_tokens`."""
+    examples = []
+    for origin, row, dataset_format in items(datasets):
         try:
-            example = parse_row(row, [shape] if shape else SHAPES)
+            parsed = parse_row(row, [dataset_format] if dataset_format else EVAL_FORMATS)
         except UserError as error:
             raise UserError(f"{origin}: {error}") from None
-        asked = prompt_of(example)
-        scores = example.scores or [1.0] * len(example.answers)
-        best = [answer for answer, score in zip(example.answers, scores, strict=True) if score == max(scores)]
-        best = [] if example.format == "unpaired" and not scores[0] else best
-        references = [
-            text_of(answer[len(asked.prompt) :] if example.format == "messages" else answer) for answer in best
-        ]
-        if example.format == "text":
-            (text,) = references
-            ends = [0, *(end for _, end in split.with_ends(text, prefix_tokens + new_tokens))]
-            cut = prefix_tokens if len(ends) - 1 > prefix_tokens else (len(ends) - 1) // 2
-            asked, references = (
-                replace(asked, prompt=text[: ends[cut]]),
-                [text[ends[cut] : ends[: cut + new_tokens + 1][-1]]],
+
+        prompt_only = prompt_of(parsed)
+        best = _best_completions(parsed)
+        completions = best
+        if parsed.format == "messages":  # its completion is the whole conversation
+            completions = [conversation[len(prompt_only.prompt) :] for conversation in best]
+        elif parsed.format == "text":
+            (text,) = best
+            prefix, continuation = _split_text(text_of(text), splitter, prefix_tokens, new_tokens)
+            prompt_only = replace(prompt_only, prompt=prefix)
+            completions = [continuation]
+
+        prompt = prompt_only.prompt
+        completions = [completion for completion in completions if metric_text(prompt, completion).strip()]
+        examples.append(
+            EvalExample(
+                origin=origin,
+                row=row | {"prompt": as_json(prompt)},
+                prompt_only=prompt_only,
+                references=tuple(metric_text(prompt, completion) for completion in completions),
+                reference_turn=Message("assistant", text_of(completions[0])) if completions else None,
+                gold=_with_only(best[0], parsed) if completions else None,
+                preference=parsed if _has_preference(parsed) else None,
             )
-        references = [text for text in references if text.strip()]
-        shape = example.format if example.format in ("text", "messages") else "prompt_completion"
-        gold = replace(example, format=shape, answers=best[:1], scores=None) if references else None
-        is_compared = len(set(scores)) > 1 and all(text_of(answer).strip() for answer in example.answers)
-        compared = example if is_compared else None
-        cases.append(
-            EvalExample(origin, row | {"prompt": as_json(asked.prompt)}, asked, tuple(references), gold, compared)
         )
-    return cases
+    return examples
 
 
-def clusters(cases: Sequence[EvalExample]) -> list[int]:
-    """Equal for rows with one prompt, unless that prompt is empty or too common to make them alike."""
-    keys = [derive_seed(case.row["prompt"]) for case in cases]
-    counts = Counter(key for key, case in zip(keys, cases, strict=True) if case.asked.prompt)
-    most = min(MOST_KEPT_TOGETHER, len(cases) - 1)
-    return [key if 0 < counts[key] <= most else i for i, key in enumerate(keys)]
+def prompt_clusters(examples: Sequence[EvalExample]) -> list[int]:
+    """A key for each example, which is equal for examples with the same prompt.
+
+    A prompt that is empty, or too common to make its examples alike, forms no cluster.
+    """
+    keys = [derive_seed(example.row["prompt"]) for example in examples]
+    sizes = Counter(key for key, example in zip(keys, examples, strict=True) if example.prompt)
+    max_size = min(MOST_KEPT_TOGETHER, len(examples) - 1)
+    return [key if 0 < sizes[key] <= max_size else index for index, key in enumerate(keys)]
+
+
+def _best_completions(parsed: Example) -> list[Content]:
+    """The completions with the highest score. An unpaired row that is labelled bad has none."""
+    if not parsed.scores:
+        return list(parsed.answers)
+    if parsed.format == "unpaired" and not parsed.scores[0]:
+        return []
+    top_score = max(parsed.scores)
+    return [completion for completion, score in zip(parsed.answers, parsed.scores, strict=True) if score == top_score]
+
+
+def _split_text(text: str, splitter: Splitter, prefix_tokens: int, new_tokens: int) -> tuple[str, str]:
+    """A text's prefix and its continuation. A text that is no longer than the prefix is cut in half."""
+    boundaries = splitter.boundaries(text, prefix_tokens + new_tokens)
+    token_count = len(boundaries) - 1
+    if token_count <= prefix_tokens:
+        prefix_tokens = token_count // 2
+    prefix_end = boundaries[prefix_tokens]
+    continuation_end = boundaries[min(prefix_tokens + new_tokens, token_count)]
+    return text[:prefix_end], text[prefix_end:continuation_end]
+
+
+def _with_only(completion: Content, parsed: Example) -> Example:
+    dataset_format = parsed.format if parsed.format in ("text", "messages") else "prompt_completion"
+    return replace(parsed, format=dataset_format, answers=[completion], scores=None)
+
+
+def _has_preference(parsed: Example) -> bool:
+    scores_differ = len(set(parsed.scores or ())) > 1
+    return scores_differ and all(text_of(completion).strip() for completion in parsed.answers)

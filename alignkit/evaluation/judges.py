@@ -1,17 +1,19 @@
-"""Who says which of two answers is better: a scorer, or a language model."""
+"""Judges that say which of two completions is better: a scorer, or a language model."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
 from alignkit.core.batch import Batch
 from alignkit.core.groups import Answer, Group
-from alignkit.data.conversation import Message
+from alignkit.data.conversation import Content, Message
 from alignkit.data.formats.parsing import Example
 from alignkit.data.rendering.renderer import Renderer
-from alignkit.evaluation.examples import EvalExample, Splitter
+from alignkit.evaluation.examples import UNLIMITED_TOKENS, EvalExample, Splitter, metric_text
+from alignkit.evaluation.intervals import TIE, outcomes_of
 from alignkit.models.loading import Loader
 from alignkit.models.locate import ModelSource
 from alignkit.models.policy import answer_logp
@@ -24,78 +26,119 @@ QUESTION = (
     "Here are a request and two answers to it.\n\n[Request]\n{}\n\n[Answer A]\n{}\n\n[Answer B]\n{}\n\n"
     "Which answer is more helpful, correct and clear? Ignore their order and length. Reply with A or B alone."
 )
-#: Tokens for the question's own words and its chat template.
-RESERVE = 160
+#: Tokens that are reserved for the question's own words and its chat template.
+QUESTION_TOKENS = 160
+MAX_NEWTON_STEPS = 50
 
-#: A case, and the two answers to it.
-Match = tuple[EvalExample, Message, Message]
+
+class Matchup(NamedTuple):
+    """Two completions of one example's prompt."""
+
+    example: EvalExample
+    first: Message
+    second: Message
 
 
 @dataclass(frozen=True)
 class ScorerJudge:
-    """It scores each answer alone, so their order cannot matter."""
+    """Reward models or functions as a judge. Each completion is scored alone, so their order cannot matter."""
 
     rewards: Rewards
     loader: Loader
-    split: Splitter
+    splitter: Splitter
 
-    def scores(self, answers: Sequence[tuple[EvalExample, Message]]) -> np.ndarray:
-        """NaN where no source applies."""
+    def scores(self, completions: Sequence[tuple[EvalExample, Message]]) -> np.ndarray:
+        """Each completion's total reward, or NaN where no reward applies. [completions]"""
         self.rewards.load(self.loader)
-        samples = [RewardInput(case.row, turn, self.split.ids(turn.text), case.origin) for case, turn in answers]
-        rewarded = self.rewards(samples)
+        inputs = []
+        for example, turn in completions:
+            inputs.append(RewardInput(example.row, turn, self.splitter.ids(turn.text), example.origin))
+        rewarded = self.rewards(inputs)
         return np.where(rewarded.applies.numpy(), rewarded.total.numpy(), np.nan)
 
-    def __call__(self, matches: Sequence[Match]) -> np.ndarray:
-        """The first answers' results: 1, 0, or 0.5 for a tie."""
-        first, second = self.scores([(case, turn) for case, *turns in matches for turn in turns]).reshape(-1, 2).T
-        return np.divide(np.sign(first - second) + 1, 2)
+    def __call__(self, matchups: Sequence[Matchup]) -> np.ndarray:
+        """The outcome of each first completion: 1, 0, or 0.5 for a tie. [matchups]"""
+        completions = []
+        for example, first, second in matchups:
+            completions += [(example, first), (example, second)]
+        first_scores, second_scores = self.scores(completions).reshape(-1, 2).T
+        return outcomes_of(first_scores - second_scores)
 
 
 class ModelJudge:
-    """It is asked in both orders, and its likelier letter is its verdict. If the two differ, that is a tie."""
+    """A language model as a judge. It is asked in both orders, and its likelier letter, A or B, is its verdict."""
 
-    def __init__(self, files: ModelSource, loader: Loader) -> None:
-        files.require_language_model()
-        self._files, self._loader, self._tokenizer = files, loader, load_tokenizer(files)
+    def __init__(self, source: ModelSource, loader: Loader) -> None:
+        source.require_language_model()
+        self._source = source
+        self._loader = loader
+        self._tokenizer = load_tokenizer(source)
         self._renderer = Renderer(self._tokenizer)
-        self._room = (context_length(files, self._tokenizer) or 1 << 20) - RESERVE
+        max_length = context_length(source, self._tokenizer) or UNLIMITED_TOKENS
+        self._max_text_tokens = max_length - QUESTION_TOKENS
 
-    def __call__(self, matches: Sequence[Match]) -> np.ndarray:
+    def __call__(self, matchups: Sequence[Matchup]) -> np.ndarray:
+        """The outcome of each first completion: 1, 0, or 0.5 if the two verdicts disagree. [matchups]"""
         groups = []
-        for case, first, second in matches:
-            groups.append(self._ask(case.prompt_text, first.text, second.text))
-            groups.append(self._ask(case.prompt_text, second.text, first.text))
-        logp = self._runner.measure(Batch(groups), answer_logp)["logp"].values.numpy().reshape(-1, 2, 2)
-        forward, backward = np.sign(logp[..., 0] - logp[..., 1]).T
-        return np.where(forward == -backward, (forward + 1) / 2, 0.5)
+        for example, first, second in matchups:
+            first_text = metric_text(example.prompt, [first])
+            second_text = metric_text(example.prompt, [second])
+            groups.append(self._question(example.prompt_text, first_text, second_text))
+            groups.append(self._question(example.prompt_text, second_text, first_text))
+        logp = self._runner.measure(Batch(groups), answer_logp)["logp"].values.numpy()
+        logp = logp.reshape(-1, 2, 2)  # [matchups, orders, letters]
+        in_order, swapped = np.sign(logp[..., 0] - logp[..., 1]).T  # 1 where it says A, and -1 where it says B
+        return np.where(in_order == -swapped, outcomes_of(in_order), TIE)
 
     @cached_property
     def _runner(self) -> ModelRunner:
-        return self._loader.alone(self._loader.policy(self._files))
+        return self._loader.alone(self._loader.policy(self._source))
 
-    def _ask(self, *texts: str) -> Group:
-        ends = [[0, *(end for _, end in Splitter(self._tokenizer).with_ends(text))] for text in texts]
-        if sum(map(len, ends)) > self._room:  # each gets a third: the request's end, and the answers' starts
-            third = max(self._room // 3, 1)
-            texts = (texts[0][ends[0][-third:][0] :], *(texts[i][: ends[i][:third][-1]] for i in (1, 2)))
-        question, is_chat = QUESTION.format(*texts), bool(self._tokenizer.chat_template)
-        asked = Example("prompt", [Message("user", question)] if is_chat else f"{question}\nReply:", [])
-        letters = self._tokenizer(["A", "B"] if is_chat else [" A", " B"], add_special_tokens=False)["input_ids"]
-        return Group(self._renderer.prompt(asked), tuple(Answer(tuple(letter)) for letter in letters))
+    def _question(self, request: str, text_a: str, text_b: str) -> Group:
+        """The question as a prompt, with the two letters as its completions."""
+        question = QUESTION.format(*self._truncated(request, text_a, text_b))
+        prompt: Content
+        if self._tokenizer.chat_template:
+            prompt = [Message("user", question)]
+            letters = ["A", "B"]
+        else:
+            prompt = f"{question}\nReply:"
+            letters = [" A", " B"]
+        letter_ids = self._tokenizer(letters, add_special_tokens=False)["input_ids"]
+        prompt_ids = self._renderer.prompt(Example("prompt", prompt, []))
+        return Group(prompt_ids, tuple(Answer(tuple(ids)) for ids in letter_ids))
+
+    def _truncated(self, request: str, text_a: str, text_b: str) -> tuple[str, str, str]:
+        """If they overflow the context, each gets a third of it: the request's end, and the completions' starts."""
+        splitter = Splitter(self._tokenizer)
+        request_boundaries = splitter.boundaries(request)
+        a_boundaries = splitter.boundaries(text_a)
+        b_boundaries = splitter.boundaries(text_b)
+        if len(request_boundaries) + len(a_boundaries) + len(b_boundaries) <= self._max_text_tokens:
+            return request, text_a, text_b
+        third = max(self._max_text_tokens // 3, 1)
+        request_start = request_boundaries[-third:][0]
+        a_end = a_boundaries[:third][-1]
+        b_end = b_boundaries[:third][-1]
+        return request[request_start:], text_a[:a_end], text_b[:b_end]
 
 
-def length_controlled(results: np.ndarray, extra_length: np.ndarray, weights: np.ndarray) -> float:
-    """The win rate at equal length, from a logistic fit on tanh(extra length / its spread) (Dubois et al., 2024)."""
-    spread = np.sqrt(np.mean(extra_length**2)) or 1.0
-    features = np.column_stack([np.ones(len(results)), np.tanh(extra_length / spread)])
+def length_controlled(outcomes: np.ndarray, extra_length: np.ndarray, weights: np.ndarray) -> float:
+    """The win rate at equal length (Dubois et al., 2024). All arguments are [examples].
+
+    It fits P(win) = sigmoid(a + b * tanh(extra_length / scale)) by Newton's method, and returns sigmoid(a).
+    """
+    scale = np.sqrt(np.mean(extra_length**2)) or 1.0
+    features = np.column_stack([np.ones(len(outcomes)), np.tanh(extra_length / scale)])
     # A weak prior keeps the fit finite where one side always wins. Where length could explain that too, it does.
-    prior, fit = np.diag([0.05, 0.01]), np.zeros(2)
-    for _ in range(50):
-        chance = 1 / (1 + np.exp(-features @ fit))
-        curvature = features.T * (weights * chance * (1 - chance)) @ features + prior
-        step = np.linalg.solve(curvature, features.T @ (weights * (results - chance)) - prior @ fit)
-        fit += step
+    prior_precision = np.diag([0.05, 0.01])
+    coefficients = np.zeros(2)
+    for _ in range(MAX_NEWTON_STEPS):
+        win_probability = 1 / (1 + np.exp(-features @ coefficients))
+        gradient = features.T @ (weights * (outcomes - win_probability)) - prior_precision @ coefficients
+        curvature = features.T * (weights * win_probability * (1 - win_probability)) @ features + prior_precision
+        step = np.linalg.solve(curvature, gradient)
+        coefficients += step
         if np.abs(step).max() < 1e-6:
             break
-    return float(1 / (1 + np.exp(-fit[0])))
+    return float(1 / (1 + np.exp(-coefficients[0])))

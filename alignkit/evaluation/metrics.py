@@ -1,4 +1,4 @@
-"""The metrics that `alignkit eval` and a recipe's `eval.metrics` may name, each with what it needs."""
+"""The registry of metrics that `alignkit eval` and a recipe's `eval.metrics` may name, each with what it needs."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,61 +10,88 @@ from alignkit.core.errors import UserError, require, suggest
 from alignkit.core.registry import Registry, describe_entry
 from alignkit.core.user_code import is_named
 from alignkit.evaluation import alignment, degeneration, quality
-from alignkit.evaluation.candidates import Candidate, ModelCandidate, ReadyCompletions, writes
-from alignkit.evaluation.context import EvaluationContext, MetricValues, answered_turns
+from alignkit.evaluation.candidates import Candidate, ModelCandidate, ReadyCompletions, gives_completions
+from alignkit.evaluation.context import EvaluationContext, MetricValues
+from alignkit.evaluation.examples import EvalExample
 
 
 @dataclass(frozen=True)
 class AppliesTo:
-    """The systems that a metric can be measured on."""
+    """The candidates on which a metric can be measured."""
 
     #: What a message calls them.
     description: str
     includes: Callable[[Candidate], bool]
 
 
-def _knows_endings(system: Candidate) -> bool:
-    return bool(system.finished) if isinstance(system, ReadyCompletions) else writes(system)
+def _compares_with_references(candidate: Candidate) -> bool:
+    return gives_completions(candidate) and not candidate.is_references
 
 
-ANSWERS = AppliesTo("answers", writes)
-CANDIDATES = AppliesTo(
-    "answers to hold against the references", lambda system: writes(system) and not system.is_reference
-)
-ENDED = AppliesTo("answers that say whether they `finished`", _knows_endings)
-LANGUAGE_MODEL = AppliesTo(
-    "a language model that reads from left to right",
-    lambda system: isinstance(system, ModelCandidate) and system.kind.gives_log_probabilities,
-)
-MODEL = AppliesTo(
-    "a model that scores answers", lambda system: isinstance(system, ModelCandidate) and system.scores_answers
-)
+def _knows_if_finished(candidate: Candidate) -> bool:
+    if isinstance(candidate, ReadyCompletions):
+        return bool(candidate.finished)
+    return gives_completions(candidate)
+
+
+def _gives_log_probabilities(candidate: Candidate) -> bool:
+    return isinstance(candidate, ModelCandidate) and candidate.kind.gives_log_probabilities
+
+
+def _scores_completions(candidate: Candidate) -> bool:
+    return isinstance(candidate, ModelCandidate) and candidate.scores_completions
+
+
+COMPLETIONS = AppliesTo("completions", gives_completions)
+NON_REFERENCES = AppliesTo("completions to compare with the references", _compares_with_references)
+WITH_FINISHED = AppliesTo("completions that say whether they `finished`", _knows_if_finished)
+LANGUAGE_MODELS = AppliesTo("a language model that reads from left to right", _gives_log_probabilities)
+SCORING_MODELS = AppliesTo("a model that scores completions", _scores_completions)
+
+#: What a metric can need of the data, each with the part of an example that holds it.
+DataNeed = Literal["prompts", "references", "pairs", "constraints"]
+_EXAMPLE_PARTS: dict[DataNeed, Callable[[EvalExample], object]] = {
+    "prompts": lambda example: example.prompt_only,
+    "references": lambda example: example.references,
+    "pairs": lambda example: example.preference,
+    "constraints": lambda example: example.constraints,
+}
 
 
 @dataclass(frozen=True)
 class Metric:
+    """A metric's function, and what it needs of the candidates, the data and the installation."""
+
+    #: Takes a candidate that `applies_to` includes, and the evaluation context.
     measure: Callable[[Any, EvaluationContext], MetricValues]
-    of: AppliesTo = ANSWERS
-    #: What the rows must have, and how many of them.
-    rows: Literal["prompts", "references", "pairs", "constraints"] = "prompts"
-    least: int = 1
-    #: The attribute of `Bench` that it uses, and the module of the extra that it imports.
-    tool: str | None = None
+    applies_to: AppliesTo = COMPLETIONS
+    #: What at least `min_rows` of the rows must have.
+    needs: DataNeed = "prompts"
+    min_rows: int = 1
+    #: The attribute of `EvaluationContext` that holds the helper model which it uses.
+    helper: str | None = None
+    #: The module of the `metrics` extra that it imports.
     module: str | None = None
     #: Whether it compares a model with the one that its training started from.
-    needs_start: bool = False
+    needs_reference_model: bool = False
     #: Raises if anything else that it needs is missing.
     check: Callable[[EvaluationContext], None] | None = None
 
     @property
     def description(self) -> str:
-        return describe_entry(getattr(self.measure, "func", self.measure))
+        """The first paragraph of its function's docstring."""
+        function = self.measure.func if isinstance(self.measure, partial) else self.measure
+        return describe_entry(function)
 
-    def obstacle(self, bench: EvaluationContext, systems: Sequence[Candidate]) -> str | None:
-        has = {"prompts": "asked", "references": "references", "pairs": "compared"}.get(self.rows, self.rows)
-        if (count := sum(bool(getattr(case, has)) for case in bench.cases)) < self.least:
-            return f"needs {self.rows} in at least {self.least} of the rows, and {count} have them"
-        return None if any(map(self.of.includes, systems)) else f"needs {self.of.description}, and there is none"
+    def unmet_need(self, context: EvaluationContext, candidates: Sequence[Candidate]) -> str | None:
+        """Why the rows or the candidates do not allow the metric, or None if they do."""
+        needed_part = _EXAMPLE_PARTS[self.needs]
+        count = sum(1 for example in context.examples if needed_part(example))
+        if count < self.min_rows:
+            return f"needs {self.needs} in at least {self.min_rows} of the rows, and {count} have them"
+        if not any(self.applies_to.includes(candidate) for candidate in candidates):
+            return f"needs {self.applies_to.description}, and there is none"
+        return None
 
 
 METRICS: Registry[Metric] = Registry(
@@ -72,77 +99,103 @@ METRICS: Registry[Metric] = Registry(
     {
         "loop_rate": Metric(degeneration.loop_rate),
         **{f"seq_rep_{n}": Metric(partial(degeneration.seq_rep, n)) for n in range(1, 5)},
-        "rep": Metric(degeneration.rep, LANGUAGE_MODEL, "references"),
+        "rep": Metric(degeneration.rep, LANGUAGE_MODELS, needs="references"),
         **{f"distinct_{n}": Metric(partial(degeneration.distinct, n)) for n in range(1, 5)},
         "diversity": Metric(degeneration.diversity),
         "length": Metric(degeneration.length),
-        "stop_rate": Metric(degeneration.stop_rate, ENDED),
-        "perplexity": Metric(quality.perplexity, LANGUAGE_MODEL, "references"),
+        "stop_rate": Metric(degeneration.stop_rate, WITH_FINISHED),
+        "perplexity": Metric(quality.perplexity, LANGUAGE_MODELS, needs="references"),
         "perplexity_bound": "alignkit.research.diffusion.metrics:PERPLEXITY_BOUND",
-        "sample_perplexity": Metric(quality.sample_perplexity, tool="reader"),
-        "token_accuracy": Metric(quality.token_accuracy, LANGUAGE_MODEL, "references"),
-        "coherence": Metric(quality.coherence, tool="sentence_embedder"),
-        "mauve": Metric(quality.mauve, CANDIDATES, "references", least=100, tool="mauve_embedder", module="mauve"),
-        "bleu": Metric(quality.bleu, CANDIDATES, "references"),
-        "self_bleu": Metric(quality.self_bleu, least=2),
-        "rouge": Metric(quality.rouge, CANDIDATES, "references", module="rouge_score"),
-        "exact_match": Metric(quality.exact_match, CANDIDATES, "references"),
-        "coverage": Metric(quality.coverage, rows="constraints"),
+        "sample_perplexity": Metric(quality.sample_perplexity, helper="fluency_model"),
+        "token_accuracy": Metric(quality.token_accuracy, LANGUAGE_MODELS, needs="references"),
+        "coherence": Metric(quality.coherence, helper="sentence_embedder"),
+        "mauve": Metric(
+            quality.mauve, NON_REFERENCES, needs="references", min_rows=100, helper="mauve_embedder", module="mauve"
+        ),
+        "bleu": Metric(quality.bleu, NON_REFERENCES, needs="references"),
+        "self_bleu": Metric(quality.self_bleu, min_rows=2),
+        "rouge": Metric(quality.rouge, NON_REFERENCES, needs="references", module="rouge_score"),
+        "exact_match": Metric(quality.exact_match, NON_REFERENCES, needs="references"),
+        "coverage": Metric(quality.coverage, needs="constraints"),
         "base": "alignkit.research.gan.base_judges:BASE",
         "base_plus": "alignkit.research.gan.base_judges:BASE_PLUS",
-        "preference_accuracy": Metric(alignment.preference_accuracy, MODEL, "pairs", needs_start=True),
-        "reward": Metric(alignment.reward, tool="reward"),
-        "kl": Metric(alignment.kl, LANGUAGE_MODEL, needs_start=True),
-        "win_rate": Metric(alignment.win_rate, tool="judge"),
+        "preference_accuracy": Metric(
+            alignment.preference_accuracy, SCORING_MODELS, needs="pairs", needs_reference_model=True
+        ),
+        "reward": Metric(alignment.reward, helper="reward"),
+        "kl": Metric(alignment.kl, LANGUAGE_MODELS, needs_reference_model=True),
+        "win_rate": Metric(alignment.win_rate, helper="judge"),
     },
 )
-#: Measured by `alignkit eval` unless others are named, as far as the rows and the systems allow.
+#: What `alignkit eval` measures unless metrics are named, as far as the rows and the candidates allow.
 DEFAULTS = (
-    *("loop_rate", "seq_rep_4", "distinct_2", "diversity", "length", "stop_rate"),
-    *("perplexity", "perplexity_bound", "token_accuracy", "rep", "preference_accuracy", "coverage"),
+    "loop_rate",
+    "seq_rep_4",
+    "distinct_2",
+    "diversity",
+    "length",
+    "stop_rate",
+    "perplexity",
+    "perplexity_bound",
+    "token_accuracy",
+    "rep",
+    "preference_accuracy",
+    "coverage",
 )
+#: The options that ask for a metric by being set, each with that metric.
+IMPLIED_METRICS = {"reward": "reward", "judge": "win_rate"}
 
 
 def metric_named(name: str) -> Metric:
+    """A metric of the registry, or a user's `file.py:function` as a metric."""
     if is_named(name):
-        return Metric(partial(_users_own, name))
+        return Metric(partial(_user_metric, name))
     if name not in METRICS:
         raise UserError(f"metrics: unknown metric `{name}`. {suggest(name, list(METRICS))}")
     return METRICS[name]
 
 
-def _users_own(name: str, system: Candidate, bench: EvaluationContext) -> MetricValues:
-    turns = answered_turns(system)
-    scores = bench.function(name).scores([(bench.cases[place], turn) for place, turn in turns.items()])
-    return {name.rpartition(":")[2]: bench.bootstrap.mean(bench.spread(list(turns), scores))}
+def default_metrics(context: EvaluationContext, candidates: Sequence[Candidate]) -> list[str]:
+    """Those of `DEFAULTS` that are installed, and that the rows and the candidates allow."""
+    installed = [name for name in DEFAULTS if name in METRICS]
+    return [name for name in installed if METRICS[name].unmet_need(context, candidates) is None]
 
 
 def implied_metrics(options: Eval) -> list[str]:
-    """Naming a reward or a judge asks for its metric."""
-    return [name for name, key in (("reward", "reward"), ("win_rate", "judge")) if getattr(options, key)]
+    """The metrics that are asked for by naming a reward or a judge."""
+    return [metric for option, metric in IMPLIED_METRICS.items() if getattr(options, option)]
 
 
-def check_metrics(names: Sequence[str], bench: EvaluationContext, systems: Sequence[Candidate]) -> None:
-    """Find all that would stop a metric, before anything is generated."""
+def check_metrics(names: Sequence[str], context: EvaluationContext, candidates: Sequence[Candidate]) -> None:
+    """Raise for anything that would stop one of the metrics, before anything is generated."""
     for name in names:
         metric = metric_named(name)
         if name not in METRICS:
-            bench.function(name)
-        if obstacle := metric.obstacle(bench, systems):
-            raise UserError(f"metrics: `{name}` {obstacle}. Supply that, or leave the metric out.")
+            context.user_metric(name)
+        if unmet_need := metric.unmet_need(context, candidates):
+            raise UserError(f"metrics: `{name}` {unmet_need}. Supply that, or leave the metric out.")
         try:
             if metric.module:
                 require(metric.module, "metrics", "it")
-            if metric.tool:
-                getattr(bench, metric.tool)
+            if metric.helper:
+                getattr(context, metric.helper)  # creating a helper model checks it
             if metric.check:
-                metric.check(bench)
+                metric.check(context)
         except UserError as error:
             raise UserError(f"metrics: `{name}`: {error}") from None
 
 
-def measure(system: Candidate, names: Sequence[str], bench: EvaluationContext) -> MetricValues:
-    figures: MetricValues = {}
-    for metric in map(metric_named, names):
-        figures |= metric.measure(system, bench) if metric.of.includes(system) else {}
-    return {name: figure for name, figure in figures.items() if figure.count}
+def measure(candidate: Candidate, names: Sequence[str], context: EvaluationContext) -> MetricValues:
+    """Measure those of the metrics that apply to the candidate. A value that rests on no example is left out."""
+    values: MetricValues = {}
+    for name in names:
+        metric = metric_named(name)
+        if metric.applies_to.includes(candidate):
+            values |= metric.measure(candidate, context)
+    return {name: value for name, value in values.items() if value.count}
+
+
+def _user_metric(name: str, candidate: Candidate, context: EvaluationContext) -> MetricValues:
+    function_name = name.rpartition(":")[2]
+    scores = context.score(candidate, context.user_metric(name))
+    return {function_name: context.bootstrap.mean(scores)}

@@ -1,6 +1,6 @@
 """Where a model came from: what its training started from, and which rewards it was trained against."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -12,51 +12,61 @@ from alignkit.models.locate import ModelSource, locate
 from alignkit.rewards.functions import names_function
 
 
-def starting_model(files: ModelSource) -> dict[str, Any] | None:
-    """Its `name` and `revision`, as far as they are known."""
-    if recipe := files.recipe:
-        if recipe["model"].get("from_config") is not None:
-            return None
-        name = Path(recipe["model"]["name"])
-        # The stages of a pipeline move together.
-        is_stage = name.is_absolute() and name.parent == Path(recipe["output_dir"]).absolute().parent
-        moved = Path(str(files)).parents[1] / name.name
-        return {
-            "name": str(moved) if is_stage and moved.exists() else recipe["model"]["name"],
-            "revision": recipe["model"]["revision"],
-        }
-    return {"name": files.base, "revision": files.revision} if files.adapter else None
+def trained_from(source: ModelSource) -> dict[str, Any] | None:
+    """The `name` and `revision` of the model that this one's training started from, if that is known."""
+    recipe = source.recipe
+    if not recipe:
+        return {"name": source.base, "revision": source.revision} if source.adapter else None
+    if recipe["model"].get("from_config") is not None:
+        return None
+
+    name = recipe["model"]["name"]
+    # The stages of a pipeline move together, so an earlier stage is looked for beside this one.
+    path = Path(name)
+    is_earlier_stage = path.is_absolute() and path.parent == Path(recipe["output_dir"]).absolute().parent
+    moved_path = Path(str(source)).parents[1] / path.name
+    if is_earlier_stage and moved_path.exists():
+        name = str(moved_path)
+    return {"name": name, "revision": recipe["model"]["revision"]}
 
 
-def training_rewards(files: ModelSource) -> list[Any]:
-    """The sources of its own run, and of the runs that it continues, as far as they can still be found."""
-    sources, seen = [], set()
+def training_rewards(source: ModelSource) -> list[Any]:
+    """The rewards of the model's own run and of the runs that it continues, as far as they can still be found."""
+    rewards: list[Any] = []
+    visited = set()
     with suppress(UserError):
-        while (recipe := files.recipe) and str(files) not in seen:
-            seen.add(str(files))
-            sources += [reward["source"] for reward in recipe.get("reward") or ()]
-            run = Path(str(files)).parent
-            for name in further_exports(run):  # a model that was trained against it, and where that one started
-                opponents = [run / name, recipe["method"].get(name)]
-                sources += [str(opponent) for opponent in opponents if opponent and Path(opponent).exists()]
-            start = starting_model(files)
-            if start and Path(start["name"]).is_dir():
-                files = locate(start["name"], trust_remote_code=files.trust_remote_code)
-    return sources
+        while source.recipe and str(source) not in visited:
+            visited.add(str(source))
+            rewards += _rewards_of_run(Path(str(source)).parent, source.recipe)
+            earlier = trained_from(source)
+            if earlier and Path(earlier["name"]).is_dir():
+                source = locate(earlier["name"], trust_remote_code=source.trust_remote_code)
+    return rewards
 
 
-def shared_sources(sources: Iterable[Reward], others: Iterable[Any]) -> list[str]:
-    """Those of `sources` that are among `others`, under whatever name."""
-    known = set(map(_identity, others))
-    return [str(getattr(r.source, "__name__", r.source)) for r in sources if _identity(r.source) in known]
+def shared_sources(rewards: Iterable[Reward], others: Iterable[Any]) -> list[str]:
+    """The names of those `rewards` whose source is also among `others`, however it is spelled there."""
+    other_identities = {_identity(source) for source in others}
+    shared = [reward.source for reward in rewards if _identity(reward.source) in other_identities]
+    return [str(getattr(source, "__name__", source)) for source in shared]
+
+
+def _rewards_of_run(run_folder: Path, recipe: Mapping[str, Any]) -> list[Any]:
+    rewards = [reward["source"] for reward in recipe.get("reward") or ()]
+    # A model that was trained alongside the policy counts as a reward, and so does the model that it started from.
+    for name in further_exports(run_folder):
+        for path in (run_folder / name, recipe["method"].get(name)):
+            if path and Path(path).exists():
+                rewards.append(str(path))
+    return rewards
 
 
 def _identity(source: Any) -> Any:
     if callable(source):
         return source
     if names_function(source):
-        place, _, name = source.rpartition(":")
-        return str(Path(place).resolve()), name
+        file, _, function_name = source.rpartition(":")
+        return str(Path(file).resolve()), function_name
     with suppress(UserError):  # the reward of an earlier run may be gone
         return locate(source).fingerprint
     return source

@@ -1,6 +1,7 @@
 """One offline page about runs and evaluations. It has no script, and all text in it is escaped."""
 
 import base64
+from collections import Counter
 from collections.abc import Sequence
 from itertools import groupby, pairwise
 from pathlib import Path
@@ -18,31 +19,36 @@ from alignkit.evaluation.repetition import PIECE, in_repeated_ngrams
 from alignkit.evaluation.results import Results, Row, read_results
 
 REPORT = "report.html"
-MARK = b'<meta name="generator" content="alignkit">'
+#: Only a file that holds this tag is overwritten.
+GENERATOR_TAG = b'<meta name="generator" content="alignkit">'
 
 
 def write_report(folders: Sequence[Path], path: Path) -> None:
+    """Write the page about these folders of runs, pipelines, evaluations or audits to `path`."""
     if not folders:
         raise UserError("There is nothing to report on. Name a run.")
-    named = by_short_names([folder.resolve() for folder in folders])
-    results = [found for name, folder in named.items() for found in read_results(folder, name)]
-    if path.exists() and not (path.is_file() and MARK in path.read_bytes()):
+    folders_by_name = by_short_names([folder.resolve() for folder in folders])
+    results: list[Results] = []
+    for name, folder in folders_by_name.items():
+        results += read_results(folder, name)
+    if path.exists() and not (path.is_file() and GENERATOR_TAG in path.read_bytes()):
         raise UserError(f"{path} exists, and is no report of alignkit's. Choose another name with --out.")
-    runs = [found for found in results if found.evaluation is None and found.audit is None]
+
+    runs = [result for result in results if result.evaluation is None and result.audit is None]
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "."), autoescape=True, trim_blocks=True, lstrip_blocks=True
     )
     page = environment.get_template("report.html.jinja").render(
-        title=", ".join(named),
+        title=", ".join(folders_by_name),
         runs=runs,
-        evaluations=[found for found in results if found.evaluation is not None],
-        audits=[found for found in results if found.audit is not None],
+        evaluations=[result for result in results if result.evaluation is not None],
+        audits=[result for result in results if result.audit is not None],
         audit_tables=audit_tables,
-        curves=_encoded(curves.draw_curves(runs)),
-        sweep=lambda systems: _encoded(curves.draw_sweep(systems)),
+        curves=_base64(curves.draw_curves(runs)),
+        sweep=lambda candidates: _base64(curves.draw_sweep(candidates)),
         colours=curves.COLOURS,
-        run_figures=_figures(runs),
-        answers=_side_by_side(results),
+        held_out_metrics=_held_out_metrics(runs),
+        completions=_side_by_side(results),
         meanings=DROP_REASONS | LEFT_OUT | NOTES,
         tables=tables,
         with_repeats=with_repeats,
@@ -51,36 +57,45 @@ def write_report(folders: Sequence[Path], path: Path) -> None:
 
 
 def with_repeats(text: str) -> list[tuple[str, bool]]:
-    """The text in pieces, each with whether it repeats four words, marks or line breaks that came before."""
-    ends = sorted({0, *(match.end() for match in PIECE.finditer(text)), len(text)})
-    pieces = [text[start:end] for start, end in pairwise(ends)]
-    flagged = zip(pieces, in_repeated_ngrams([piece.strip(" ") for piece in pieces], 4), strict=True)
-    return [("".join(piece for piece, _ in run), flag) for flag, run in groupby(flagged, key=lambda pair: pair[1])]
+    """The text in spans, each with whether it repeats four words, marks or line breaks that came before."""
+    boundaries = sorted({0, *(match.end() for match in PIECE.finditer(text)), len(text)})
+    pieces = [text[start:end] for start, end in pairwise(boundaries)]
+    repeated = in_repeated_ngrams([piece.strip(" ") for piece in pieces], 4)
+    spans = []
+    for is_repeat, flagged_pieces in groupby(zip(pieces, repeated, strict=True), key=lambda pair: pair[1]):
+        spans.append(("".join(piece for piece, _ in flagged_pieces), is_repeat))
+    return spans
 
 
-def _encoded(drawing: bytes | None) -> str | None:
+def _base64(drawing: bytes | None) -> str | None:
     return base64.b64encode(drawing).decode() if drawing else None
 
 
-def _figures(runs: Sequence[Results]) -> dict[str, Any]:
-    systems: dict[str, Any] = {}
+def _held_out_metrics(runs: Sequence[Results]) -> dict[str, Any]:
+    """Each run's metrics before and after training, in the form of an evaluation's candidates."""
+    records = {}
     for run in runs:
-        for key, name in (("eval_on_start", f"{run.name}, before"), ("eval", run.name)):
-            systems |= {name: {"figures": run.summary[key]}} if run.summary.get(key) else {}
-    return systems
+        for key, label in (("eval_on_start", f"{run.name}, before"), ("eval", run.name)):
+            if run.summary.get(key):
+                records[label] = {"figures": run.summary[key]}
+    return records
 
 
 def _side_by_side(results: Sequence[Results]) -> list[Row]:
-    """Answers to one prompt stand together, whichever folder they come from."""
+    """Rows of a `prompt` and all its `completions` by candidate, whichever folder they come from."""
     merged: dict[tuple[str, int], Row] = {}
-    for found in results:
-        seen: list[str] = []
-        for row in found.answers:
-            seen.append(prompt := repr(row["prompt"]))
-            together = merged.setdefault((prompt, seen.count(prompt)), {"prompt": row["prompt"], "answers": {}})
+    for result in results:
+        occurrences: Counter[str] = Counter()  # a prompt that recurs in one folder gets a row each time
+        for row in result.completions:
+            prompt = repr(row["prompt"])
+            occurrences[prompt] += 1
+            merged_row = merged.setdefault((prompt, occurrences[prompt]), {"prompt": row["prompt"], "completions": {}})
+            completions = merged_row["completions"]
             for name, text in row["answers"].items():
-                if text is not None:  # two evaluations may give one name to different systems
-                    together["answers"][
-                        name if together["answers"].get(name, text) == text else f"{found.name}: {name}"
-                    ] = text
-    return [row for row in merged.values() if row["answers"]]
+                if text is None:
+                    continue
+                # Two evaluations may give one name to different candidates.
+                is_taken = name in completions and completions[name] != text
+                label = f"{result.name}: {name}" if is_taken else name
+                completions[label] = text
+    return [row for row in merged.values() if row["completions"]]

@@ -1,4 +1,4 @@
-"""Read what runs, pipelines and evaluations have left in their folders. Nothing is changed, and a run may be live."""
+"""Read what runs, pipelines, evaluations and audits leave in their folders. Nothing is changed; a run may be live."""
 
 import json
 from collections.abc import Iterator
@@ -10,27 +10,42 @@ from typing import Any
 from alignkit.core.errors import UserError
 from alignkit.core.files import read_versioned
 
-RESULT, ANSWERS, AUDIT = "eval.json", "answers.jsonl", "audit.json"
+EVALUATION = "eval.json"
+COMPLETIONS = "answers.jsonl"
+AUDIT = "audit.json"
 #: Files in a run's folder that show a completion as it develops, each with its caption in the report. Their rows have
 #: a `prompt` and its `drafts`.
 DRAFT_FILES = {"denoising.jsonl": "A sample as it is denoised. ▒ is a hidden token, and · an end token."}
-#: Of `eval.json` and `audit.json`, and the newest of a run's `summary.json`.
+#: The version of `eval.json` and `audit.json`, and the newest version of a run's `summary.json`.
 FORMAT_VERSION = 1
-ANSWERS_SHOWN = 30
-#: What a run's summary must hold to be reported and published.
-SUMMARY_KEYS: dict[str, Any] = {"steps": int, "examples": int, "eval": dict, "dropped": dict, "flagged": dict}
-SUMMARY_KEYS |= {"dtype": str, "base_model": str, "model_revision": str | None, "card_fingerprint": str}
-SUMMARY_KEYS |= {"train_seconds": float | int}
+#: A report shows the completions of this many prompts, and about this many samples from training.
+PROMPTS_SHOWN = 30
+SAMPLES_SHOWN = 10
+#: What a run's summary must hold to be reported and published, each key with its type.
+SUMMARY_KEYS: dict[str, Any] = {
+    "steps": int,
+    "examples": int,
+    "eval": dict,
+    "dropped": dict,
+    "flagged": dict,
+    "dtype": str,
+    "base_model": str,
+    "model_revision": str | None,
+    "card_fingerprint": str,
+    "train_seconds": float | int,
+}
 
 Row = dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Results:
+    """What a report shows of one run, evaluation or audit."""
+
     name: str
-    #: Rows of a `prompt` and its `answers` by system.
-    answers: list[Row]
-    #: An evaluation's `eval.json`, or an audit's `audit.json`. The other fields are a run's.
+    #: Rows of a `prompt` and its `answers`, which are the completions by candidate.
+    completions: list[Row]
+    #: An evaluation's `eval.json`, or an audit's `audit.json`. The fields after these two are a run's.
     evaluation: Row | None = None
     audit: Row | None = None
     recipe: str = ""
@@ -43,44 +58,61 @@ class Results:
 
 
 def read_results(folder: Path, name: str) -> Iterator[Results]:
-    """A pipeline gives those of its training stages."""
-    if (folder / RESULT).is_file():
-        answers = list(islice(_rows(folder / ANSWERS), ANSWERS_SHOWN))
-        yield Results(name, answers, read_versioned(folder / RESULT, FORMAT_VERSION))
+    """The results in a folder. A pipeline gives one for each of its training stages, oldest first."""
+    if (folder / EVALUATION).is_file():
+        completions = list(islice(_read_rows(folder / COMPLETIONS), PROMPTS_SHOWN))
+        yield Results(name, completions, evaluation=read_versioned(folder / EVALUATION, FORMAT_VERSION))
     elif (folder / AUDIT).is_file():
         yield Results(name, [], audit=read_versioned(folder / AUDIT, FORMAT_VERSION))
     elif (folder / "run.json").is_file():
-        yield _run(folder, name)
+        yield _read_run(folder, name)
     elif (folder / "pipeline.json").is_file():
-        records = (path for path in folder.glob("*/run.json") if ".replaced-" not in path.parent.name)
+        records = [path for path in folder.glob("*/run.json") if ".replaced-" not in path.parent.name]
         for record in sorted(records, key=lambda path: path.stat().st_mtime):
-            yield _run(record.parent, f"{name}/{record.parent.name}")
+            yield _read_run(record.parent, f"{name}/{record.parent.name}")
     else:
         raise UserError(f"{folder} is no run, pipeline, evaluation or audit. Name an output_dir or an --out.")
 
 
-def _run(folder: Path, name: str) -> Results:
-    columns = {"before": f"{name}, before", "completion": name, "reference": "references"}
-    answers = [
-        {"prompt": row["prompt"], "answers": {title: row[key] for key, title in columns.items()}}
-        for row in islice(_rows(folder / "generations.jsonl"), ANSWERS_SHOWN)
-    ]
-    samples, summary = list(_rows(folder / "samples.jsonl")), folder / "summary.json"
+def _read_run(folder: Path, name: str) -> Results:
+    completions = []
+    for row in islice(_read_rows(folder / "generations.jsonl"), PROMPTS_SHOWN):
+        texts = {f"{name}, before": row["before"], name: row["completion"], "references": row["reference"]}
+        completions.append({"prompt": row["prompt"], "answers": texts})
+
+    summary = {}
+    if (folder / "summary.json").is_file():
+        summary = read_versioned(folder / "summary.json", FORMAT_VERSION, **SUMMARY_KEYS)
+
+    drafts = []
+    for file_name, caption in DRAFT_FILES.items():
+        drafts += [row | {"caption": caption} for row in _read_rows(folder / file_name)]
+
     return Results(
         name,
-        answers,
+        completions,
         recipe=(folder / "recipe.yaml").read_text(encoding="utf-8"),
-        summary=read_versioned(summary, FORMAT_VERSION, **SUMMARY_KEYS) if summary.is_file() else {},
-        metrics=list(_rows(folder / "metrics.jsonl")),
-        samples=samples[::-1][:: max(len(samples) // 10, 1)][::-1],
-        drafts=[row | {"caption": text} for file, text in DRAFT_FILES.items() for row in _rows(folder / file)],
+        summary=summary,
+        metrics=list(_read_rows(folder / "metrics.jsonl")),
+        samples=_evenly_spaced(list(_read_rows(folder / "samples.jsonl"))),
+        drafts=drafts,
     )
 
 
-def _rows(path: Path) -> Iterator[Row]:
-    """Without a last line that is still being written."""
-    for line in (path.read_bytes() if path.is_file() else b"").split(b"\n")[:-1]:
+def _evenly_spaced(samples: list[Row]) -> list[Row]:
+    """About `SAMPLES_SHOWN` of the samples, ending with the newest."""
+    stride = max(len(samples) // SAMPLES_SHOWN, 1)
+    first = (len(samples) - 1) % stride
+    return samples[first::stride]
+
+
+def _read_rows(path: Path) -> Iterator[Row]:
+    """The rows of a JSON Lines file, if it exists, without a last line that is still being written."""
+    if not path.is_file():
+        return
+    complete_lines = path.read_bytes().split(b"\n")[:-1]
+    for line in complete_lines:
         try:
             yield json.loads(line)
         except ValueError as error:
-            raise UserError(f"{path} is damaged ({error}). Mend or remove the line.") from None
+            raise UserError(f"{path} is damaged ({error}). Fix or remove the line.") from None

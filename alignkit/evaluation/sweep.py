@@ -10,14 +10,24 @@ from alignkit.evaluation.candidates import ModelCandidate
 from alignkit.evaluation.context import EvaluationContext
 
 
-def sweep(system: ModelCandidate, temperatures: Sequence[float], bench: EvaluationContext) -> list[dict[str, Any]]:
-    """A sampler keeps its other options. Any other decoder gives way to plain sampling."""
-    assert system.decoder is not None
-    limits = system.decoder.model_dump(include={"max_new_tokens", "stop_strings"})
-    decoder = system.decoder.for_temperature_sweep() or Sample(**limits)
-    bleu, points = overlap.pooled_bleu([text for case in bench.cases for text in case.references]), []
+def sweep(candidate: ModelCandidate, temperatures: Sequence[float], context: EvaluationContext) -> list[dict[str, Any]]:
+    """The `pooled_bleu` and `self_bleu` of the model's samples at each temperature.
+
+    A sampler keeps its other options. Any other decoder is replaced by plain sampling.
+    """
+    assert candidate.decoder is not None
+    limits = candidate.decoder.model_dump(include={"max_new_tokens", "stop_strings"})
+    sampler = candidate.decoder.for_temperature_sweep() or Sample(**limits)
+    references: list[str] = []
+    for example in context.examples:
+        references += example.references
+    pooled_bleu = overlap.pooled_bleu(references)
+
+    points = []
     for temperature in sorted(set(temperatures)):
-        cooled = replace(system, decoder=decoder.model_copy(update={"temperature": temperature}))
-        figures = {"pooled_bleu": bench.bootstrap.mean(bench.each(cooled, bleu)), **quality.self_bleu(cooled, bench)}
-        points.append({"temperature": temperature, **{name: figure.estimate() for name, figure in figures.items()}})
+        at_temperature = replace(candidate, decoder=sampler.model_copy(update={"temperature": temperature}))
+        values = {"pooled_bleu": context.bootstrap.mean(context.per_text(at_temperature, pooled_bleu))}
+        values |= quality.self_bleu(at_temperature, context)
+        estimates = {name: value.estimate() for name, value in values.items()}
+        points.append({"temperature": temperature, **estimates})
     return points

@@ -1,83 +1,144 @@
-"""An evaluation's figures as tables, for the terminal and the report."""
+"""An evaluation's metrics as tables, for the terminal and the report.
+
+The functions read `eval.json`, which stores the candidates as `systems`, and a candidate's metrics as `figures`.
+"""
 
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from alignkit.core.escaping import visible_line
 
-COLUMNS = 4
-SWEPT = ("pooled_bleu", "self_bleu")
+METRICS_PER_TABLE = 4
+SWEEP_METRICS = ("pooled_bleu", "self_bleu")
 LEGEND = "Brackets hold 95% intervals, and n the sample count."
-PAIRED = "A row with Δ is the paired difference from {}, and ~ marks one that is within noise."
+DIFFERENCE_LEGEND = "A row with Δ is the paired difference from {}, and ~ marks one that is within noise."
+DIFFERENCE_LABEL = "  Δ"
+
+#: What `eval.json` stores about each candidate, by its name.
+Records = Mapping[str, Mapping[str, Any]]
 
 
 @dataclass(frozen=True)
 class Table:
+    """A table whose cells are plain text, which is escaped when it is shown."""
+
     header: list[str]
     rows: list[list[str]]
 
 
-def tables(systems: Mapping[str, Mapping[str, Any]]) -> Iterator[Table]:
-    """A row for each system, and one for its differences, a few figures at a time."""
-    timed = {name: {"seconds": system["seconds"]} for name, system in systems.items() if "seconds" in system}
-    systems = {name: {**system, "figures": system["figures"] | timed.get(name, {})} for name, system in systems.items()}
-    names = list(dict.fromkeys(name for system in systems.values() for name in system["figures"]))
-    for start in range(0, len(names), COLUMNS):
-        shown = names[start : start + COLUMNS]
-        counts = {name: _common_count([system["figures"].get(name) for system in systems.values()]) for name in shown}
-        rows = []
-        for label, system in systems.items():
-            for title, figures in ((label, system["figures"]), ("  Δ", system.get("differences", {}))):
-                if any(name in figures for name in shown):
-                    rows.append([title, *(_cell(figures.get(name), counts[name]) for name in shown)])
-        yield Table(["", *(f"{name} (n={counts[name]})" if counts[name] else name for name in shown)], rows)
-    if points := {f"{n} at {p['temperature']:g}": p for n, own in systems.items() for p in own.get("sweep", ())}:
-        yield from tables({name: {"figures": {key: point[key] for key in SWEPT}} for name, point in points.items()})
+def tables(candidates: Records) -> Iterator[Table]:
+    """Tables of a few metrics each, with a row for each candidate and one for its differences; then any sweeps."""
+    candidates = {name: _with_seconds_as_metric(record) for name, record in candidates.items()}
+    all_values: dict[str, Any] = {}
+    for record in candidates.values():
+        all_values |= record["figures"]
+    metrics = list(all_values)
+    for start in range(0, len(metrics), METRICS_PER_TABLE):
+        yield _table(candidates, metrics[start : start + METRICS_PER_TABLE])
+
+    sweep_points = {}
+    for name, record in candidates.items():
+        for point in record.get("sweep", ()):
+            values = {metric: point[metric] for metric in SWEEP_METRICS}
+            sweep_points[f"{name} at {point['temperature']:g}"] = {"figures": values}
+    if sweep_points:
+        yield from tables(sweep_points)
 
 
 def remarks(result: Mapping[str, Any]) -> list[str]:
-    """How to read an evaluation's tables, the settings behind them, and its notes."""
-    systems = result["systems"]
-    lines = [f"{LEGEND} {PAIRED.format(next(iter(systems)))}" if len(systems) > 1 else LEGEND]
-    for key, title in (("decoder", "Decoder"), ("starting_model", "Starting model")):
-        sharing: dict[str, list[str]] = {}
-        for name, system in systems.items():
-            if isinstance(value := system.get(key), dict):
-                value = " ".join(f"{option}={json.dumps(setting)}" for option, setting in value.items())
-            if value:
-                sharing.setdefault(value, []).append(name)
-        lines += [f"{title} of {', '.join(names)}: {value}" for value, names in sharing.items()]
-    return [*lines, *result["notes"]]
+    """The lines under an evaluation's tables: how to read them, the settings behind them, and its notes."""
+    candidates = result["systems"]
+    legend = LEGEND
+    if len(candidates) > 1:
+        baseline = next(iter(candidates))
+        legend += " " + DIFFERENCE_LEGEND.format(baseline)
+    return [
+        legend,
+        *_setting_lines(candidates, "decoder", "Decoder"),
+        *_setting_lines(candidates, "starting_model", "Reference model"),
+        *result["notes"],
+    ]
 
 
 def as_markdown(result: Mapping[str, Any]) -> str:
+    """An evaluation's tables and remarks as Markdown."""
     return markdown(tables(result["systems"]), remarks(result))
 
 
 def markdown(shown: Iterable[Table], lines: Iterable[str]) -> str:
-    blocks = []
-    for table in shown:
-        rows = [
-            [re.sub(r"([|\\])", r"\\\1", visible_line(cell)) for cell in row] for row in (table.header, *table.rows)
-        ]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        rows.insert(1, ["-" * width for width in widths])
-        blocks.append("\n".join(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in rows))
-    return "\n\n".join([*blocks, "\n".join(map(visible_line, lines))])
+    """Tables as Markdown, followed by lines of text."""
+    blocks = [_markdown_table(table) for table in shown]
+    blocks.append("\n".join(map(visible_line, lines)))
+    return "\n\n".join(blocks)
 
 
-def _common_count(figures: list[Any]) -> int | None:
-    counts = {figure["count"] for figure in figures if isinstance(figure, Mapping)}
+def _with_seconds_as_metric(record: Mapping[str, Any]) -> Mapping[str, Any]:
+    if "seconds" not in record:
+        return record
+    return {**record, "figures": record["figures"] | {"seconds": record["seconds"]}}
+
+
+def _table(candidates: Records, metrics: Sequence[str]) -> Table:
+    """A sample count that all candidates share stands in the header, and any other in its cell."""
+    counts = {metric: _common_count(candidates, metric) for metric in metrics}
+    header = [f"{metric} (n={count})" if count else metric for metric, count in counts.items()]
+    rows = []
+    for name, record in candidates.items():
+        for label, values in ((name, record["figures"]), (DIFFERENCE_LABEL, record.get("differences", {}))):
+            if any(metric in values for metric in metrics):
+                cells = [_cell(values.get(metric), with_count=counts[metric] is None) for metric in metrics]
+                rows.append([label, *cells])
+    return Table(["", *header], rows)
+
+
+def _common_count(candidates: Records, metric: str) -> int | None:
+    values = [record["figures"].get(metric) for record in candidates.values()]
+    counts = {value["count"] for value in values if isinstance(value, Mapping)}
     return counts.pop() if len(counts) == 1 else None
 
 
-def _cell(figure: Any, common_count: int | None) -> str:
-    if not isinstance(figure, Mapping):
-        return "" if figure is None else f"{figure:.4g}"
-    digits = 3 if max(abs(figure["low"]), abs(figure["high"])) < 10 else 1
-    sign = "+" * ("within_noise" in figure)
-    text = f"{figure['value']:{sign}.{digits}f} [{figure['low']:.{digits}f}, {figure['high']:.{digits}f}]"
-    return text + " ~" * figure.get("within_noise", False) + (f" n={figure['count']}" if common_count is None else "")
+def _cell(value: Any, with_count: bool) -> str:
+    """`value` is None, a plain number, an estimate with its interval, or such a difference."""
+    if value is None:
+        return ""
+    if not isinstance(value, Mapping):
+        return f"{value:.4g}"
+    digits = 3 if max(abs(value["low"]), abs(value["high"])) < 10 else 1
+    is_difference = "within_noise" in value
+    sign = "+" if is_difference else ""
+    text = f"{value['value']:{sign}.{digits}f} [{value['low']:.{digits}f}, {value['high']:.{digits}f}]"
+    if value.get("within_noise"):
+        text += " ~"
+    if with_count:
+        text += f" n={value['count']}"
+    return text
+
+
+def _setting_lines(candidates: Records, key: str, title: str) -> list[str]:
+    """A line for each distinct value of a setting, which names the candidates that have it."""
+    names_by_setting: dict[str, list[str]] = {}
+    for name, record in candidates.items():
+        setting = record.get(key)
+        if isinstance(setting, dict):
+            setting = " ".join(f"{option}={json.dumps(value)}" for option, value in setting.items())
+        if setting:
+            names_by_setting.setdefault(setting, []).append(name)
+    return [f"{title} of {', '.join(names)}: {setting}" for setting, names in names_by_setting.items()]
+
+
+def _markdown_table(table: Table) -> str:
+    rows = [list(map(_markdown_cell, row)) for row in (table.header, *table.rows)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    rows.insert(1, ["-" * width for width in widths])
+    lines = []
+    for row in rows:
+        padded = [cell.ljust(width) for cell, width in zip(row, widths, strict=True)]
+        lines.append(f"| {' | '.join(padded)} |")
+    return "\n".join(lines)
+
+
+def _markdown_cell(text: str) -> str:
+    return re.sub(r"([|\\])", r"\\\1", visible_line(text))

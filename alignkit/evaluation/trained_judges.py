@@ -19,21 +19,25 @@ class TrainedJudges(Protocol):
     metrics: ClassVar[tuple[str, ...]]
 
     def __init__(
-        self, options: Comparison, bench: EvaluationContext, systems: Sequence[Candidate], first: ModelSource | None
+        self,
+        options: Comparison,
+        context: EvaluationContext,
+        candidates: Sequence[Candidate],
+        first_generator: ModelSource | None,
     ) -> None:
-        """Check the options and the training rows. `first` is the first model that generates."""
+        """Check the options and the training rows. `first_generator` is the first model that can generate."""
 
     def train(
         self, metrics: Sequence[str], folder: Path, loaded: Callable[[Candidate], AbstractContextManager[None]]
     ) -> None:
-        """Train those that `metrics` need, into `folder`. A model may generate only inside `loaded(system)`."""
+        """Train the judges that `metrics` need, into `folder`. A model may generate only inside `loaded(candidate)`."""
 
     @property
     def note(self) -> str:
-        """What the evaluation's result says about them."""
+        """What the evaluation's result says about the judges."""
 
 
-#: By the option of `alignkit eval` that asks for them.
+#: The trained judges, by the option of `alignkit eval` that asks for them.
 TRAINED_JUDGES: Registry[type[TrainedJudges]] = Registry(
     "judge", {"base_judge": "alignkit.research.gan.base_judges:BaseJudges"}
 )

@@ -17,10 +17,12 @@ from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
 import alignkit
 from alignkit import UserError
 from alignkit.core.files import read_lines
+from alignkit.decoding.decoder import Completion
 from alignkit.decoding.sampler import LocalSampler
 from alignkit.evaluation import repetition
 from alignkit.evaluation.bootstrap import Bootstrap
 from alignkit.evaluation.judges import QUESTION, length_controlled
+from alignkit.evaluation.mauve_score import mauve_score
 from tests.api.train.test_training import margins, with_adapter
 from tests.support import runs, tiny
 
@@ -35,8 +37,8 @@ def prompts(count):
     return [{"prompt": f"red {i}"} for i in range(count)]
 
 
-def values(result, system):
-    return {name: figure["value"] for name, figure in result["systems"][system]["figures"].items()}
+def values(result, candidate):
+    return {name: estimate["value"] for name, estimate in result["systems"][candidate]["figures"].items()}
 
 
 def test_degeneration_on_paper_with_blank_answers_and_loops_that_words_miss():
@@ -56,7 +58,7 @@ def test_degeneration_on_paper_with_blank_answers_and_loops_that_words_miss():
         }
     )
     assert {figure["count"] for figure in result["systems"]["a.jsonl"]["figures"].values()} == {4}
-    assert any("1 blank answers" in note for note in result["notes"])
+    assert any("1 blank completions" in note for note in result["notes"])
 
 
 @given(st.text("abc", max_size=40))
@@ -118,8 +120,8 @@ def test_coherence_and_mauve_equal_plain_embeddings(llama, tmp_path, monkeypatch
     monkeypatch.setattr("alignkit.evaluation.quality.MAUVE_RESAMPLES", 3)
     rows, renderer = tiny.pairs(100, chat=False), tiny.save_encoder(tmp_path / "bert")
     options = {"metrics": ["coherence", "mauve"], "coherence_model": renderer, "mauve_model": llama}
-    systems = [ready(key, [row[key] for row in rows]) for key in ("rejected", "chosen", "prompt")]
-    result = alignkit.eval(systems, rows, options, out="e")
+    candidates = [ready(key, [row[key] for row in rows]) for key in ("rejected", "chosen", "prompt")]
+    result = alignkit.eval(candidates, rows, options, out="e")
     asked, said = (
         embedded(renderer, [row[key] for row in rows], lambda h: h.mean(0)) for key in ("prompt", "rejected")
     )
@@ -131,7 +133,43 @@ def test_coherence_and_mauve_equal_plain_embeddings(llama, tmp_path, monkeypatch
     )
 
 
-def test_preference_accuracy_and_kl_are_against_the_runs_own_start(recipe, llama, reward_run):
+@pytest.mark.parametrize(("count", "shift"), [(100, 0.3), (125, 1.0)])
+def test_mauve_equals_its_library_and_prints_no_warning(count, shift, capfd):
+    human, generated = np.random.RandomState(0).normal(size=(2, count, 16)).astype(np.float32)
+    generated += shift
+    value = mauve_score(human, generated)
+    assert capfd.readouterr().err == ""
+    assert value == compute_mauve(human, generated).mauve and 0 < value < 1
+
+
+THINKING = "<think>hmm, France</think>Paris"
+
+
+@pytest.mark.parametrize("reference", ["Paris", THINKING])
+def test_text_metrics_read_no_candidates_inline_reasoning_but_functions_do(reference, llama, monkeypatch):
+    def generate(sampler, requests):
+        return [Completion((1,), THINKING, True) for _ in requests]
+
+    def sees_tags(completions, **kwargs):
+        return [float("<think>" in completion[0]["content"]) for completion in completions]
+
+    monkeypatch.setattr(LocalSampler, "__call__", generate)
+    rows = [{"prompt": [tiny.user("The capital?")], "completion": [{"role": "assistant", "content": reference}]}]
+    candidates = {"plain": ready("plain", ["Paris"]), "inline": ready("inline", [THINKING]), "model": llama}
+    result = alignkit.eval(candidates, rows, {"metrics": ["exact_match", "length"], "reward": sees_tags}, out="e")
+
+    assert [values(result, name)["exact_match"] for name in candidates] == [1, 1, 1]
+    assert len({values(result, name)["length"] for name in result["systems"]}) == 1
+    assert [values(result, name)["reward"] for name in result["systems"]] == [0, 1, 1, reference == THINKING]
+
+
+def test_after_a_plain_prompt_think_tags_are_text():
+    rows = [{"prompt": "The capital?", "completion": "Paris"}]
+    result = alignkit.eval(ready("inline", [THINKING]), rows, ["metrics=exact_match"], out="e")
+    assert values(result, "inline.jsonl")["exact_match"] == 0
+
+
+def test_preference_accuracy_and_kl_are_against_the_runs_reference_model(recipe, llama, reward_run):
     alignkit.train(recipe, {"method": "sft", "output_dir": "sft"})
     alignkit.train(recipe, {"model.name": "sft"})
     rows = tiny.pairs(8, seed=5)
@@ -175,8 +213,8 @@ def test_a_language_model_judges_both_orders_and_disagreement_is_a_tie(tmp_path)
     a, b = tokenizer.convert_tokens_to_ids(["A", "B"])
     model.lm_head.weight[a] = model.lm_head.weight[b] + torch.linalg.pinv(states) @ says_a
     model.save_pretrained(judge)
-    systems = [ready(key, [row[key] for row in rows]) for key in ("rejected", "chosen")]
-    result = alignkit.eval(systems, rows, {"judge": judge, "metrics": []}, out="e")
+    candidates = [ready(key, [row[key] for row in rows]) for key in ("rejected", "chosen")]
+    result = alignkit.eval(candidates, rows, {"judge": judge, "metrics": []}, out="e")
     found = values(result, "chosen.jsonl")
     assert (found["win_rate"], found["tie_rate"]) == pytest.approx((7 / 12, 6 / 12))
 
@@ -227,7 +265,7 @@ def test_the_command_prints_its_decoder_and_keeps_generations_for_new_metrics(cl
         ("metrics=[win_rate]", "`judge` is not set"),
         ("metrics=[mauve]", "at least 100"),
         ("models.b=short.jsonl", "has 1 rows, and the data 2"),
-        ("models.b=other.jsonl", r"other\.jsonl, line 2: answers another prompt"),
+        ("models.b=other.jsonl", r"other\.jsonl, line 2: has another prompt"),
         ("models.b=absent.jsonl", "no such file"),
         ("decoder.top_k=3", r"decoder\.top_k: unknown key"),
     ],
@@ -248,7 +286,7 @@ def test_few_rows_claim_no_difference_and_a_share_of_none_keeps_an_interval():
     assert many["b.jsonl"]["figures"]["loop_rate"]["high"] == pytest.approx(0.1072, abs=1e-4)  # Wilson, 0 of 32
 
 
-def test_figures_over_different_rows_have_no_difference():
+def test_metrics_over_different_rows_have_no_difference():
     rows = [{"prompt": f"p{i}", "completion": "a " * (1 + 8 * (i % 2)), "label": i % 2 == 0} for i in range(40)]
     result = alignkit.eval(tiny.write_rows("a.jsonl", rows), rows, ["metrics=length"], out="e")
     assert result["systems"]["references"]["differences"] == {}

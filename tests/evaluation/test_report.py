@@ -42,9 +42,9 @@ def test_markup_in_answers_prompts_and_names_is_shown_and_not_run(browser):
     alignkit.eval({MARKUP: answers}, [{"prompt": [tiny.user(MARKUP)]}, {"prompt": "go"}], out="e")
     page = opened(browser, "e/report.html")
     assert page.locator("script, img").count() == 0
-    assert page.locator(".answers .text").first.inner_text() == MARKUP == page.locator("h4").first.inner_text()
+    assert page.locator(".completions .text").first.inner_text() == MARKUP == page.locator("h4").first.inner_text()
     assert page.locator(".prompt").first.inner_text() == f"user: {MARKUP}"
-    assert page.locator(".answers mark").last.inner_text() == " a b c d"
+    assert page.locator(".completions mark").last.inner_text() == " a b c d"
 
 
 def test_runs_overlay_with_their_answers_dropped_rows_and_recipes(browser, recipe):
@@ -58,14 +58,14 @@ def test_runs_overlay_with_their_answers_dropped_rows_and_recipes(browser, recip
     page = opened(browser, alignkit.report(["run", "stopped"]))
     text = page.locator("body").text_content()
     for expected in (
-        "not finished, after 2 rounds",
+        "not finished, after 2 steps",
         "identical_answers",
         "rows.jsonl, line 9",
         "beta: 0.5",
         "length (n=9)",
     ):
         assert expected in text
-    assert page.locator(".answers").first.locator("h4").all_inner_texts() == ["run", "references", "stopped"]
+    assert page.locator(".completions").first.locator("h4").all_inner_texts() == ["run", "references", "stopped"]
     assert page.locator("img").evaluate("image => image.naturalWidth") > 0
     drawing = base64.b64decode(page.locator("img").get_attribute("src").partition(",")[2]).decode()
     assert [colour in drawing for colour in COLOURS[:3]] == [True, True, False]

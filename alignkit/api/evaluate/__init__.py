@@ -1,1 +1,1 @@
-"""`eval` and `report`: compare models on the same rows, and show the results."""
+"""`alignkit eval` and `alignkit report`: compare models on the same rows, and show the results."""

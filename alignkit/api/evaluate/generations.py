@@ -1,9 +1,9 @@
-"""Answers on disk: those that an evaluation keeps, and ready ones that a user brings."""
+"""Completions on disk: those that an evaluation stores, and ready ones that a user brings."""
 
 import logging
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from os.path import commonprefix
 from pathlib import Path
 from unicodedata import normalize
@@ -19,44 +19,66 @@ from alignkit.data.formats.parsing import PROMPT_FORMATS, parse_row, prompt_of
 from alignkit.data.formats.values import as_text
 from alignkit.data.reading.files import Row, read_file
 from alignkit.decoding.decoder import Completion, Decoder, Request
-from alignkit.evaluation.examples import EvalExample
+from alignkit.evaluation.examples import EvalExample, metric_text
 
 logger = logging.getLogger(__name__)
+
+_DATA_FILE_SUFFIXES = (".jsonl", ".json", ".csv", ".tsv", ".parquet")
+#: A row of ready completions that has one of these columns states its prompt.
+_PROMPT_COLUMNS = {"prompt", "messages", "text", "chosen"}
 
 
 @dataclass
 class GenerationCache:
-    """One file for each model, decoder and set of prompts, named by their fingerprint."""
+    """Stores a candidate's completions: one file for each decoder and set of prompts, named by their fingerprint."""
 
     folder: Path
-    name: str
-    #: All else that decides the answers.
+    candidate_name: str
+    #: Returns all else that decides the completions.
     settings: Callable[[], object]
 
-    def path(self, decoder: Decoder, requests: Sequence[Request]) -> Path:
-        asked = [(request.prompt, request.seed, decoder.token_limit(request)) for request in requests]
-        columns = [{key: r.row[key] for key in decoder.reads if key in r.row} for r in requests]
-        options = type(decoder).__name__, decoder.model_dump(exclude_defaults=True), *filter(None, [decoder.code])
-        key = fingerprint(self.settings(), *options, asked, *[columns] * any(columns))[:12]
-        label = re.sub(r"[^\w-]+", "_", self.name)[-60:]
-        return next(self.folder.glob(f"*-{key}.jsonl"), self.folder / f"{label}-{key}.jsonl")
-
     def __call__(
-        self, decoder: Decoder, requests: Sequence[Request], decode: Callable[[], list[Completion]]
+        self, decoder: Decoder, requests: Sequence[Request], generate: Callable[[], list[Completion]]
     ) -> list[Completion]:
-        path = self.path(decoder, requests)
-        if len(rows := read_lines(path)) != len(requests):
-            logger.info("%s: generating %d answers.", self.name, len(requests))
-            rows = [
-                {"prompt": r.row["prompt"], **as_columns(c.message), "finished": c.finished, "completion_ids": c.tokens}
-                | {"seconds": c.seconds, **c.columns}
-                for r, c in zip(requests, decode(), strict=True)
-            ]
+        """The stored completions of the requests. If there are none, they are generated and stored first."""
+        path = self._path(decoder, requests)
+        rows = read_lines(path)
+        if len(rows) != len(requests):
+            logger.info("%s: generating %d completions.", self.candidate_name, len(requests))
+            rows = [_as_row(request, completion) for request, completion in zip(requests, generate(), strict=True)]
             write_text(path, "".join(map(json_line, rows)))
-        return [_stored_completion(row) for row in rows]
+        return [_from_row(row) for row in rows]
+
+    def _path(self, decoder: Decoder, requests: Sequence[Request]) -> Path:
+        # Files of earlier releases are found by this fingerprint, so its parts and their order must not change.
+        parts = [self.settings(), type(decoder).__name__, decoder.model_dump(exclude_defaults=True)]
+        if decoder.code:
+            parts.append(decoder.code)
+        parts.append([(request.prompt, request.seed, decoder.token_limit(request)) for request in requests])
+        read_columns = []
+        for request in requests:
+            read_columns.append({column: request.row[column] for column in decoder.reads if column in request.row})
+        if any(read_columns):
+            parts.append(read_columns)
+        key = fingerprint(*parts)[:12]
+
+        label = re.sub(r"[^\w-]+", "_", self.candidate_name)[-60:]
+        under_any_label = self.folder.glob(f"*-{key}.jsonl")
+        return next(under_any_label, self.folder / f"{label}-{key}.jsonl")
 
 
-def _stored_completion(row: Row) -> Completion:
+def _as_row(request: Request, completion: Completion) -> Row:
+    return {
+        "prompt": request.row["prompt"],
+        **as_columns(completion.message),
+        "finished": completion.finished,
+        "completion_ids": completion.tokens,
+        "seconds": completion.seconds,
+        **completion.columns,
+    }
+
+
+def _from_row(row: Row) -> Completion:
     turn = from_columns(row["completion"], row)
     return Completion(
         tuple(row["completion_ids"]),
@@ -69,48 +91,83 @@ def _stored_completion(row: Row) -> Completion:
     )
 
 
-def read_ready(path: Path, cases: Sequence[EvalExample]) -> list[tuple[Message, float | None]]:
-    """A `completion` for each case, in order, and whether it `finished`, if the file says."""
-    rows = [(origin, {normal(name): value for name, value in row.items()}) for origin, row in read_file(path)]
-    if len(rows) != len(cases):
+@dataclass(frozen=True)
+class ReadyCompletion:
+    """One row of a user's file of completions."""
+
+    #: The completion as rewards receive it.
+    turn: Message
+    #: The completion as text metrics read it.
+    text: str
+    #: 1 if it ended before the token limit, 0 if not, and None if the file does not say.
+    finished: float | None
+
+
+def names_file(name: str) -> bool:
+    """Whether a candidate's location is a file of ready completions, and not a model."""
+    path = Path(name)
+    if path.suffix.lower() in _DATA_FILE_SUFFIXES and not path.exists():
+        raise UserError(f"{name}: no such file. Check the path.")
+    return path.is_file()
+
+
+def read_ready_completions(path: Path, examples: Sequence[EvalExample]) -> list[ReadyCompletion]:
+    """Read a file that has one `completion` for each example, in order."""
+    file_rows = list(read_file(path))
+    if len(file_rows) != len(examples):
         raise UserError(
-            f"{path} has {len(rows)} rows, and the data {len(cases)}. It needs one answer a row, in order. A table's "
-            "blank rows are skipped, so a blank answer needs its prompt beside it."
+            f"{path} has {len(file_rows)} rows, and the data {len(examples)}. It needs one completion per row, in "
+            "order. A table's blank rows are skipped, so a blank completion needs its prompt beside it."
         )
-    answers = []
-    for (origin, row), case in zip(rows, cases, strict=True):
+    completions = []
+    for (origin, file_row), example in zip(file_rows, examples, strict=True):
+        row = {normal(column): value for column, value in file_row.items()}
         try:
-            answers.append((_answer(row, case), thumb(row.get("finished"))))
+            completions.append(_ready_completion(row, example))
         except UserError as error:
             raise UserError(f"{origin}: {error}") from None
-    return answers
+    return completions
 
 
-def _answer(row: Row, case: EvalExample) -> Message:
+def _ready_completion(row: Row, example: EvalExample) -> ReadyCompletion:
     if "completion" not in row:
         raise UserError(f"has the columns {', '.join(row)}, but needs `completion`, as `alignkit generate` writes it.")
-    if {"prompt", "messages", "text", "chosen"} & set(row):
-        theirs, ours = _words(prompt_of(parse_row(row, PROMPT_FORMATS)).prompt), _words(case.asked.prompt)
-        if theirs != ours and case.gold and case.gold.format == "text":
-            raise UserError(
-                f"continues other text than the first prefix_tokens of {case.origin}. To compare files of "
-                "generations, cut the data's `text` into the columns `prompt` and `completion`, and generate anew."
-            )
-        if theirs != ours:
-            start = max(len(commonprefix([theirs, ours])) - 30, 0)
-            raise UserError(
-                f"answers another prompt than {case.origin}: {theirs[start : start + 70]!r}, where the data has "
-                f"{ours[start : start + 70]!r}."
-            )
+    if _PROMPT_COLUMNS & set(row):
+        _require_same_prompt(row, example)
+
+    completion: Content
     if isinstance(row["completion"], str):  # it stays text, even if it looks like a conversation
-        return from_columns(as_text(row["completion"], "completion"), row)
-    answer = read_text_or_turns(row["completion"], "completion")
-    if isinstance(answer, list) and len(answer) == 1 and answer[0].role == "assistant":
-        return answer[0]
-    return Message("assistant", text_of(answer))
+        completion = [from_columns(as_text(row["completion"], "completion"), row)]
+    else:
+        completion = read_text_or_turns(row["completion"], "completion")
+
+    if isinstance(completion, list) and len(completion) == 1 and completion[0].role == "assistant":
+        turn = completion[0]
+        completion = [replace(turn, train=None)]  # it is measured even if it is marked as not to be trained
+    else:
+        turn = Message("assistant", text_of(completion))
+    return ReadyCompletion(turn, metric_text(example.prompt, completion), thumb(row.get("finished")))
 
 
-def _words(prompt: Content) -> str:
-    """Other tools write a chat prompt as a string, and spreadsheets change spaces and accents."""
+def _require_same_prompt(row: Row, example: EvalExample) -> None:
+    found = _comparable(prompt_of(parse_row(row, PROMPT_FORMATS)).prompt)
+    expected = _comparable(example.prompt)
+    if found == expected:
+        return
+    if example.is_split_text:
+        raise UserError(
+            f"continues other text than the first prefix_tokens of {example.origin}. To compare files of "
+            "generations, cut the data's `text` into the columns `prompt` and `completion`, and generate anew."
+        )
+    first_difference = len(commonprefix([found, expected]))
+    start = max(first_difference - 30, 0)
+    excerpt = slice(start, start + 70)
+    raise UserError(
+        f"has another prompt than {example.origin}: {found[excerpt]!r}, where the data has {expected[excerpt]!r}."
+    )
+
+
+def _comparable(prompt: Content) -> str:
+    """The prompt's words. Other tools write a chat prompt as a string, and spreadsheets change spaces and accents."""
     text = prompt if isinstance(prompt, str) else " ".join(turn.content for turn in prompt)
     return " ".join(normalize("NFKC", text).split())

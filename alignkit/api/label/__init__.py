@@ -1,1 +1,1 @@
-"""`label`: sample completions and have a judge or a person compare them."""
+"""`alignkit data label`: sample completions, and have a judge or a person compare them."""

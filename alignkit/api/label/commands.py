@@ -20,13 +20,14 @@ def label(
     out: PathLike,
     judge: Any = None,
 ) -> dict[str, Any]:
-    """Sample answers from `models`, have them compared two at a time, and return the tally with Elo ratings.
+    """Sample completions from `models`, have them compared two at a time, and return the tally with Elo ratings.
 
     `judge` is a reward as in a recipe; without one, a person votes at the terminal. The votes go to the folder `out`,
     which a recipe can name as a source. Calling it again continues.
     """
-    source = prompts if isinstance(prompts, Mapping) else {"path": prompts}
-    options = Label.parse(apply_overrides({"models": models, "prompts": source, "judge": judge}, overrides))
+    dataset = prompts if isinstance(prompts, Mapping) else {"path": prompts}
+    arguments = {"models": models, "prompts": dataset, "judge": judge}
+    options = Label.parse(apply_overrides(arguments, overrides))
     from alignkit.api.label.labelling import Labelling
 
     return Labelling(options, Path(out).expanduser()).run()

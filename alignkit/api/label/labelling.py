@@ -1,4 +1,4 @@
-"""`alignkit data label`: sample answers from models, and have a scorer or a person compare them two at a time."""
+"""`alignkit data label`: sample completions from models, and have a scorer or a person compare them two at a time."""
 
 import json
 import logging
@@ -25,7 +25,7 @@ from alignkit.data.reading.files import Row
 from alignkit.data.sources import DatasetReader
 from alignkit.distributed.context import default_device
 from alignkit.evaluation.elo import elo_ratings
-from alignkit.evaluation.intervals import win_rate
+from alignkit.evaluation.intervals import TIE, win_rate
 from alignkit.models.loading import Loader
 from alignkit.models.locate import ModelSource
 from alignkit.rewards.combined import Rewards
@@ -34,62 +34,86 @@ from alignkit.rewards.scorer import RewardInput
 logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
-#: Comparisons that a scorer judges, and that are saved, at once.
+#: The number of comparisons that a scorer judges, and that are then saved, at once.
 JUDGED_AT_ONCE = 32
 #: Columns of `samples.jsonl` that only a judge needs. They are left out of the votes.
 _JUDGE_COLUMNS = ("completion_ids", "raw_completions")
+#: A vote leaves out these columns of its prompt's row, which would make it look like a row of another dataset format.
+_COMPLETION_COLUMNS = (
+    "chosen",
+    "rejected",
+    "completion",
+    "completions",
+    "scores",
+    "label",
+    "messages",
+    "text",
+    "margin",
+)
 
 
 class Labelling:
-    """Creating it checks the models, the prompts and the judge, without weights."""
+    """Collects votes into a folder. Creating it checks the models, the prompts and the judge, and loads no weights."""
 
     def __init__(self, options: Label, out: Path) -> None:
-        self.options, self.path = options, out
-        self._source = DatasetReader(options.prompts, "train")
-        trusted = self._model_options("-").trust_remote_code
-        self._judge = Rewards(options.judge, trusted, "judge") if options.judge else None
+        self.options = options
+        self.path = out
+        self._dataset = DatasetReader(options.prompts, "train")
+        trust_remote_code = self._model_options("-").trust_remote_code
+        self._judge = Rewards(options.judge, trust_remote_code, "judge") if options.judge else None
         if self._judge:
             self._judge.refuse_normalised()
-        self._models = {}
-        for name in options.models:
-            inference_model = self._runner(name)
-            self._models[name], self._decoder = inference_model.source, inference_model.decoder(options.decoder)
-            self._guide = inference_model.guide(self._decoder, options.reward)
+
+        self._model_sources: dict[str, ModelSource] = {}
+        for name in options.models:  # the decoder and the prompts are checked against every model
+            model = self._inference_model(name)
+            self._model_sources[name] = model.source
+            self._decoder = model.decoder(options.decoder)
+            self._guide = model.guide(self._decoder, options.reward)
             if len(options.models) == 1 and not self._decoder.random:
                 raise UserError(
-                    "decoder.name: one model would give the same answer twice. Use `sample`, or more models."
+                    "decoder.name: one model would give the same completion twice. Use `sample`, or more models."
                 )
-            windows = inference_model.prompts(self._source, self._decoder, self._judge)
-            #: Each with its `prompt` made explicit.
-            self.rows = [dict(request.row) for window in windows for _, request in window]
+            #: The rows of the prompts, each with its `prompt` made explicit.
+            self.rows: list[Row] = []
+            for window in model.prompts(self._dataset, self._decoder, self._judge):
+                self.rows += [dict(request.row) for _, request in window]
         if self._judge:
-            self._judge.require_columns({name for row in self.rows for name in row}, self._source.label)
+            columns: set[str] = set().union(*self.rows)
+            self._judge.require_columns(columns, self._dataset.label)
 
     @property
     def models(self) -> list[ModelSource]:
-        scorers = [files for rewards in (self._judge, self._guide) if rewards for files in rewards.models.values()]
-        return [*self._models.values(), *scorers]
+        """All models that it loads: those that generate, and those that judge or guide."""
+        sources = list(self._model_sources.values())
+        for rewards in (self._judge, self._guide):
+            if rewards:
+                sources += rewards.models.values()
+        return sources
 
     def inspect(self) -> dict[str, Any] | None:
         """Refuse a folder that holds anything but this labelling. Returns the summary if every vote is in."""
-        record, summary = self.path / "label.json", self.path / "summary.json"
-        if not record.is_file():
+        record_path = self.path / "label.json"
+        summary_path = self.path / "summary.json"
+        if not record_path.is_file():
             require_unused(self.path)
             return None
-        saved = read_versioned(record, FORMAT_VERSION, fingerprints=dict)["fingerprints"]
-        if not summary.is_file():  # a function that raised is open to mending
+        saved = read_versioned(record_path, FORMAT_VERSION, fingerprints=dict)["fingerprints"]
+        is_finished = summary_path.is_file()
+        if not is_finished:  # a judging function that raised may have been fixed since
             saved["judging code"] = self._fingerprints["judging code"]
-        if changed := [key for key, value in self._fingerprints.items() if saved.get(key) != value]:
+        changed = [key for key, value in self._fingerprints.items() if saved.get(key) != value]
+        if changed:
             raise DifferentRun(f"{self.path} holds votes with other {', '.join(changed)}. Choose another folder.")
-        return read_versioned(summary, FORMAT_VERSION) if summary.is_file() else None
+        return read_versioned(summary_path, FORMAT_VERSION) if is_finished else None
 
     def run(self) -> dict[str, Any]:
-        """Continue where the folder stands. The summary's `pending` counts comparisons that still lack a verdict."""
-        if (summary := self.inspect()) is None:
+        """Collect the missing votes. The summary's `pending` counts the comparisons that still lack a verdict."""
+        summary = self.inspect()
+        if summary is None:
             with locked(self.path):
-                write_json(
-                    self.path / "label.json", {"format_version": FORMAT_VERSION, "fingerprints": self._fingerprints}
-                )
+                record = {"format_version": FORMAT_VERSION, "fingerprints": self._fingerprints}
+                write_json(self.path / "label.json", record)
                 summary = self._collect_votes()
                 if not summary["pending"]:
                     write_json(self.path / "summary.json", summary)
@@ -97,95 +121,109 @@ class Labelling:
 
     @cached_property
     def _fingerprints(self) -> dict[str, str]:
+        """All that decides the votes. They are stored, so their parts and the parts' order must not change."""
         options = self.options
+        models = [(name, source.fingerprint) for name, source in self._model_sources.items()]
+        sampling: list[object] = [
+            options.chat_template_kwargs,
+            options.decoder.name,
+            self._decoder.model_dump(exclude_defaults=True),
+            options.seed,
+            options.pairs_per_prompt,
+        ]
+        if self._guide:
+            sampling.append(self._guide.fingerprint)
+        if self._decoder.inputs:
+            sampling.append(self._decoder.inputs)
         return {
-            "models": fingerprint([(name, files.fingerprint) for name, files in self._models.items()], options.model),
-            "prompts": self._source.fingerprint,
-            "judge": fingerprint(self._judge and self._judge.fingerprint, options.tie_margin),
-            "judging code": fingerprint(self._judge and self._judge.code),
-            "sampling options": fingerprint(
-                options.chat_template_kwargs,
-                options.decoder.name,
-                self._decoder.model_dump(exclude_defaults=True),
-                options.seed,
-                options.pairs_per_prompt,
-                *filter(None, [self._guide and self._guide.fingerprint, self._decoder.inputs]),
-            ),
+            "models": fingerprint(models, options.model),
+            "prompts": self._dataset.fingerprint,
+            "judge": fingerprint(self._judge.fingerprint if self._judge else None, options.tie_margin),
+            "judging code": fingerprint(self._judge.code if self._judge else None),
+            "sampling options": fingerprint(*sampling),
         }
 
-    def _runner(self, name: str) -> InferenceModel:
-        options = self.options
-        model = self._model_options(options.models[name])
-        return InferenceModel(model, options.chat_template_kwargs, options.micro_batch_tokens)
+    def _inference_model(self, name: str) -> InferenceModel:
+        model_options = self._model_options(self.options.models[name])
+        return InferenceModel(model_options, self.options.chat_template_kwargs, self.options.micro_batch_tokens)
 
-    def _model_options(self, name: str) -> Model:
-        return Model.parse(self.options.model | {"name": name}, "model")
+    def _model_options(self, location: str) -> Model:
+        return Model.parse(self.options.model | {"name": location}, "model")
 
     def _collect_votes(self) -> dict[str, Any]:
-        files = {"votes": self.path / "train.jsonl", "skipped": self.path / "skipped.jsonl"}
-        if not (self.path / "samples.jsonl").is_file():
-            with atomic(self.path / "samples.jsonl") as scratch:
-                append_lines(scratch, self._sample())
-        comparisons = read_lines(self.path / "samples.jsonl")
-        done = {row["comparison"] for path in files.values() for row in read_lines(path)}
-        pending = [row for row in comparisons if row["comparison"] not in done]
-        judge = self._who_judges()
-        for row, verdict in self._ask_scorer(pending) if self._judge else ask_person(pending, len(comparisons)):
-            vote = {column: value for column, value in row.items() if column not in _JUDGE_COLUMNS} | {"judge": judge}
+        samples_path = self.path / "samples.jsonl"
+        votes_path = self.path / "train.jsonl"
+        skipped_path = self.path / "skipped.jsonl"
+        if not samples_path.is_file():
+            with atomic(samples_path) as scratch:
+                append_lines(scratch, self._sample_comparisons())
+        comparisons = read_lines(samples_path)
+        done = {row["comparison"] for row in read_lines(votes_path) + read_lines(skipped_path)}
+        pending = [comparison for comparison in comparisons if comparison["comparison"] not in done]
+
+        judge = self._describe_judge()
+        verdicts = self._ask_scorer(pending) if self._judge else ask_person(pending, len(comparisons))
+        for comparison, verdict in verdicts:
+            vote = {column: value for column, value in comparison.items() if column not in _JUDGE_COLUMNS}
+            vote["judge"] = judge
             if verdict is None:
-                append_lines(files["skipped"], [vote])
+                append_lines(skipped_path, [vote])
             else:
-                append_lines(files["votes"], [vote | {"scores": [verdict, 1 - verdict]}])
-        votes, skipped = read_lines(files["votes"]), read_lines(files["skipped"])
+                append_lines(votes_path, [vote | {"scores": [verdict, 1 - verdict]}])
+
+        votes = read_lines(votes_path)
+        skipped = read_lines(skipped_path)
         return {
             "format_version": FORMAT_VERSION,
             "votes": len(votes),
-            "ties": sum(row["scores"][0] == 0.5 for row in votes),
+            "ties": sum(vote["scores"][0] == TIE for vote in votes),
             "skipped": len(skipped),
             "pending": len(comparisons) - len(votes) - len(skipped),
             **_ratings(votes),
         }
 
-    def _sample(self) -> list[Row]:
-        """Every two models meet in turn, and chance decides whose answer is shown first."""
+    def _sample_comparisons(self) -> list[Row]:
+        """Every two models meet in turn, and chance decides whose completion is shown first."""
         names = list(self.options.models)
-        matches = list(combinations(names, 2)) or [(names[0], names[0])]
+        model_pairs = list(combinations(names, 2)) or [(names[0], names[0])]
         comparisons: list[Row] = []
-        for i, row in enumerate(row for row in self.rows for _ in range(self.options.pairs_per_prompt)):
-            models = random.Random(derive_seed(self.options.seed, "order", i)).sample(matches[i % len(matches)], 2)
-            blank = {"completions": ["", ""], "completion_ids": [(), ()]}
-            comparisons.append(_prompt_columns(row) | {"comparison": i, "models": models, **blank})
+        for row in self.rows:
+            prompt_columns = {column: value for column, value in row.items() if column not in _COMPLETION_COLUMNS}
+            for _ in range(self.options.pairs_per_prompt):
+                index = len(comparisons)
+                order = random.Random(derive_seed(self.options.seed, "order", index))
+                models = order.sample(model_pairs[index % len(model_pairs)], 2)
+                unfilled = {"comparison": index, "models": models, "completions": ["", ""], "completion_ids": [(), ()]}
+                comparisons.append(prompt_columns | unfilled)
         for name in names:
-            slots = [(row, side) for row in comparisons for side in (0, 1) if row["models"][side] == name]
-            if not slots:
-                continue
-            logger.info("Sampling %d answers from %s.", len(slots), name)
-            source = DatasetReader(Source(path=[self._source_row(row) for row, _ in slots], format="prompt"), "train")
-            inference_model = self._runner(name)
-            decoder = inference_model.decoder(self.options.decoder)
-            answers = inference_model.generations(
-                source, decoder, derive_seed(self.options.seed, name), self._guide, quiet=True
-            )
-            for (row, side), (_, answer) in zip(slots, answers, strict=True):
-                is_plain_text = not answer.reasoning and not answer.tool_calls
-                row["completions"][side] = answer.text if is_plain_text else as_json([answer.message])
-                row["completion_ids"][side] = answer.tokens
-                if answer.raw_text is not None:
-                    row.setdefault("raw_completions", [None, None])[side] = answer.raw_text
+            self._fill_in_completions(name, comparisons)
         return comparisons
 
+    def _fill_in_completions(self, name: str, comparisons: list[Row]) -> None:
+        """Generate with one model, for each side of a comparison that is this model's."""
+        slots = []
+        for comparison in comparisons:
+            slots += [(comparison, side) for side in (0, 1) if comparison["models"][side] == name]
+        if not slots:
+            return
+        logger.info("Sampling %d completions from %s.", len(slots), name)
+        rows = [self._source_row(comparison) for comparison, _ in slots]
+        prompts = DatasetReader(Source(path=rows, format="prompt"), "train")
+        model = self._inference_model(name)
+        decoder = model.decoder(self.options.decoder)
+        generations = model.generations(prompts, decoder, derive_seed(self.options.seed, name), self._guide, quiet=True)
+        for (comparison, side), (_, completion) in zip(slots, generations, strict=True):
+            is_plain_text = not completion.reasoning and not completion.tool_calls
+            comparison["completions"][side] = completion.text if is_plain_text else as_json([completion.message])
+            comparison["completion_ids"][side] = completion.tokens
+            if completion.raw_text is not None:
+                comparison.setdefault("raw_completions", [None, None])[side] = completion.raw_text
+
     def _source_row(self, comparison: Row) -> Row:
-        """With all its columns, which a judging function may need."""
+        """The row of a comparison's prompt with all its columns, which a judging function may need."""
         return self.rows[int(comparison["comparison"]) // self.options.pairs_per_prompt]
 
-    def _reward_input(self, comparison: Row, side: int) -> RewardInput:
-        """What a judging model or function is given for one of a comparison's two completions."""
-        raw_text = comparison.get("raw_completions", [None, None])[side]
-        turn = replace(stored_turn(comparison["completions"][side]), raw_text=raw_text)
-        tokens = tuple(comparison["completion_ids"][side])
-        return RewardInput(self._source_row(comparison), turn, tokens, f"comparison {comparison['comparison']}")
-
-    def _who_judges(self) -> dict[str, str]:
+    def _describe_judge(self) -> dict[str, str]:
         if self._judge is None:
             return {"kind": "person", "name": self.options.annotator or getuser()}
         return {"kind": "model" if self._judge.models else "function", "name": ", ".join(self._judge.scorers)}
@@ -194,33 +232,46 @@ class Labelling:
         assert self._judge is not None
         self._judge.load(Loader(self._model_options("-"), default_device()), self.options.micro_batch_tokens)
         for start in range(0, len(pending), JUDGED_AT_ONCE):
-            rows = pending[start : start + JUDGED_AT_ONCE]
-            samples = [self._reward_input(row, side) for row in rows for side in (0, 1)]
-            rewarded = self._judge(samples)
-            for row, (first, second), applies in zip(
-                rows, rewarded.total.view(-1, 2).tolist(), rewarded.applies.view(-1, 2), strict=True
-            ):
-                tied = abs(first - second) <= self.options.tie_margin or row["completions"][0] == row["completions"][1]
-                yield row, (0.5 if tied else float(first > second)) if applies.all() else None
+            comparisons = pending[start : start + JUDGED_AT_ONCE]
+            inputs = []
+            for comparison in comparisons:
+                inputs += [self._reward_input(comparison, side) for side in (0, 1)]
+            rewarded = self._judge(inputs)
+            score_pairs = rewarded.total.view(-1, 2).tolist()
+            both_scored = rewarded.applies.view(-1, 2).all(1).tolist()
+            for comparison, scores, is_scored in zip(comparisons, score_pairs, both_scored, strict=True):
+                yield comparison, self._verdict(comparison, *scores) if is_scored else None
+
+    def _reward_input(self, comparison: Row, side: int) -> RewardInput:
+        """What a judging model or function is given for one of a comparison's two completions."""
+        raw_text = comparison.get("raw_completions", [None, None])[side]
+        turn = replace(stored_turn(comparison["completions"][side]), raw_text=raw_text)
+        tokens = tuple(comparison["completion_ids"][side])
+        return RewardInput(self._source_row(comparison), turn, tokens, f"comparison {comparison['comparison']}")
+
+    def _verdict(self, comparison: Row, first_score: float, second_score: float) -> float:
+        first, second = comparison["completions"]
+        if first == second or abs(first_score - second_score) <= self.options.tie_margin:
+            return TIE
+        return 1.0 if first_score > second_score else 0.0
 
 
-def _prompt_columns(row: Row) -> Row:
-    """Without the row's own answers, which would make a vote look like a row of another shape."""
-    answers = ("chosen", "rejected", "completion", "completions", "scores", "label", "messages", "text", "margin")
-    return {column: value for column, value in row.items() if column not in answers}
-
-
-def _ratings(votes: list[Row]) -> dict[str, Any]:
-    """Elo ratings, and each model's share of wins with ties counting half, if different models met."""
-    games = [(row["models"][0], row["models"][1], row["scores"][0]) for row in votes if len(set(row["models"])) == 2]
-    if not games:
+def _ratings(all_votes: list[Row]) -> dict[str, Any]:
+    """Each model's Elo rating and win rate, a tie counting half, from the votes between different models."""
+    votes = [vote for vote in all_votes if vote["models"][0] != vote["models"][1]]
+    if not votes:
         return {}
-    prompts = np.unique(
-        [json.dumps(row["prompt"]) for row in votes if len(set(row["models"])) == 2], return_inverse=True
-    )[1]
-    ratings, rates = elo_ratings(games), {}
+    games = [(vote["models"][0], vote["models"][1], vote["scores"][0]) for vote in votes]
+    ratings = elo_ratings(games)
+    _, prompt_clusters = np.unique([json.dumps(vote["prompt"]) for vote in votes], return_inverse=True)
+
+    win_rates = {}
     for name in ratings:
-        played = [i for i, game in enumerate(games) if name in game[:2]]
-        margins = [(games[i][2] - 0.5) * (1 if games[i][0] == name else -1) for i in played]
-        rates[name] = win_rate(np.array(margins), prompts[played])
-    return {"elo": ratings, "win_rate": rates}
+        margins = []
+        clusters = []
+        for (first, second, outcome), cluster in zip(games, prompt_clusters, strict=True):
+            if name in (first, second):
+                margins.append(outcome - TIE if name == first else TIE - outcome)
+                clusters.append(cluster)
+        win_rates[name] = win_rate(np.array(margins), np.array(clusters))
+    return {"elo": ratings, "win_rate": win_rates}

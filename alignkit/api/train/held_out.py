@@ -1,10 +1,11 @@
-"""The metrics of `alignkit eval`, measured during a run on the model as it stands."""
+"""The metrics of `alignkit eval`, measured during a run on the model as it is at that step."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from alignkit.config.schema import Recipe
 from alignkit.core.errors import UserError
@@ -30,8 +31,9 @@ logger = logging.getLogger(__name__)
 
 
 class HeldOut:
-    """Creating it checks the metrics against the rows."""
+    """Measures a run's `eval.metrics` on its held-out rows. Creating it checks the metrics against the rows."""
 
+    #: The run's policy. It is set when a measurement begins.
     _runner: ModelRunner
 
     def __init__(
@@ -44,64 +46,88 @@ class HeldOut:
         files: ModelSource,
         kind: ModelKind,
     ) -> None:
-        options, split = recipe.eval, Splitter(renderer.tokenizer)
-        generates = not kind.gives_scores
+        options = recipe.eval
         decoder = decoder_for(options.decoder, files, kind, context_length(files, renderer.tokenizer), "eval.decoder")
         if decoder.guided:
             raise UserError(f"eval.decoder: `{options.decoder.name}` is for `alignkit eval`, not for a run.")
         self._names = names
-        self.needs_reference = any(metric.needs_start or metric.tool == "judge" for metric in map(metric_named, names))
-        self._model = ModelCandidate(
+        #: Whether a metric needs the reference model: to compare log-probabilities, or as the judge's opponent.
+        self.needs_reference = any(_needs_reference_model(name) for name in names)
+
+        self._policy = ModelCandidate(
             "the model",
-            cases=[],
+            examples=[],
             kind=kind,
-            renderer=replace(renderer, scored_whole=()) if generates else renderer,
+            renderer=renderer,
             running=lambda: nullcontext(self._runner),
             max_length=recipe.data.max_length,
-            decoder=decoder if generates else None,
-            context=context if generates else None,
             seed=recipe.train.seed,
         )
-        prefix = prefix_length(options.prefix_tokens, kind.sequence_length)
-        cases = read_examples(sources, split, prefix, decoder.max_new_tokens)
-        self._model.cases = list(filter(self._model.fits, cases))
-        self._bench = EvaluationContext(
-            self._model.cases, split, options, DistributedContext().device, recipe.model.trust_remote_code
+        if not kind.gives_scores:
+            self._policy.renderer = replace(renderer, scored_whole=())
+            self._policy.decoder = decoder
+            self._policy.decoding_context = context
+        self._reference_model: ModelCandidate | None = None
+
+        splitter = Splitter(renderer.tokenizer)
+        prefix_tokens = prefix_length(options.prefix_tokens, kind.sequence_length)
+        examples = read_examples(sources, splitter, prefix_tokens, decoder.max_new_tokens)
+        self._policy.examples = [example for example in examples if self._policy.fits(example)]
+        self._context = EvaluationContext(
+            self._policy.examples, splitter, options, DistributedContext().device, recipe.model.trust_remote_code
         )
-        self._start: ModelCandidate | None = None
-        try:
-            check_metrics(names, self._bench, [self._model])
-        except UserError as error:
-            raise UserError(f"eval.{error}") from None
-        if self.needs_reference and not self._model.scores_answers:
-            raise UserError(
-                "eval.judge: the model that this run starts from cannot generate as the trained one does, and so is "
-                "no opponent. Use `alignkit eval`."
-            )
-        self.models = self._bench.models
-        trained = [*(reward.source for reward in recipe.reward or ()), *training_rewards(files)]
-        shared = shared_sources([*(options.judge or ()), *(options.reward or ())], trained)
-        self.notes = [f"{name} is also the training reward, so it will flatter the model." for name in shared]
+        self._check_metrics()
+
+        #: The helper models that the metrics load, such as a judge.
+        self.models = self._context.models
+        #: What the run's summary says about the metrics.
+        self.notes = _training_reward_notes(recipe, files)
         for note in self.notes:
             logger.warning("eval: %s", note)
 
     def measure(self, folder: Path, run: Run) -> dict[str, Estimate]:
-        """The newest answers, if a metric asked for any, are left in the run's folder."""
+        """Measure the policy. If a metric made it generate, the completions are left in the run's `folder`."""
         self._runner = run.policy
-        if self._start is None:  # its answers stay the same, and are kept
-            self._bench.opponent = self._start = replace(self._model, running=run.reference.running)
-        model = replace(self._model, start=self._start)
-        figures = measure(model, self._names, self._bench)
-        if model.has_written:
-            before = self._start.texts if self._start.has_written else [None] * len(model.cases)
-            rows = (
-                {
-                    "prompt": case.row["prompt"],
-                    "completion": text,
-                    "before": old,
-                    "reference": next(iter(case.references), None),
-                }
-                for case, text, old in zip(model.cases, model.texts, before, strict=True)
-            )
+        if self._reference_model is None:  # it is created once, so that its completions are generated only once
+            self._reference_model = replace(self._policy, running=run.reference.running)
+            self._context.opponent = self._reference_model
+        policy = replace(self._policy, reference_model=self._reference_model)  # a copy has no cached results
+        values = measure(policy, self._names, self._context)
+        if policy.has_generated:
+            rows = _generation_rows(policy, self._reference_model)
             run.policy.ranks.on_main(lambda: write_text(folder / "generations.jsonl", "".join(map(json_line, rows))))
-        return {name: figure.estimate() for name, figure in figures.items()}
+        return {name: value.estimate() for name, value in values.items()}
+
+    def _check_metrics(self) -> None:
+        try:
+            check_metrics(self._names, self._context, [self._policy])
+        except UserError as error:
+            raise UserError(f"eval.{error}") from None
+        if self.needs_reference and not self._policy.scores_completions:
+            raise UserError(
+                "eval.judge: the model that this run starts from cannot generate as the trained one does, and so is "
+                "no opponent. Use `alignkit eval`."
+            )
+
+
+def _needs_reference_model(metric_name: str) -> bool:
+    metric = metric_named(metric_name)
+    return metric.needs_reference_model or metric.helper == "judge"
+
+
+def _training_reward_notes(recipe: Recipe, source: ModelSource) -> list[str]:
+    """A note for each judge or reward of the evaluation that this run, or an earlier one, trains against."""
+    trained_against = [reward.source for reward in recipe.reward or ()] + training_rewards(source)
+    evaluated_with = [*(recipe.eval.judge or ()), *(recipe.eval.reward or ())]
+    shared = shared_sources(evaluated_with, trained_against)
+    return [f"{name} is also the training reward, so it will flatter the model." for name in shared]
+
+
+def _generation_rows(policy: ModelCandidate, reference_model: ModelCandidate) -> Iterator[dict[str, Any]]:
+    for index, example in enumerate(policy.examples):
+        yield {
+            "prompt": example.row["prompt"],
+            "completion": policy.texts[index],
+            "before": reference_model.texts[index] if reference_model.has_generated else None,
+            "reference": example.references[0] if example.references else None,
+        }

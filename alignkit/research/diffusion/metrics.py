@@ -19,39 +19,43 @@ from alignkit.research.diffusion.kind import DiffusionModel
 DRAWS = 8
 
 
-def perplexity_bound(system: ModelCandidate, bench: EvaluationContext) -> MetricValues:
+def perplexity_bound(candidate: ModelCandidate, context: EvaluationContext) -> MetricValues:
     """An upper bound on a diffusion model's `perplexity`, from 8 noisings of each reference."""
-    return {"perplexity_bound": bench.bootstrap.of_totals(_bounds(system), perplexity_of_totals)}
+    return {"perplexity_bound": context.bootstrap.of_totals(_bounds(candidate), perplexity_of_totals)}
 
 
-def _bounds(system: ModelCandidate) -> np.ndarray:
+def _bounds(candidate: ModelCandidate) -> np.ndarray:
     """The bound on each reference's negative log-likelihood, and its number of tokens. [examples, 2]"""
-    assert isinstance(system.kind, DiffusionModel) and system.context is not None
-    process = system.kind.config.process
-    length = system.kind.config.length
-    stop_tokens = system.context.stop_tokens
+    assert isinstance(candidate.kind, DiffusionModel) and candidate.decoding_context is not None
+    process = candidate.kind.config.process
+    length = candidate.kind.config.length
+    stop_tokens = candidate.decoding_context.stop_tokens
     # A reference that was cut sooner than in training would be filled with a token that does not end it.
-    indices, batch = system.batch_of([case.gold and last_turn_of(case.gold) for case in system.cases], length)
+    last_turns = [last_turn_of(example.gold) if example.gold else None for example in candidate.examples]
+    indices, batch = candidate.batch_of(last_turns, length)
     filled = Batch([process.filled(group, length, stop_tokens) for group in batch.groups])
 
     totals = torch.zeros(len(batch))
     for draw in range(DRAWS):
-        seeds = [derive_seed(system.seed, index, draw) for index in indices]
+        seeds = [derive_seed(candidate.seed, index, draw) for index in indices]
+        # Each draw takes its time from its own slice of [0, 1], which lowers the variance.
         times = torch.tensor([(draw + Random(seed).random()) / DRAWS for seed in seeds], dtype=torch.float64)
         noised = filled.attach(rows, seed=torch.tensor(seeds), time=times)
-        with system.running() as runner:
+        with candidate.running() as runner:
             totals += filled.sum(runner.compute(noised, process.bound, per=tokens)) / DRAWS
 
     token_counts = [len(process.filled(group, 0, stop_tokens).answers[0].tokens) for group in batch.groups]
-    table = np.full((len(system.cases), 2), np.nan)
+    table = np.full((len(candidate.examples), 2), np.nan)
     table[indices] = np.column_stack([totals, token_counts])
     return table
 
 
-def _has_bound(system: Candidate) -> bool:
-    if not isinstance(system, ModelCandidate) or not isinstance(system.kind, DiffusionModel):
+def _has_bound(candidate: Candidate) -> bool:
+    if not isinstance(candidate, ModelCandidate) or not isinstance(candidate.kind, DiffusionModel):
         return False
-    return system.kind.config.process.has_bound
+    return candidate.kind.config.process.has_bound
 
 
-PERPLEXITY_BOUND = Metric(perplexity_bound, AppliesTo("a model of categorical diffusion", _has_bound), "references")
+PERPLEXITY_BOUND = Metric(
+    perplexity_bound, AppliesTo("a model of categorical diffusion", _has_bound), needs="references"
+)

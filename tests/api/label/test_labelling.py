@@ -91,8 +91,8 @@ def test_each_vote_is_saved_before_the_next_question(recipe, llama, monkeypatch)
     assert saved == [0, 1, 2]
 
 
-def test_an_answer_cannot_steer_the_terminal(monkeypatch, capsys):
+def test_a_completion_cannot_steer_the_terminal(monkeypatch, capsys):
     monkeypatch.setattr("sys.stdin", io.StringIO(""))
-    assert list(ask_person([{"prompt": "a", "completions": ["\x1b[2J\r", "x\n--- answer b"]}], 1)) == []
+    assert list(ask_person([{"prompt": "a", "completions": ["\x1b[2J\r", "x\n--- completion b"]}], 1)) == []
     shown = capsys.readouterr().err
-    assert "  \\x1b[2J\\r\n" in shown and shown.count("\n--- answer b") == 1
+    assert "  \\x1b[2J\\r\n" in shown and shown.count("\n--- completion b") == 1

@@ -1,0 +1,232 @@
+"""`alignkit eval`: check everything, then measure the candidates one after the other."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from alignkit.api.evaluate import notes
+from alignkit.api.evaluate.generations import read_ready_completions
+from alignkit.api.evaluate.models import ComparedModels
+from alignkit.config.comparison import Comparison
+from alignkit.core.errors import UserError
+from alignkit.data.sources import DatasetReader
+from alignkit.decoding import DECODERS
+from alignkit.decoding.choice import with_default_name
+from alignkit.distributed.context import default_device
+from alignkit.evaluation import metrics
+from alignkit.evaluation.bootstrap import MIN_PROMPTS
+from alignkit.evaluation.candidates import (
+    Candidate,
+    ModelCandidate,
+    ReadyCompletions,
+    gives_completions,
+    has_completions,
+)
+from alignkit.evaluation.context import EvaluationContext, MetricValues
+from alignkit.evaluation.examples import EvalExample, Splitter, prefix_length, read_examples
+from alignkit.evaluation.sweep import sweep
+from alignkit.evaluation.trained_judges import TRAINED_JUDGES, TrainedJudges
+from alignkit.models.kinds import CausalLM
+
+logger = logging.getLogger(__name__)
+
+#: The name of the candidate that holds the data's own completions.
+REFERENCES = "references"
+
+
+class Evaluation:
+    """One comparison of candidates. Creating it checks the models, the rows and the metrics, and loads no weights."""
+
+    def __init__(self, options: Comparison, dataset: DatasetReader, folder: Path) -> None:
+        self._options = options
+        self._folder = folder
+        self._models = ComparedModels(options, folder / "generations")
+        model_candidates = {name: self._models.candidate(name) for name in self._models.all}
+
+        first_generator = self._models.first_generator
+        splitter = Splitter(first_generator.renderer.tokenizer if first_generator else None)
+        all_examples = self._read_examples(dataset, splitter)
+        kept_indices, self._left_out = _select_fitting(all_examples, list(model_candidates.values()), dataset)
+        examples = [all_examples[index] for index in kept_indices]
+        trust_remote_code = any(model.source.trust_remote_code for model in self._models.all.values())
+        self._context = EvaluationContext(examples, splitter, options, default_device(), trust_remote_code)
+
+        self._candidates: list[Candidate] = []
+        for name in options.models:
+            if name in model_candidates:
+                self._candidates.append(replace(model_candidates[name], examples=examples))
+            else:
+                self._candidates.append(self._ready_candidate(name, all_examples, kept_indices))
+        opponent = next(filter(gives_completions, self._candidates), None)
+        if opponent:
+            self._context.opponent = opponent
+
+        self._metrics = self._choose_metrics()
+        metrics.check_metrics(self._metrics, self._context, self._candidates)
+        self._prepare_generators()
+        self._judges = self._create_judges()
+        self._check_sweep()
+        if opponent and any(example.references for example in examples):
+            self._candidates.append(_references_candidate(examples))
+        notes.warn_of_unused_input(dataset, self._context, list(model_candidates.values()), self._models)
+
+    def run(self) -> dict[str, Any]:
+        """Measure every candidate. Returns the `rows`, `systems` and `notes` of `eval.json`."""
+        for judges in self._judges:
+            judges.train(self._metrics, self._folder / "judges", self._models.loaded)
+
+        values: dict[str, MetricValues] = {}
+        records = {}
+        baseline = self._candidates[0]
+        for candidate in self._candidates:
+            logger.info("Measuring %s.", candidate.name)
+            with self._models.loaded(candidate):
+                measured = metrics.measure(candidate, self._metrics, self._context)
+                record = self._describe(candidate)
+                if self._options.temperatures and isinstance(candidate, ModelCandidate) and candidate.decoder:
+                    record["sweep"] = sweep(candidate, self._options.temperatures, self._context)
+            values[candidate.name] = measured
+            baseline_values = {} if candidate is baseline else values[baseline.name]
+            record["figures"] = {name: value.estimate() for name, value in measured.items()}
+            record["differences"] = _differences(measured, baseline_values, self._context.bootstrap.prompt_count)
+            if measured or not candidate.is_references:
+                records[candidate.name] = record
+        return {"rows": len(self._context.examples), "systems": records, "notes": self._notes(values)}
+
+    def completion_rows(self) -> Iterator[dict[str, Any]]:
+        """The rows of `answers.jsonl`: each prompt, with the completion of every candidate that has one."""
+        candidates = list(filter(has_completions, self._candidates))
+        for index, example in enumerate(self._context.examples):
+            texts = {candidate.name: candidate.texts[index] for candidate in candidates}
+            yield {"prompt": example.row["prompt"], "answers": texts}
+
+    def _read_examples(self, dataset: DatasetReader, splitter: Splitter) -> list[EvalExample]:
+        # A model whose sequences have a fixed length decides how texts are split, and which decoder is the default.
+        kinds = [model.kind for model in self._models.generators.values()]
+        kind = next((kind for kind in kinds if kind.sequence_length), CausalLM())
+        decoder_config = with_default_name(self._options.decoder, kind)
+        decoder = DECODERS.resolve(decoder_config.name).parse(decoder_config.options, "decoder")
+        prefix_tokens = prefix_length(self._options.prefix_tokens, kind.sequence_length)
+        new_tokens = decoder.max_new_tokens or kind.sequence_length or 0
+        return read_examples([dataset], splitter, prefix_tokens, new_tokens)
+
+    def _ready_candidate(self, name: str, all_examples: list[EvalExample], kept_indices: list[int]) -> ReadyCompletions:
+        candidate_options = self._options.models[name]
+        if candidate_options.decoder:
+            raise UserError(f"models.{name}.decoder: a file's completions are generated already. Remove it.")
+        all_completions = read_ready_completions(Path(candidate_options.name), all_examples)
+        completions = [all_completions[index] for index in kept_indices]
+        finished = None
+        if all(completion.finished is not None for completion in completions):
+            finished = [bool(completion.finished) for completion in completions]
+        turns = [completion.turn for completion in completions]
+        texts = [completion.text for completion in completions]
+        return ReadyCompletions(name, turns, texts, finished)
+
+    @property
+    def _judge_classes(self) -> list[type[TrainedJudges]]:
+        return [TRAINED_JUDGES[option] for option in TRAINED_JUDGES if getattr(self._options, option)]
+
+    def _choose_metrics(self) -> list[str]:
+        """The named metrics or else the defaults, and those that other options imply."""
+        if self._options.metrics is None:
+            names = metrics.default_metrics(self._context, self._candidates)
+        else:
+            names = list(self._options.metrics)
+        names += metrics.implied_metrics(self._options)
+        for judge_class in self._judge_classes:
+            if set(judge_class.metrics).isdisjoint(names):
+                names += judge_class.metrics
+        return list(dict.fromkeys(names))
+
+    def _prepare_generators(self) -> None:
+        """Check each decoder against the rows, and give each model the reward and reference model that it needs."""
+        rows = [example.row for example in self._context.examples]
+        needs_reference_model = any(metrics.metric_named(name).needs_reference_model for name in self._metrics)
+        for candidate in self._candidates:
+            if not isinstance(candidate, ModelCandidate) or candidate.decoder is None:
+                continue
+            try:
+                candidate.decoder.check_evaluation_rows(rows)
+            except UserError as error:
+                raise UserError(f"{candidate.name}: {error}") from None
+            self._models.attach_guide(candidate, self._context)
+            if needs_reference_model and candidate.scores_completions:
+                self._models.attach_reference_model(candidate)
+
+    def _create_judges(self) -> list[TrainedJudges]:
+        first_generator = self._models.first_generator
+        source = first_generator.source if first_generator else None
+        return [
+            judge_class(self._options, self._context, self._candidates, source) for judge_class in self._judge_classes
+        ]
+
+    def _check_sweep(self) -> None:
+        if not self._options.temperatures:
+            return
+        with_references = [example for example in self._context.examples if example.references]
+        if not self._models.generators or len(with_references) < 2:
+            raise UserError("temperatures: the sweep needs a model, and at least two rows with references.")
+
+    def _describe(self, candidate: Candidate) -> dict[str, Any]:
+        """Where a measured candidate came from, its settings, and the time that its completions took."""
+        if candidate.is_references:
+            return {}
+        record: dict[str, Any] = {"source": self._options.models[candidate.name].name}
+        if isinstance(candidate, ModelCandidate):
+            record |= self._models.settings[candidate.name]
+            if candidate.has_generated and candidate.completions[0].seconds:
+                record["seconds"] = candidate.completions[0].seconds * len(candidate.examples)
+        return record
+
+    def _notes(self, values: dict[str, MetricValues]) -> list[str]:
+        found = [
+            *notes.about_rows(self._left_out, self._context),
+            *notes.about_missing_metrics(self._metrics, values),
+            *(judges.note for judges in self._judges),
+            *notes.about_tokens(self._models),
+        ]
+        for candidate in self._candidates:
+            found += notes.about_candidate(candidate, values[candidate.name])
+        found += notes.about_training_rewards(self._options, self._models)
+        return found
+
+
+def _select_fitting(
+    examples: Sequence[EvalExample], candidates: Sequence[ModelCandidate], dataset: DatasetReader
+) -> tuple[list[int], list[EvalExample]]:
+    """The indices of the examples whose prompt fits every model, and the other examples."""
+    if not examples:
+        raise UserError(f"{dataset.label} has no rows.")
+    kept_indices = []
+    left_out = []
+    for index, example in enumerate(examples):
+        if all(candidate.fits(example) for candidate in candidates):
+            kept_indices.append(index)
+        else:
+            left_out.append(example)
+    if not kept_indices:
+        raise UserError(f"{dataset.label} has no rows whose prompt fits max_length and the models.")
+    return kept_indices, left_out
+
+
+def _references_candidate(examples: Sequence[EvalExample]) -> ReadyCompletions:
+    turns = [example.reference_turn for example in examples]
+    texts = [example.references[0] if example.references else None for example in examples]
+    return ReadyCompletions(REFERENCES, turns, texts, is_references=True)
+
+
+def _differences(values: MetricValues, baseline: MetricValues, prompt_count: int) -> dict[str, Any]:
+    """Each metric's paired difference from the baseline, and whether it is within noise."""
+    differences = {}
+    for name, value in values.items():
+        # Values over different rows, as where only some have a reference, cannot be paired.
+        if name not in baseline or value.count != baseline[name].count:
+            continue
+        difference = (value - baseline[name]).estimate()
+        includes_zero = difference["low"] <= 0 <= difference["high"]
+        has_few_prompts = min(prompt_count, difference["count"]) < MIN_PROMPTS
+        differences[name] = {**difference, "within_noise": includes_zero or has_few_prompts}
+    return differences

@@ -1,0 +1,168 @@
+"""The models that `alignkit eval` compares, each with its decoder, its guiding reward and its reference model."""
+
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from alignkit.api.evaluate.generations import GenerationCache, names_file
+from alignkit.api.infer.model import InferenceModel
+from alignkit.config.comparison import Comparison
+from alignkit.config.recipes import merge
+from alignkit.config.schema import ComponentConfig, Model
+from alignkit.core.errors import UserError
+from alignkit.decoding.choice import with_default_name
+from alignkit.decoding.decoder import Decoder
+from alignkit.evaluation.candidates import Candidate, ModelCandidate
+from alignkit.evaluation.context import EvaluationContext
+from alignkit.evaluation.examples import UNLIMITED_TOKENS
+from alignkit.evaluation.judges import ScorerJudge
+from alignkit.evaluation.provenance import trained_from
+
+
+class ComparedModels:
+    """Builds a candidate from each model of an evaluation, and keeps only one candidate's weights in memory."""
+
+    def __init__(self, options: Comparison, cache_folder: Path) -> None:
+        self._options = options
+        self._cache_folder = cache_folder
+        names = [name for name, candidate in options.models.items() if not names_file(candidate.name)]
+        #: All models, by their candidate's name. Files of ready completions are not among them.
+        self.all = {name: self._inference_model({"name": options.models[name].name}) for name in names}
+        #: The models that can generate, which are all but the reward models.
+        self.generators = {name: model for name, model in self.all.items() if not model.kind.gives_scores}
+        #: What `eval.json` records about each model: its `decoder` and its `starting_model`.
+        self.settings: dict[str, dict[str, Any]] = {name: {} for name in names}
+        self._reference_models: list[InferenceModel] = []
+        self._guides: dict[str, ScorerJudge] = {}
+
+    @property
+    def first_generator(self) -> InferenceModel | None:
+        """The first model that can generate. All candidates are measured in its tokens."""
+        return next(iter(self.generators.values()), None)
+
+    def candidate(self, name: str) -> ModelCandidate:
+        """Check a model and its decoder, and make a candidate of them. It has no examples yet."""
+        model = self.all[name]
+        limits = [model.limit, self._options.max_length, model.kind.sequence_length or UNLIMITED_TOKENS]
+        candidate = ModelCandidate(
+            name,
+            examples=[],
+            kind=model.kind,
+            renderer=model.renderer,
+            running=lambda: nullcontext(model.runner),
+            max_length=min(limit for limit in limits if limit),
+            seed=self._options.seed,
+        )
+        if model.kind.gives_scores:
+            model.source.require_head()
+            if model.source.labels > 1:
+                raise UserError(f"{model.source} has several labels. Name it as `reward` or `judge`, with a `label`.")
+            return candidate
+
+        if self._options.temperatures and not model.kind.has_temperature:
+            raise UserError(f"temperatures: the sampler of {name} has none. Remove them, or leave that model out.")
+        decoder_name, decoder = self._decoder(name)
+        self.settings[name]["decoder"] = {"name": decoder_name, **decoder.model_dump()}
+        cache = GenerationCache(self._cache_folder, name, lambda: self._generation_settings(name, decoder))
+        return replace(candidate, decoder=decoder, decoding_context=model.context, cache=cache)
+
+    def attach_guide(self, candidate: ModelCandidate, context: EvaluationContext) -> None:
+        """Give a guided decoder its reward: the candidate's own, or else the evaluation's."""
+        assert candidate.decoder is not None and candidate.decoding_context is not None
+        own_reward = self._options.models[candidate.name].reward
+        key = f"models.{candidate.name}.reward"
+        rewards = None
+        if candidate.decoder.guided:
+            guide = context.scorer(own_reward, key) if own_reward else context.reward
+            candidate.decoder.check_reward(guide.rewards, candidate.decoding_context)
+            self._guides[candidate.name] = guide
+            rewards = guide.rewards
+        elif own_reward:
+            raise UserError(f"{key}: its decoder takes none. Remove it, or name a guided decoder.")
+        candidate.decoding_context = replace(candidate.decoding_context, reward=rewards)
+
+    def attach_reference_model(self, candidate: ModelCandidate) -> None:
+        """Give a candidate the model against which `kl` and `preference_accuracy` measure it."""
+        try:
+            reference_name, reference = self._find_reference_model(candidate.name)
+        except UserError as error:
+            raise UserError(f"The reference model of {candidate.name}: {error} Set starting_model=MODEL.") from None
+        self.settings[candidate.name]["starting_model"] = reference_name
+        if reference.source.fingerprint == self.all[candidate.name].source.fingerprint:
+            candidate.reference_model = candidate
+        else:
+            self._reference_models.append(reference)
+            candidate.reference_model = replace(candidate, running=lambda: nullcontext(reference.runner))
+
+    @contextmanager
+    def loaded(self, candidate: Candidate) -> Iterator[None]:
+        """A block in which the candidate may run. Afterwards all compared models' weights are freed."""
+        guide = self._guides.get(candidate.name)
+        if guide:
+            guide.rewards.load(guide.loader)
+        yield
+        for model in (*self.all.values(), *self._reference_models):
+            model.unload()
+        if guide and self._options.models[candidate.name].reward:  # the evaluation's own reward stays loaded
+            guide.rewards.unload()
+        gc.collect()
+
+    def _inference_model(self, overrides: dict[str, Any], beside: InferenceModel | None = None) -> InferenceModel:
+        options = self._options
+        given = {key: value for key, value in overrides.items() if value}
+        model_options = Model.parse(options.model | given, "model")
+        return InferenceModel(model_options, options.chat_template_kwargs, options.micro_batch_tokens, beside)
+
+    def _decoder(self, name: str) -> tuple[str, Decoder]:
+        """A candidate's own decoder keeps the common length and stop strings, and all else if it has the same name."""
+        model = self.all[name]
+        common = with_default_name(self._options.decoder, model.kind).model_dump()
+        limits = {key: common[key] for key in ("max_new_tokens", "stop_strings") if key in common}
+        overrides = self._options.models[name].decoder
+        key = f"models.{name}.decoder" if overrides else f"{name}: decoder"
+        if isinstance(overrides, str):
+            overrides = {"name": overrides}
+        config = ComponentConfig.parse(limits | merge(common, overrides, "decoder"), "decoder")
+        return config.name, model.decoder(config, key)
+
+    def _generation_settings(self, name: str, decoder: Decoder) -> object:
+        """All that decides a model's completions, besides the decoder's options and the requests.
+
+        Stored completions are found by a fingerprint of this value, so its structure must not change.
+        """
+        model = self.all[name]
+        extras: list[object] = []
+        if guide := self._guides.get(name):
+            extras += [guide.rewards.fingerprint, guide.rewards.code]
+        if decoder.inputs:
+            extras.append(decoder.inputs)
+        if model.context.responses.response_template is not None:
+            extras.append("parsed")  # completions that were stored with reasoning and tool calls inline do not serve
+        return model.source.fingerprint, self._options.model, sorted(model.context.stop_tokens), extras or None
+
+    def _find_reference_model(self, name: str) -> tuple[str, InferenceModel]:
+        """It is `starting_model`, or what the model was trained from, or else the first language model compared."""
+        model = self.all[name]
+        first_model = self._first_language_model(up_to=name)
+        if self._options.starting_model:
+            overrides = {"name": self._options.starting_model}
+        else:
+            overrides = trained_from(model.source) or {"name": first_model}
+        reference = self._inference_model(overrides, beside=model)
+        reference.source.require_standard_model()
+        if reference.renderer.tokenizer.get_vocab() == model.renderer.tokenizer.get_vocab():
+            return overrides["name"], reference
+        if self._options.starting_model or overrides["name"] != first_model:
+            raise UserError("it has another vocabulary.")
+        # The first model was only a default, so a model that cannot be compared with it is its own reference.
+        return self._options.models[name].name, model
+
+    def _first_language_model(self, up_to: str) -> str:
+        """The location of the first model that gives log-probabilities, or of `up_to` if none comes before it."""
+        for name, model in self.all.items():
+            if name == up_to or model.kind.gives_log_probabilities:
+                break
+        return self._options.models[name].name
