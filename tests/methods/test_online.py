@@ -226,8 +226,8 @@ def test_functions_get_trls_arguments_and_are_weighted_normalised_and_logged_apa
             r"returned nan for the completion .* of \S*rows\.jsonl, line 8",
         ),
         ("[1 / (n - 7) for n in number]", r"raised ZeroDivisionError.*bad\.py, line 4\) on the completion .* line 8"),
-        ("['1'] * len(number)", r"returned '1' for the answer"),
-        ("number[1:]", r"returned 9 values for 10 samples, the first of which is the answer"),
+        ("['1'] * len(number)", r"returned '1' for the completion"),
+        ("number[1:]", r"returned 9 values for 10 samples, the first of which is the completion"),
         ("0.5", r"returned 0\.5 for 10 samples"),
     ],
 )

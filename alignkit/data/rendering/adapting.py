@@ -7,7 +7,7 @@ from itertools import count
 from typing import NamedTuple
 
 from alignkit.data.conversation import INSTRUCTING_ROLES, Message
-from alignkit.data.rendering.chat import Arguments, Chat, continuing, opens_reasoning
+from alignkit.data.rendering.chat import Arguments, Chat, continuing, opens_reasoning, with_reasoning_apart
 from alignkit.data.rendering.markers import Part, marked_messages
 from alignkit.data.rendering.template import ChatTemplate, TemplateRefusal
 
@@ -65,7 +65,7 @@ def _with_reasoning_in_place(messages: list[Message], template: ChatTemplate) ->
         elif not template.writes_reasoning:
             restated.append(message)
         else:
-            apart = message.with_reasoning_apart()
+            apart = with_reasoning_apart(message, template)
             has_nothing_to_continue = message.is_prefill and not apart.content
             restated.append(message if has_nothing_to_continue else apart)
     return restated

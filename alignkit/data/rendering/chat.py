@@ -106,7 +106,7 @@ class Chat:
 
         # The template writes the block that its generation prompt opens only if the turn has reasoning. Nemotron 3's
         # writes `<think></think>` otherwise.
-        turn = turn.with_reasoning_apart()
+        turn = with_reasoning_apart(turn, self.template)
         with_reasoning = written(replace(turn, reasoning=turn.reasoning or _PLACEHOLDER))
         if with_reasoning.startswith(opening):
             return with_reasoning.removeprefix(opening).replace(_PLACEHOLDER, "")
@@ -150,6 +150,16 @@ def opens_reasoning(message: Message) -> bool:
 def ends_in_reasoning(message: Message) -> bool:
     """Whether the turn's content opens a `<think>` block and never closes it."""
     return opens_reasoning(message) and THINK_CLOSING not in message.content
+
+
+def with_reasoning_apart(message: Message, template: ChatTemplate) -> Message:
+    """The same turn with a leading `<think>` block moved from its content to its reasoning.
+
+    The opening tag may be missing only if the template knows the tags. To gpt-oss, a lone `</think>` is ordinary text.
+    """
+    if template.has_think_tags or opens_reasoning(message):
+        return message.with_reasoning_apart()
+    return message
 
 
 def with_open_reasoning_apart(message: Message) -> Message:

@@ -74,6 +74,13 @@ def test_a_reward_model_that_reads_neither_tools_nor_reasoning_says_so_once(has_
     assert caplog.text.count("(tools_dropped)") == caplog.text.count("(reasoning_dropped)") == 1
 
 
+@pytest.mark.parametrize("template", ["gptoss", "gemma4_v10", "qwen2_5"])
+def test_a_lone_closing_tag_is_text_to_a_template_without_think_tags(template):
+    content = "It writes </think> and then answers."
+    _, text, notes = render(Renderer(templates.tokenizer(template)), prompt=[user("red")], completion=content)
+    assert content in text and notes == []
+
+
 def test_a_builtin_tool_is_written_or_refused():
     row = {"prompt": [user("red")], "completion": "cat", "tools": [{"type": "web_search"}]}
     prompt, _, notes = render(Renderer(templates.tokenizer("qwen3")), **row)
