@@ -1,22 +1,18 @@
-"""Where rows come from, and how they are read."""
+"""The options of a data source: where its rows come from, and how they are read."""
 
 import os
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, get_args
 
-from pydantic import (
-    Field,
-    PositiveInt,
-    field_serializer,
-    field_validator,
-    model_validator,
-)
+from pydantic import Field, PositiveInt, field_serializer, field_validator, model_validator
 
 from alignkit.config.fields import IN_MEMORY, Location, OneOrMore, either
 from alignkit.config.options import Options
 
+#: TRL's dataset formats, and rankings. Methods read only these.
 DatasetFormat = Literal["ranking", "preference", "unpaired", "prompt_completion", "messages", "text", "prompt"]
-Dialect = Literal[
+#: Other toolkits' formats, which are converted into a `DatasetFormat`.
+ConvertedFormat = Literal[
     "transcript",
     "sharegpt",
     "alpaca",
@@ -32,37 +28,41 @@ Dialect = Literal[
 ]
 
 Format = Annotated[
-    Literal[DatasetFormat, Dialect] | Annotated[str, Field(pattern=".:.")],
-    either(f"file.py:function, or one of {', '.join(get_args(DatasetFormat) + get_args(Dialect))}"),
+    Literal[DatasetFormat, ConvertedFormat] | Annotated[str, Field(pattern=".:.")],
+    either(f"file.py:function, or one of {', '.join(get_args(DatasetFormat) + get_args(ConvertedFormat))}"),
 ]
 
 
 class Join(Options):
+    """A second source, whose columns are added to the rows of the first."""
+
     path: Location
-    """Another source."""
+    """The file, folder or Hub id of the second source."""
     key: str
-    """The column that both have."""
+    """The column that both sources have, and by which their rows are matched."""
 
 
 class Source(Options):
+    """A dataset, with the options that select its rows and map its columns. A path alone is a source too."""
+
     path: Any
     """A file, a glob, a folder with `train` and `test` files, or a Hub id. In Python, also a `Dataset` or rows."""
     name: str | None = None
-    """The subset of a Hub data set, or the sheet of a workbook."""
+    """The subset of a Hub dataset, or the sheet of a workbook."""
     split: str | None = None
-    """The split of a Hub data set or folder: by default `train` for training and `test` for evaluation."""
+    """The split of a Hub dataset or folder: by default `train` for training and `test` for evaluation."""
     revision: str | None = None
-    """The Hub branch, tag or commit."""
+    """The branch, tag or commit of a Hub dataset."""
     data_files: Annotated[list[str], OneOrMore] | None = None
-    """Files to take from a Hub data set or folder."""
+    """The files or globs to take from a Hub dataset or folder."""
     fraction: Annotated[float, Field(gt=0, le=1)] = 1.0
-    """Keep this share of the rows, evenly spaced."""
+    """Keep this fraction of the rows, evenly spaced."""
     max_rows: PositiveInt | None = None
     """Stop after this many rows, counted after `fraction`."""
     format: Format | None = None
-    """Read the rows as this shape, where their columns fit several; or through your own `file.py:function`."""
-    rename: dict[str, str] = Field(default_factory=dict)
-    """The source's column names, mapped to alignkit's."""
+    """The dataset format, for rows whose columns fit several; or a `file.py:function` that converts each row."""
+    rename: dict[str, str | None] = Field(default_factory=dict)
+    """Rename columns, as in `{question: prompt}`. A column that is renamed to null is left out, with no warning."""
     columns: dict[str, Annotated[str | list[str], either("a column or a list of columns")]] = Field(
         default_factory=dict
     )
@@ -73,6 +73,16 @@ class Source(Options):
     """`{path, key}`: add the columns of another source's row with the same value in the column `key`."""
     vote_values: dict[Literal["first", "second", "tie"], Annotated[list[str], OneOrMore]] = Field(default_factory=dict)
     """The values of a vote that mean `first`, `second` and `tie`, if they are not the usual words."""
+
+    def column_expressions(self) -> list[str]:
+        """Every column name and JMESPath expression that `columns` reads."""
+        expressions = []
+        for value in self.columns.values():
+            if isinstance(value, str):
+                expressions.append(value)
+            else:
+                expressions.extend(value)
+        return expressions
 
     @model_validator(mode="before")
     @classmethod

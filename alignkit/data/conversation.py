@@ -20,7 +20,8 @@ class ToolCall:
     """The assistant's request to run a function."""
 
     name: str
-    arguments: Mapping[str, Any]
+    #: Text only if the row's arguments are malformed, as they may be in a rejected completion.
+    arguments: Mapping[str, Any] | str
     id: str | None = None
     #: Further keys of the call, which are passed to the chat template as they are.
     extra: Mapping[str, Any] = field(default_factory=dict)
@@ -31,7 +32,8 @@ class ToolCall:
         if self.id is not None:
             call["id"] = self.id
         call["type"] = "function"
-        call["function"] = {"name": self.name, "arguments": dict(self.arguments)}
+        arguments = self.arguments if isinstance(self.arguments, str) else dict(self.arguments)
+        call["function"] = {"name": self.name, "arguments": arguments}
         return call | dict(self.extra)
 
 
@@ -42,7 +44,7 @@ class Message:
     role: Role
     #: The text. If the row has a list of content parts, these are its text parts, joined.
     content: str = ""
-    #: What the assistant thought before it wrote `content`.
+    #: What the assistant thought before it generated `content`.
     reasoning: str = ""
     tool_calls: tuple[ToolCall, ...] = ()
     #: For a tool's reply: the call that it answers, and the function's name.
@@ -61,7 +63,7 @@ class Message:
 
     @property
     def is_trained(self) -> bool:
-        """Whether it carries a loss when it stands in a completion."""
+        """Whether the turn carries a loss when it stands in a completion."""
         return self.role == "assistant" and self.train is not False
 
     @property

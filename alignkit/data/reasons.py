@@ -1,15 +1,15 @@
-"""What is counted about rows, in words."""
+"""The reasons for which rows are dropped, flagged or left out, each with the words that explain it to the user."""
 
-#: Why a row is dropped, and the cure. The keys appear in `summary.json`.
+#: Why a row is dropped, and what to do about it. The keys appear in `summary.json`.
 DROP_REASONS = {
-    "empty_answer": "an answer is blank, or no turn of the assistant's is trained",
+    "empty_answer": "a completion is blank, or no turn of the assistant's is trained",
     "empty_prompt": "the user's last turn is blank",
-    "prompt_too_long": "the prompt leaves no room for an answer; raise data.max_length, or set data.long_prompts=cut",
-    "identical_answers": "the compared answers are the same",
-    "identical_after_truncation": "the answers differ only past data.max_length; raise it",
-    "different_prompts": "the compared conversations part at a turn that is not the assistant's",
-    "tied_scores": "all answers have the same score",
-    "undesirable": "`label` is false, and this method learns from good answers only",
+    "prompt_too_long": "the prompt alone fills data.max_length; raise it, or set data.long_prompts=cut",
+    "identical_answers": "the compared completions are the same",
+    "identical_after_truncation": "the completions differ only past data.max_length; raise it",
+    "different_prompts": "the compared conversations first differ at a turn that is not the assistant's",
+    "tied_scores": "all completions have the same score",
+    "undesirable": "`label` is false, and this method learns from good completions only",
 }
 #: What is counted about rows that are kept, where a part of the row does not reach the model as it was written.
 #: Each of these also gives a warning.
@@ -28,9 +28,9 @@ LOSSES = {
 }
 #: All that is counted about rows that are kept.
 NOTES = {
-    "truncated": "an answer is cut at data.max_length, and so has no end token",
+    "truncated": "a completion is cut at data.max_length, and so has no end token",
     "prompt_cut": "the oldest turns of the prompt are cut",
-    "no_prompt": "the row has an answer but no prompt",
+    "no_prompt": "the row has a completion but no prompt",
     "control_token": "the text holds one of the template's control tokens, which is kept as plain text",
     "developer_as_system": "the chat template has no developer role, so that turn is given as the system turn",
     "system_turns_joined": "the chat template takes one system turn, so the opening ones are joined",

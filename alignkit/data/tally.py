@@ -13,12 +13,14 @@ EXAMPLES_KEPT = 3
 
 @dataclass
 class Tally:
-    """Rows read = rows kept + rows dropped."""
+    """Counts the rows that were read, dropped and flagged. Every row that is read is either kept or dropped."""
 
     read: int = 0
+    #: Rows by their key of `DROP_REASONS`.
     dropped: Counter[str] = field(default_factory=Counter)
+    #: Kept rows by their keys of `NOTES`. A row may have several.
     notes: Counter[str] = field(default_factory=Counter)
-    #: The first few rows of each reason and note.
+    #: The origins of the first few rows of each reason and note.
     examples: dict[str, list[str]] = field(default_factory=dict)
     #: Stored rows that their source left out, and so are not among those read.
     left_out: Counter[str] = field(default_factory=Counter)
@@ -48,18 +50,25 @@ class Tally:
             if note in LOSSES:
                 yield f"{count} {note}: {LOSSES[note]} (first: {self.examples[note][0]})."
         if self.unused_keys:
-            first_origin = next(iter(self.unused_keys.values()))
-            yield f"the chat template does not use {listed(list(self.unused_keys))} (first: {first_origin})."
+            yield self._unused_keys_warning()
+
+    def _unused_keys_warning(self) -> str:
+        first_origin = next(iter(self.unused_keys.values()))
+        warning = f"the chat template does not use {listed(list(self.unused_keys))} (first: {first_origin})."
+        if any(key.startswith("messages.") for key in self.unused_keys):
+            warning += " A turn with such a key is still trained; to keep it as context only, give it `weight: 0`."
+        return warning
 
     def require_enough(self, key: str, max_dropped: float) -> None:
         """Refuse the recipe's data under `key` if no row is left, or more than the share `max_dropped` is gone."""
-        dropped = self.dropped.total()
         if not self.read:
             raise UserError(f"{key} has no rows. Check the files that it names.")
-        if dropped == self.read or dropped > max_dropped * self.read:
-            reasons = "".join(
-                f"\n  {count} {reason}: {DROP_REASONS[reason]} (first: {self.examples[reason][0]})"
-                for reason, count in self.dropped.most_common()
-            )
-            cure = "" if dropped == self.read else "\nTo train on the rest, raise data.max_dropped."
-            raise UserError(f"{key}: {dropped} of {self.read} rows would be dropped.{reasons}{cure}")
+        dropped = self.dropped.total()
+        if dropped < self.read and dropped <= max_dropped * self.read:
+            return
+        lines = [f"{key}: {dropped} of {self.read} rows would be dropped."]
+        for reason, count in self.dropped.most_common():
+            lines.append(f"  {count} {reason}: {DROP_REASONS[reason]} (first: {self.examples[reason][0]})")
+        if dropped < self.read:
+            lines.append("To train on the rest, raise data.max_dropped.")
+        raise UserError("\n".join(lines))

@@ -6,15 +6,16 @@ from itertools import chain
 
 from alignkit.core.errors import UserError
 from alignkit.data.conversation import user_turns
-from alignkit.data.formats.columns import is_blank
 from alignkit.data.formats.parsing import parse_row
 from alignkit.data.formats.threads import Converted
+from alignkit.data.formats.values import is_filled
 
 #: If none of this many first rows has a prompt, the source is taken to have none, as pairs of whole texts do.
 _ROWS_LOOKED_AT = 1000
 
 
 def without_blank_prompts(items: Iterable[Converted]) -> Iterator[Converted]:
+    """The rows, with the reason `empty_prompt` on those that lack a prompt, if one of the first rows has one."""
     remaining = iter(items)
     first_items: list[Converted] = []
     has_prompts = False
@@ -31,8 +32,7 @@ def without_blank_prompts(items: Iterable[Converted]) -> Iterator[Converted]:
 
 
 def _has_prompt_column(item: Converted) -> bool:
-    prompt = item.row.get("prompt")
-    return bool(prompt) if isinstance(prompt, list) else not is_blank(prompt)
+    return is_filled(item.row.get("prompt"))
 
 
 def _lacks_prompt(item: Converted) -> bool:
@@ -45,6 +45,8 @@ def _lacks_prompt(item: Converted) -> bool:
         return False  # whoever reads the row reports that
     if example.format in ("messages", "text"):
         return False
-    conversations = [answer for answer in example.answers if isinstance(answer, list)]
-    asked = [text for content in (example.prompt, *conversations) for text in user_turns(content)]
-    return not any(map(str.strip, asked))
+    user_texts = user_turns(example.prompt)
+    for completion in example.answers:
+        if isinstance(completion, list):
+            user_texts += user_turns(completion)
+    return not any(text.strip() for text in user_texts)

@@ -6,15 +6,24 @@ from typing import Any
 
 from alignkit.config.source import DatasetFormat
 from alignkit.core.errors import UserError
-from alignkit.data.conversation import INSTRUCTING_ROLES, Content, Message, as_turns
-from alignkit.data.formats.columns import Row, is_blank, normal, number, thumb
+from alignkit.data.conversation import Content, as_turns
+from alignkit.data.formats.columns import Row, normal, number, thumb
 from alignkit.data.formats.completion_columns import FURTHER_COLUMNS, from_columns
-from alignkit.data.formats.messages import read_content, read_conversation, read_text_or_turns
-from alignkit.data.formats.prompts import align_prompt, messages_as_prompt, require_no_stray_prompt, split_shared
-from alignkit.data.formats.tool_calls import read_tools
-from alignkit.data.formats.values import as_text
+from alignkit.data.formats.media import refuse_media_columns
+from alignkit.data.formats.messages import read_completion, read_content, read_messages, read_text_or_turns
+from alignkit.data.formats.prompts import (
+    align_prompt,
+    is_prompt_left_out,
+    messages_as_prompt,
+    require_no_stray_prompt,
+    split_shared,
+)
+from alignkit.data.formats.system_prompts import needs_system_turn, read_system_prompt, with_system_turn
+from alignkit.data.formats.tool_calls import holds_tools, read_tools, refuse_malformed_arguments
+from alignkit.data.formats.values import as_text, contains_text
 from alignkit.data.reading.cells import structured
 
+#: The columns that a row of each dataset format must have.
 COLUMNS: dict[DatasetFormat, tuple[str, ...]] = {
     "ranking": ("prompt", "completions"),
     "preference": ("chosen", "rejected"),
@@ -26,10 +35,12 @@ COLUMNS: dict[DatasetFormat, tuple[str, ...]] = {
 }
 #: The formats that a prompt is taken from, the preferred one first.
 PROMPT_FORMATS: tuple[DatasetFormat, ...] = ("preference", "prompt", "messages", "text")
-SYSTEM_COLUMNS = ("system", "system_prompt", "system_message")
-#: `functions` is OpenAI's earlier name.
-TOOL_COLUMNS = ("tools", "functions")
-MEDIA_COLUMNS = ("image", "images", "video", "videos", "audio", "audios")
+
+
+class ConvertedRow(dict[str, Any]):
+    """A row that was converted from another toolkit's format. It knows its stored columns, so errors can name them."""
+
+    stored_columns: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -38,8 +49,9 @@ class Example:
 
     format: DatasetFormat
     prompt: Content
+    #: The completions. A `messages` or `text` row has one, which is the whole row.
     answers: Sequence[Content]
-    #: None if the row does not say which completions are better.
+    #: One for each completion, or None if the row does not say which completions are better.
     scores: Sequence[float] | None = None
     #: `tools` and the row's `chat_template_kwargs`.
     template_arguments: dict[str, Any] = field(default_factory=dict)
@@ -47,23 +59,28 @@ class Example:
     columns: frozenset[str] = field(default=frozenset(), compare=False)
 
 
-def parse_row(row: Mapping[str, Any], shapes: Sequence[DatasetFormat]) -> Example:
-    """Read `row` as the first of `shapes` whose columns it has. The caller adds the row's origin to any error."""
-    _refuse_media(row)
-    columns = {"chat_template_kwargs"}
-    if list(shapes) != ["messages"] and (prompt := messages_as_prompt(row)) is not None:
-        row = {name: value for name, value in row.items() if name != "messages"} | {"prompt": prompt}
-        columns.add("messages")
-    shape = _shape_of(row, shapes)
-    columns.update(COLUMNS[shape])
-    if shape in ("preference", "ranking"):
-        columns.update(["prompt", "scores", "margin"])
+def parse_row(row: Mapping[str, Any], formats: Sequence[DatasetFormat]) -> Example:
+    """Read `row` as the first of `formats` whose columns it has. The caller adds the row's origin to any error."""
+    refuse_media_columns(row)
+    prompt_messages = None
+    if list(formats) != ["messages"]:
+        prompt_messages = messages_as_prompt(row)
 
-    example = replace(_read_texts(dict(row), shape), columns=frozenset(columns))
-    if shape != "text":
-        example = _with_system_turn(example, row)
-    if shape in ("unpaired", "prompt_completion"):
-        example = _with_response_fields(example, row)
+    if prompt_messages is None:
+        dataset_format = _format_of(row, formats)
+        example = _read_example(row, dataset_format, row.get("prompt"))
+    else:
+        with_prompt = {**row, "prompt": prompt_messages}
+        del with_prompt["messages"]
+        dataset_format = _format_of(with_prompt, formats)
+        example = _with_columns(_read_example(row, dataset_format, prompt_messages), "messages")
+
+    has_implicit_prompt = prompt_messages is None and row.get("prompt") is None
+    if dataset_format != "text":
+        example = _with_system_prompt(example, row, has_implicit_prompt)
+    if dataset_format in ("unpaired", "prompt_completion"):
+        example = _with_reasoning_and_calls(example, row)
+    _refuse_malformed_calls(example)
     return _with_template_arguments(example, row)
 
 
@@ -88,117 +105,147 @@ def last_turn_of(example: Example) -> Example:
     return replace(example, format="prompt_completion", prompt=conversation[:last], answers=[conversation[last:]])
 
 
-def _refuse_media(row: Mapping[str, Any]) -> None:
-    for name, value in row.items():
-        if str(name).strip().lower() not in MEDIA_COLUMNS:
-            continue
-        is_empty = value in ([], "[]") if isinstance(value, list | str) else False
-        if not is_empty and not (isinstance(value, str | float | None) and is_blank(value)):
-            raise UserError(
-                f"has `{name}`, and alignkit's models read only text. To use the text without it, give the source "
-                f"rename: {{{name}: unused}}."
-            )
-
-
-def _shape_of(row: Mapping[str, Any], shapes: Sequence[DatasetFormat]) -> DatasetFormat:
-    fitting = [shape for shape in shapes if all(column in row for column in COLUMNS[shape])]
+def _format_of(row: Mapping[str, Any], formats: Sequence[DatasetFormat]) -> DatasetFormat:
+    fitting = [candidate for candidate in formats if all(column in row for column in COLUMNS[candidate])]
     if not fitting:
-        wanted = "; or ".join(" + ".join(COLUMNS[shape]) for shape in shapes)
+        present = row.stored_columns if isinstance(row, ConvertedRow) else row
+        wanted = "; or ".join(" + ".join(COLUMNS[candidate]) for candidate in formats)
         raise UserError(
-            f"has the columns {', '.join(map(str, row)) or '(none)'}, but needs {wanted}. "
+            f"has the columns {', '.join(map(str, present)) or '(none)'}, but needs {wanted}. "
             "Add what is missing, or map the names in the source: rename: {yours: ours}, or columns: {ours: yours}."
         )
-    return next((shape for shape in fitting if _is_filled(row, shape)), fitting[0])
+    for candidate in fitting:
+        if _has_values(row, candidate):
+            return candidate
+    return fitting[0]
 
 
-def _is_filled(row: Mapping[str, Any], shape: DatasetFormat) -> bool:
+def _has_values(row: Mapping[str, Any], dataset_format: DatasetFormat) -> bool:
     """A table that mixes formats has nulls in the other formats' columns. Half a pair or a null label is a fault."""
-    filled = [row[column] is not None for column in COLUMNS[shape] if column != "label"]
-    return any(filled) if shape == "preference" else all(filled)
+    has_value = [row[column] is not None for column in COLUMNS[dataset_format] if column != "label"]
+    return any(has_value) if dataset_format == "preference" else all(has_value)
 
 
-def _read_texts(row: Row, shape: DatasetFormat) -> Example:
-    """The prompt, the completions and their scores."""
-    if shape == "messages":
-        return Example(shape, [], [read_conversation(row["messages"], "messages")], [1.0])
-    if shape == "text":
-        return Example(shape, "", [as_text(row["text"], "text")], [1.0])
-    if shape == "prompt":
-        prompt, _ = align_prompt(read_content(row["prompt"], "prompt"), [])
-        return Example(shape, prompt, [], [])
+def _with_columns(example: Example, *columns: str) -> Example:
+    return replace(example, columns=example.columns.union(columns))
 
-    scores: list[float] | None
-    if shape == "preference":
-        answers = [read_content(row[name], name) for name in COLUMNS[shape]]
-        scores = [1.0, 0.0]
-    elif shape == "ranking":
-        answers = [read_text_or_turns(item, "completions") for item in structured(row, "completions", list)]
-        scores = _scores(row, len(answers))
-    else:
-        answers = [read_content(row["completion"], "completion")]
-        scores = [_label(row["label"]) if shape == "unpaired" else 1.0]
 
-    if shape == "preference" and row.get("prompt") is None:
-        prompt, answers = split_shared(answers)
+def _read_example(row: Mapping[str, Any], dataset_format: DatasetFormat, prompt_value: Any) -> Example:
+    """The prompt, the completions and their scores. `prompt_value` is the row's prompt, as it is stored."""
+    columns = frozenset(COLUMNS[dataset_format])
+    if dataset_format == "messages":
+        return Example(dataset_format, [], [read_messages(row["messages"], "messages")], [1.0], columns=columns)
+    if dataset_format == "text":
+        return Example(dataset_format, "", [as_text(row["text"], "text")], [1.0], columns=columns)
+
+    completions = read_completions(row, dataset_format)
+    scores = _read_scores(row, dataset_format, len(completions))
+    if dataset_format in ("preference", "ranking"):
+        columns |= {"prompt", "scores", "margin"}
+
+    if dataset_format == "preference" and prompt_value is None:
+        prompt, completions = split_shared(completions)
         require_no_stray_prompt(row, prompt)
     else:
-        prompt, answers = align_prompt(read_content(row["prompt"], "prompt"), answers)
-    return Example(shape, prompt, answers, scores)
+        prompt = read_content(prompt_value, "prompt")
+        if is_prompt_left_out(prompt, completions):
+            columns -= {"prompt"}
+        prompt, completions = align_prompt(prompt, completions)
+    return Example(dataset_format, prompt, completions, scores, columns=columns)
 
 
-def _scores(row: Row, expected: int) -> list[float] | None:
+def read_completions(row: Mapping[str, Any], dataset_format: DatasetFormat) -> Sequence[Content]:
+    """The completions in the columns of `dataset_format`, with any prompt that they repeat still in them."""
+    if dataset_format == "preference":
+        return [read_completion(row, "chosen"), read_completion(row, "rejected")]
+    if dataset_format == "ranking":
+        return [read_text_or_turns(item, "completions") for item in structured(row, "completions", list)]
+    if dataset_format in ("unpaired", "prompt_completion"):
+        return [read_completion(row, "completion")]
+    return []
+
+
+def _read_scores(row: Mapping[str, Any], dataset_format: DatasetFormat, count: int) -> list[float] | None:
+    """The scores of the row's `count` completions."""
+    if dataset_format == "preference":
+        return [1.0, 0.0]
+    if dataset_format == "unpaired":
+        return [_read_label(row["label"])]
+    if dataset_format != "ranking":
+        return [1.0] * count
     if row.get("scores") is None:
         return None
     scores = [number(score, "scores") for score in structured(row, "scores", list)]
-    if len(scores) != expected:
-        raise UserError(f"`scores` should be {expected} finite numbers, one a completion, not {row['scores']!r:.60}.")
+    if len(scores) != count:
+        raise UserError(f"`scores` should be {count} finite numbers, one a completion, not {row['scores']!r:.60}.")
     return scores
 
 
-def _label(value: Any) -> float:
+def _read_label(value: Any) -> float:
     label = thumb(value)
     if label is None:
         raise UserError(f"`label` should be true or false (or 1 or 0, up or down), not {value!r:.60}.")
     return label
 
 
-def _with_system_turn(example: Example, row: Mapping[str, Any]) -> Example:
-    """A `system` column becomes the first turn, unless the conversation opens with the same text already."""
-    names = (name for name in row if normal(str(name)) in SYSTEM_COLUMNS and not is_blank(row[name]))
-    if (column := next(names, None)) is None:
+def _with_system_prompt(example: Example, row: Mapping[str, Any], has_implicit_prompt: bool) -> Example:
+    """Make a column such as `system` the first turn. Where that cannot be, the column stays unused and is reported."""
+    system = read_system_prompt(row)
+    if system is None:
         return example
-    system = Message("system", as_text(row[column], column))
-    example = replace(example, columns=example.columns | {normal(column)})
+    column = normal(system.column)
 
-    def with_system(turns: list[Message]) -> list[Message]:
-        instructions = [turn.content.strip() for turn in turns[:2] if turn.role in INSTRUCTING_ROLES]
-        return turns if system.content.strip() in instructions else [system, *turns]
+    if isinstance(example.prompt, str):
+        if contains_text(example.prompt, system.text):
+            return _with_columns(example, column)
+        # The words that two plain completions start with are no turn of the user's.
+        if has_implicit_prompt or not needs_system_turn(example.prompt, system.text):
+            return example
 
-    answers = [as_turns(answer, "assistant") for answer in example.answers]
+    example = _with_columns(example, column)
+    completions = [as_turns(completion, "assistant") for completion in example.answers]
     if example.format == "messages":
-        return replace(example, answers=[with_system(answers[0])])
-    return replace(example, prompt=with_system(as_turns(example.prompt, "user")), answers=answers)
+        return replace(example, answers=[with_system_turn(completions[0], system.text)])
+    prompt = with_system_turn(as_turns(example.prompt, "user"), system.text)
+    return replace(example, prompt=prompt, answers=completions)
 
 
-def _with_response_fields(example: Example, row: Mapping[str, Any]) -> Example:
+def _with_reasoning_and_calls(example: Example, row: Mapping[str, Any]) -> Example:
     """Join the reasoning and the tool calls that stand in columns of their own to a completion of one turn."""
-    (answer,) = example.answers
-    if isinstance(answer, str) or len(answer) != 1 or answer[0].reasoning or answer[0].tool_calls:
+    (completion,) = example.answers
+    if isinstance(completion, str) or len(completion) != 1:
         return example
-    fields = from_columns(answer[0].content, row)
-    turn = replace(answer[0], reasoning=fields.reasoning, tool_calls=fields.tool_calls)
-    return replace(example, answers=[[turn]], columns=example.columns | set(FURTHER_COLUMNS))
+    (turn,) = completion
+    if turn.reasoning or turn.tool_calls:
+        return example
+    in_columns = from_columns(turn.content, row)
+    turn = replace(turn, reasoning=in_columns.reasoning, tool_calls=in_columns.tool_calls)
+    return _with_columns(replace(example, answers=[[turn]]), *FURTHER_COLUMNS)
+
+
+def _refuse_malformed_calls(example: Example) -> None:
+    """A call with malformed arguments must not be imitated. In a prompt or a worse completion it is of use."""
+    if not example.scores:
+        return
+    good_score = 1.0 if example.format == "unpaired" else max(example.scores)
+    for completion, score in zip(example.answers, example.scores, strict=True):
+        if score == good_score and isinstance(completion, list):
+            refuse_malformed_arguments(completion)
 
 
 def _with_template_arguments(example: Example, row: Mapping[str, Any]) -> Example:
-    arguments = structured(row, "chat_template_kwargs", dict)
+    """Add `chat_template_kwargs` and the tool definitions."""
+    arguments: Row = structured(row, "chat_template_kwargs", dict)
+    columns = ["chat_template_kwargs"]
     is_plain = isinstance(example.prompt, str)
-    # Beside plain text, a column `functions` is more likely a part of a coding task than OpenAI's key.
-    for column in TOOL_COLUMNS[:1] if is_plain else TOOL_COLUMNS:
-        if tools := read_tools(row, column):
-            if is_plain and example.format != "text":
-                raise UserError("has `tools`, which only a chat template can show. Give the row as a conversation.")
-            arguments = arguments | {"tools": tools}
-            example = replace(example, columns=example.columns | {column})
-            break
-    return replace(example, template_arguments=arguments)
+
+    tools = read_tools(row, "tools")
+    if tools:
+        if is_plain and example.format != "text":
+            raise UserError("has `tools`, which only a chat template can show. Give the row as a conversation.")
+        arguments = arguments | {"tools": tools}
+        columns.append("tools")
+    elif not is_plain and holds_tools(row, "functions"):  # OpenAI's earlier name, but also a coding task's column
+        arguments = arguments | {"tools": read_tools(row, "functions")}
+        columns.append("functions")
+    return replace(example, template_arguments=arguments, columns=example.columns.union(columns))

@@ -168,9 +168,9 @@ def test_columns_where_and_join_cover_other_layouts():
 @pytest.mark.parametrize(
     ("rows", "message"),
     [
-        ([SIDES | {"score1": 1, "score2": 2, "winner": "a"}], "fit the shapes scored and votes. Name one"),
+        ([SIDES | {"score1": 1, "score2": 2, "winner": "a"}], "fit the formats scored and votes. Name one"),
         ([PLAIN | {"completions": ["a", "b"], "scores": [0, 1]}], "preference and ranking. Name one"),
-        ([SIDES | {"winner": i % 2} for i in range(10)], "0 may be a tie or an answer"),
+        ([SIDES | {"winner": i % 2} for i in range(10)], "0 may be a tie or a completion"),
         ([SIDES | {"winner": "maybe"}], "'maybe', which names no side"),
         ([SIDES | {"score1": "1,234", "score2": 2}], "decimals or thousands"),
         ([{"prompt": "Q", "Response A": "a", "Response B": "b", "Which?": "A"}], "only its prompt is recognised"),
