@@ -9,7 +9,7 @@ from typing import Any
 from alignkit.core.errors import UserError
 from alignkit.data.formats.columns import ANSWERS, VOTES, Row, first_of, is_blank, normal, number, numbered, thumb
 from alignkit.data.formats.converters import prompt_in, scored
-from alignkit.data.formats.parsing import SYSTEM_COLUMNS
+from alignkit.data.formats.system_prompts import SYSTEM_COLUMNS
 from alignkit.data.reading.cells import structured
 
 #: The first completion's result under each key of a source's `vote_values`.

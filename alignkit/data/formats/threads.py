@@ -11,7 +11,8 @@ from alignkit.core.errors import UserError
 from alignkit.data.formats.ambiguity import ScoreScale
 from alignkit.data.formats.columns import ANSWERS, Row, first_of, is_blank, number, thumb
 from alignkit.data.formats.converters import prompt_in
-from alignkit.data.formats.parsing import SYSTEM_COLUMNS, TOOL_COLUMNS
+from alignkit.data.formats.system_prompts import SYSTEM_COLUMNS
+from alignkit.data.formats.tool_calls import TOOL_COLUMNS
 
 #: The roles of a tree's messages, and their names in a conversation.
 ROLES = {"prompter": "user", "user": "user", "assistant": "assistant"}

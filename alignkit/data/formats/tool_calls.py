@@ -11,6 +11,9 @@ from alignkit.data.formats.columns import is_blank, normal
 from alignkit.data.formats.values import is_filled
 from alignkit.data.reading.cells import structured
 
+#: The columns that may hold tool definitions. `functions` is OpenAI's earlier name.
+TOOL_COLUMNS = ("tools", "functions")
+
 _ARGUMENT_KEYS = ("arguments", "parameters", "params", "args", "kwargs", "input", "inputs", "tool_input")
 _ID_KEYS = ("id", "call_id")
 #: Keys of a call that are read into fields, or that say nothing: `index` numbers the calls of a streamed reply.
