@@ -13,10 +13,10 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from alignkit.config.source import DatasetFormat
 from alignkit.core.errors import UserError
 from alignkit.core.groups import Group
 from alignkit.data.conversation import Content, Message
+from alignkit.data.first_release_turns import has_other_turns
 from alignkit.data.formats.columns import Row, normal, thumb
 from alignkit.data.formats.parsing import Example, parse_row
 from alignkit.data.reading.cells import structured
@@ -49,7 +49,7 @@ def first_changed_row(sources: Sequence[DatasetReader], selector: Selector) -> s
         for item in source.converted(source.raw()):
             if item.reason in ("repeated_header", "empty_prompt"):
                 return item.origin
-            if item.reason is None and _has_changed(item.row, source.format, selector):
+            if item.reason is None and _has_changed(item.row, source, selector):
                 return item.origin
     return None
 
@@ -77,12 +77,14 @@ def _is_reinterpreted(cell: Any) -> bool:
     return bool(cell.number_format != "General")
 
 
-def _has_changed(row: Row, dataset_format: DatasetFormat | None, selector: Selector) -> bool:
-    formats = [dataset_format] if dataset_format else selector.needs.shapes
-    if _was_read_differently(row, parse_row(row, formats), selector):
+def _has_changed(row: Row, source: DatasetReader, selector: Selector) -> bool:
+    parsed = parse_row(row, source.formats(selector.needs.shapes))
+    if _was_read_differently(row, parsed, selector):
+        return True
+    if has_other_turns(row, parsed, source.column_use, uses_completions=selector.needs.answers != "none"):
         return True
     try:
-        example = selector.example(row, dataset_format)
+        example = selector.example(row, source.format)
     except Dropped as reason:
         return str(reason) == "empty_prompt"  # release 0.1.0 dropped rows for all other reasons too
     renderer = selector.renderer

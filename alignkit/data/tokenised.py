@@ -29,7 +29,7 @@ from alignkit.data.tally import Tally
 logger = logging.getLogger(__name__)
 
 #: Part of the cache's key: raise it whenever the same rows would give other tokens or another layout.
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 #: The number of rows that a worker process gets at a time.
 CHUNK_ROWS = 512
 #: With fewer chunks than this, starting worker processes is not worth it.

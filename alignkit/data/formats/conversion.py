@@ -147,8 +147,12 @@ def _convert_in_groups(items: Iterable[Converted], format_name: str, column_use:
         for item in items:
             if item.reason:
                 left_out.append(item)
-            else:
-                yield replace(item, row=TrackedRow(_normalised(item.row), column_use.converted))
+                continue
+            row = _normalised(item.row)
+            prompt = row.get("prompt")
+            if format_name == "oasst" and is_filled(prompt) and not isinstance(prompt, dict):
+                column_use.replaced["prompt"] = format_name  # only a nested tree is read from this column
+            yield replace(item, row=TrackedRow(row, column_use.converted))
 
     column_use.converted_formats.add(format_name)
     yield from _GROUPING_CONVERTERS[format_name](usable_items())

@@ -138,7 +138,8 @@ class Chat:
         if message.tool_calls and self.template.takes_arguments_as_text:
             for call in fields["tool_calls"]:
                 function = call["function"]
-                function["arguments"] = json.dumps(function["arguments"], ensure_ascii=False, default=str)
+                if not isinstance(function["arguments"], str):  # malformed arguments are text already
+                    function["arguments"] = json.dumps(function["arguments"], ensure_ascii=False, default=str)
         return fields | self.template.message(message.role, message.content)
 
 

@@ -2,9 +2,10 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 from alignkit.core.errors import UserError
 from alignkit.core.hashing import fingerprint
@@ -56,26 +57,26 @@ class Verifier:
         return notes
 
     def unused_keys(self, messages: Sequence[Message], arguments: Arguments) -> set[str]:
-        """Notes for the further keys of messages, and the `chat_template_kwargs`, that change nothing."""
+        """Notes for the further keys of messages and calls, and the `chat_template_kwargs`, that change nothing."""
         template = self._chat.template
         unused = {key for key in {**template.defaults, **arguments} if str(key) not in template.variable_names}
         notes = {f"{UNUSED_KEY}chat_template_kwargs.{key}" for key in unused - {DATE_KEY, "tools"}}
         for index, message in enumerate(messages):
-            for key in message.extra:
-                if (message.role, key) not in self._is_key_written:
-                    is_written = self._changes_rendering(messages[: index + 1], key, arguments)
-                    self._is_key_written[message.role, key] = is_written
-                if not self._is_key_written[message.role, key]:
-                    notes.add(f"{UNUSED_KEY}messages.{key}")
+            for path, key, without_key in _without_each_further_key(message):
+                if (message.role, path) not in self._is_key_written:
+                    is_written = self._changes_rendering(messages[: index + 1], without_key, key, arguments)
+                    self._is_key_written[message.role, path] = is_written
+                if not self._is_key_written[message.role, path]:
+                    notes.add(f"{UNUSED_KEY}{path}")
         return notes
 
-    def _changes_rendering(self, messages: Sequence[Message], key: str, arguments: Arguments) -> bool:
-        """Whether a key of the last message makes a difference."""
-        *earlier, last = messages
-        others = {name: value for name, value in last.extra.items() if name != key}
+    def _changes_rendering(
+        self, messages: Sequence[Message], without_key: Message, key: str, arguments: Arguments
+    ) -> bool:
+        """Whether `key` makes a difference. `without_key` is the last message without it."""
         try:
-            without_key = self._chat.finished([*earlier, replace(last, extra=others)], arguments)
-            return without_key != self._chat.finished(messages, arguments)
+            text = self._chat.finished([*messages[:-1], without_key], arguments)
+            return text != self._chat.finished(messages, arguments)
         except TemplateRefusal:
             return str(key) in self._chat.template.source
 
@@ -145,6 +146,21 @@ class Verifier:
             else:
                 notes.add("reasoning_dropped" if is_last else "earlier_reasoning_dropped")
         return notes
+
+
+def _without_each_further_key(message: Message) -> Iterator[tuple[str, str, Message]]:
+    """For each further key of the message or of its calls: its path in the row, the key, and the message without it."""
+    for key in message.extra:
+        yield f"messages.{key}", key, replace(message, extra=_without(message.extra, key))
+    for number, call in enumerate(message.tool_calls):
+        for key in call.extra:
+            calls = list(message.tool_calls)
+            calls[number] = replace(call, extra=_without(call.extra, key))
+            yield f"messages.tool_calls.{key}", key, replace(message, tool_calls=tuple(calls))
+
+
+def _without(fields: Mapping[str, Any], key: str) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if name != key}
 
 
 def _lost_call(part: Part) -> str:

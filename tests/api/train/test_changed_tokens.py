@@ -53,6 +53,29 @@ ROWS = [
     ("phi3", {"messages": EXCHANGE}, True),
 ]
 
+SYSTEM = {"role": "system", "content": "SYS"}
+CALLS = {"role": "assistant", "content": "", "tool_calls": [{"id": name, "function": CALL} for name in "ab"]}
+REPLIES = [{"role": "tool", "content": name, "tool_call_id": name} for name in "ab"]
+TITLED = {"role": "tool", "content": [{"type": "text", "title": "T", "text": "a"}]}
+SCORED = {"responses": ["a", "b"], "scores": [1, 0]}
+#: Rows of which release 0.1.0 read other turns, and their neighbours of which it read the same.
+ROWS += [
+    ("qwen2_5", {"instruction": "red", "prompt": "blue", "output": "cat"}, False),
+    ("qwen2_5", {"system": "SYS", "prompt": "SYS red", "completion": " cat"}, False),
+    ("qwen2_5", {"system": "SYS", "prompt": "SYS red"} | SCORED, True),
+    ("qwen2_5", {"system": "SYS", "prompt": "red"} | SCORED, False),
+    ("qwen2_5", {"system_prompt": "SYS", "instruction": "red", "output": "cat"}, True),
+    ("qwen2_5", {"system": "SYS", "conversations": [SYSTEM, *EXCHANGE]}, True),
+    ("qwen2_5", {"system": "SYS", "conversations": EXCHANGE}, False),
+    ("qwen2_5", {"prompt": [SYSTEM, user("red")], "completion": EXCHANGE}, True),
+    ("qwen2_5", {"prompt": [SYSTEM], "completion": EXCHANGE}, False),
+    ("qwen2_5", {"prompt": [user("red")], "completion": EXCHANGE}, False),
+    ("qwen2_5", {"messages": [user("red"), CALLS, *REPLIES, assistant("cat")]}, False),
+    ("qwen2_5", {"messages": [user("red"), CALLS, *REPLIES[::-1], assistant("cat")]}, True),
+    ("qwen2_5", {"messages": [user("red"), calling(CALL), TITLED, assistant("cat")]}, True),
+    ("qwen2_5", {"conversations": [user("red"), said("function_call", '{"name": "f", "kwargs": {"a": 1}}')]}, True),
+]
+
 
 @pytest.mark.parametrize(("template", "row", "has_changed"), ROWS)
 def test_rows_that_the_first_release_tokenised_otherwise_are_found(template, row, has_changed):

@@ -226,6 +226,7 @@ def test_malformed_arguments_are_refused_only_where_they_would_be_imitated():
             assistant([{"type": "redacted_thinking", "data": "x"}, {"type": "text", "text": "a"}]),
             ["content.redacted_thinking"],
         ),
+        (calling({"name": "tide", "arguments": PORT, "retries": 2}), ["tool_calls.retries"]),
         (user([{"type": "tool_result", "content": "3", "is_error": True}]), ["is_error"]),
         (user([{"type": "tool_result", "content": "3", "is_error": False}]), []),
     ],
