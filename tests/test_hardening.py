@@ -60,7 +60,7 @@ def test_recipes(changes, override):
 def test_rows(row):
     with suppress(UserError):
         for _, converted in DatasetReader(Source(path=[row]), "train"):
-            assert parse_row(converted, list(COLUMNS)).shape in COLUMNS
+            assert parse_row(converted, list(COLUMNS)).format in COLUMNS
 
 
 @fuzzed
