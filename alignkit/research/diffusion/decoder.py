@@ -1,3 +1,5 @@
+"""The decoder `diffusion`, which generates a completion with the sampler of the model's own method."""
+
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, Self
@@ -21,10 +23,11 @@ from alignkit.models.locate import ModelSource
 from alignkit.research.diffusion.denoiser import MASK, DiffusionConfig
 from alignkit.research.diffusion.kind import DiffusionModel
 
-#: The options that every diffusion method heeds.
-COMMON = ("max_new_tokens", "stop_strings", "num_steps", "n")
-#: Drafts that are kept of each answer.
-DRAFTS = 12
+#: The decoder's options that the sampler of every diffusion method uses.
+COMMON_OPTIONS = ("max_new_tokens", "stop_strings", "num_steps", "n")
+TRUNCATION_OPTIONS = {"top_k", "top_p", "min_p"}
+#: The most intermediate states that are kept of a completion.
+MAX_DRAFTS = 12
 
 
 @dataclass(frozen=True)
@@ -37,7 +40,11 @@ class DenoisedCompletion(Completion):
 
 @dataclass(frozen=True)
 class Sampling:
-    """What a diffusion method needs to write a batch's answers, in which `MASK` stands for all that is not given."""
+    """What a diffusion method's sampler is given.
+
+    In the completions of `batch`, `MASK` stands for each token to generate, and all other tokens are given. The
+    batch has each row's `seed`, and `gap`, which marks the tokens that come before a row's suffix.
+    """
 
     options: "Diffusion"
     context: Context
@@ -46,61 +53,123 @@ class Sampling:
 
     @property
     def noise(self) -> Noise:
+        """The source of the batch's random numbers."""
         return Noise(self.batch)
 
-    def allowed(self, logits: Tensor, where: Tensor | None = None) -> Tensor:
-        """Without the tokens that would end an answer before its suffix. [tokens, vocabulary]"""
-        gap = self.batch["gap"] if where is None else self.batch["gap"][where]
-        if not gap.any():
+    def without_early_end(self, logits: Tensor, where: Tensor | None = None) -> Tensor:
+        """Forbid end tokens before a suffix. `logits` [tokens, vocabulary] are of the tokens that `where` marks."""
+        in_gap = self.batch["gap"] if where is None else self.batch["gap"][where]
+        if not in_gap.any():
             return logits
-        stops = torch.tensor(sorted(self.context.stop_tokens), device=logits.device)
-        return logits.masked_fill(gap[:, None] & torch.isin(torch.arange(logits.shape[1]).to(stops), stops), -torch.inf)
+        stop_tokens = torch.tensor(sorted(self.context.stop_tokens), device=logits.device)
+        is_stop_token = torch.isin(torch.arange(logits.shape[1]).to(stop_tokens), stop_tokens)
+        return logits.masked_fill(in_gap[:, None] & is_stop_token, -torch.inf)
 
     def warped(self, logits: Tensor, where: Tensor | None = None) -> Tensor:
-        return self.options.warped(self.allowed(logits, where))
+        """The logits to sample from: without early end tokens, and after temperature and truncation."""
+        return self.options.warped(self.without_early_end(logits, where))
 
-    def settled(self, guess: Tensor) -> Tensor:
-        """With the given tokens in their places. [tokens]"""
-        return guess.where(self.batch.targets == MASK, self.batch.targets)
+    def with_given_tokens(self, predicted: Tensor) -> Tensor:
+        """Overwrite the predicted tokens wherever a token is given. [tokens] -> [tokens]"""
+        return predicted.where(self.batch.targets == MASK, self.batch.targets)
 
-    def preference(self, probabilities: Tensor) -> Tensor:
-        return self.options.preference(self, probabilities)
+    def guidance_score(self, probabilities: Tensor) -> Tensor:
+        """The score whose gradient a guided decoder follows. [tokens, vocabulary] -> []"""
+        return self.options.guidance_score(self, probabilities)
 
 
 class Diffusion(Sample):
-    """Denoise a whole answer, by the sampler of the model's diffusion method. It is such a model's default."""
+    """Denoise a whole completion with the sampler of the model's diffusion method. It is such a model's default.
+
+    The sampler starts from pure noise x_T, and draws x_(t-1) from p(x_(t-1) | x_t, prompt) for `num_steps` steps.
+    """
 
     reads = ("suffix",)
 
     max_new_tokens: PositiveInt | None = None  # type: ignore[assignment]
-    """The answer's tokens, with the end tokens that fill it; by default, as in training. For a row with a `suffix`,
-    exactly the tokens of the gap."""
+    """The number of tokens that are denoised, including the end tokens that pad the completion. By default it is as
+    in training. For a row with a `suffix` (infilling), it is the exact size of the gap."""
     num_steps: PositiveInt | None = None
-    """Passes for an answer, or for each block; by default, the method's own number."""
+    """The number of denoising steps for a completion, or for each block. By default it is the method's own number."""
     order: Literal["random", "confident", "independent"] = "random"
-    """For masks: fill equally many a step, at random or the surest first; or let each draw its own step."""
+    """The unmasking order of masked diffusion. `random` and `confident` unmask equally many tokens at each step, at
+    random or the most confident first. With `independent`, each token draws its own step."""
     block_size: PositiveInt | None = None
-    """For masks and `ssd_lm`: finish this many tokens before the next."""
+    """For masked diffusion and `ssd_lm`, generate semi-autoregressively, in blocks of this many tokens."""
     clamp: Share = 0.5
-    """For Gaussian noise: in this share of the steps, the last, the prediction snaps to its nearest embedding."""
+    """For Gaussian diffusion, the prediction is clamped to its nearest embedding in this last share of the steps."""
     projection: Literal["sample", "greedy", "multi_hot"] = "sample"
-    """For simplex noise: the tokens that a step's logits are reduced to. `multi_hot` keeps all within `top_p`."""
+    """For simplex diffusion, how a step's logits are projected to tokens. `multi_hot` keeps all within `top_p`."""
     n: PositiveInt = 1
-    """Draw this many, and return the one with the best mean BLEU-2 against the others (minimum Bayes risk)."""
+    """Draw this many samples, and return the one with the best mean BLEU-2 against the others (minimum Bayes risk)."""
 
-    _design: DiffusionConfig
-    #: Whether `max_new_tokens` was given.
-    _told: bool
+    _diffusion_config: DiffusionConfig
+    #: Whether the user has set `max_new_tokens`.
+    _length_is_given: bool
 
     def for_kind(self, kind: ModelKind, context_length: int | None) -> Self:
         if not isinstance(kind, DiffusionModel):
             raise UserError("decoder.name: this decoder is for diffusion models, and the model is none. Use `sample`.")
-        design = kind.config
-        heeded = (*COMMON, *design.process.sampling_options)
-        for key in self.model_dump(exclude_defaults=True):
-            if key not in heeded:
-                raise UserError(f"decoder.{key}: the sampler of `{design.name}` has no use for it. Remove it.")
-        is_truncated = self.model_dump(exclude_defaults=True).keys() & {"top_k", "top_p", "min_p"}
+        self._check_options(kind.config, context_length)
+        decoder = self.model_copy(update={"max_new_tokens": self.max_new_tokens or kind.config.length})
+        decoder._diffusion_config = kind.config
+        decoder._length_is_given = self.max_new_tokens is not None
+        return decoder
+
+    def for_model(self, source: ModelSource) -> Self:
+        return self
+
+    def for_temperature_sweep(self) -> "Diffusion":
+        keys = set(Diffusion.model_fields)
+        if not self._length_is_given:
+            keys.remove("max_new_tokens")
+        unguided = Diffusion(**self.model_dump(include=keys))
+        return unguided.for_kind(DiffusionModel(self._diffusion_config), None)
+
+    @property
+    def width(self) -> int:
+        return 8 * self.n  # a token holds a whole distribution, where other decoders hold keys and values
+
+    def token_limit(self, request: Request) -> int:
+        return min(super().token_limit(request), self._denoised_length(request))
+
+    def check_request(self, context: Context, request: Request) -> None:
+        self._masked_completion(context, request)
+
+    def guidance_score(self, sampling: Sampling, probabilities: Tensor) -> Tensor:
+        """The score whose gradient steers the sampler. [tokens, vocabulary] -> []"""
+        raise NotImplementedError("only a guided decoder is asked")
+
+    def decode(self, policy: Any, context: Context, requests: Sequence[Request]) -> list[Completion]:
+        sample_requests = []
+        for request in requests:
+            for index in range(self.n):
+                sample_requests.append(replace(request, seed=derive_seed(request.seed, index)))
+        batch, gap_sizes = self._masked_batch(context, sample_requests, policy.device)
+
+        process = self._diffusion_config.process
+        sampling = Sampling(self, context, batch, self.num_steps or process.sampling_steps)
+        history = torch.stack(list(process.denoise(policy, sampling)))  # [steps, tokens]
+        kept_steps = torch.linspace(0, len(history) - 1, min(MAX_DRAFTS, len(history))).round().long()
+        histories = history[kept_steps].split(batch.lengths.tolist(), 1)
+
+        samples = []
+        for request, gap_size, drafts in zip(sample_requests, gap_sizes, histories, strict=True):
+            samples.append(self._denoised_completion(context, request, drafts, gap_size))
+
+        completions = []
+        for start in range(0, len(samples), self.n):
+            pool = samples[start : start + self.n]
+            completions.append(pool[consensus([sample.tokens for sample in pool])])
+        return completions
+
+    def _check_options(self, config: DiffusionConfig, context_length: int | None) -> None:
+        given = self.model_dump(exclude_defaults=True)
+        usable = (*COMMON_OPTIONS, *config.process.sampling_options)
+        for key in given:
+            if key not in usable:
+                raise UserError(f"decoder.{key}: the sampler of `{config.name}` has no use for it. Remove it.")
+        is_truncated = not TRUNCATION_OPTIONS.isdisjoint(given)
         if self.projection == "multi_hot" and not is_truncated:
             raise UserError("decoder.projection: `multi_hot` would keep every token. Set decoder.top_p, as to 0.9.")
         if self.projection == "greedy" and (is_truncated or self.temperature != 1):
@@ -109,72 +178,58 @@ class Diffusion(Sample):
             raise UserError(
                 f"decoder.max_new_tokens: the model reads {context_length} tokens, the prompt's included. Lower it."
             )
-        suited = self.model_copy(update={"max_new_tokens": self.max_new_tokens or design.length})
-        suited._design, suited._told = design, self.max_new_tokens is not None
-        return suited
 
-    def for_model(self, files: ModelSource) -> Self:
-        return self
+    def _masked_batch(
+        self, context: Context, requests: Sequence[Request], device: torch.device
+    ) -> tuple[Batch, list[int]]:
+        """The batch that the sampler starts from, and the size of each row's gap."""
+        groups = []
+        gap_sizes = []
+        for request in requests:
+            masked, gap_size = self._masked_completion(context, request)
+            groups.append(Group(request.prompt, (Answer(masked),), request.origin, request.row))
+            gap_sizes.append(gap_size)
+        batch = Batch(groups, {}, device)
+        in_gap = batch.positions < batch.spread(batch.lengths.new_tensor(gap_sizes))
+        seeds = batch.lengths.new_tensor([request.seed for request in requests])
+        return batch.attach(tokens, gap=in_gap).attach(rows, seed=seeds), gap_sizes
 
-    def for_temperature_sweep(self) -> "Diffusion":
-        options = self.model_dump(include=set(Diffusion.model_fields) - (set() if self._told else {"max_new_tokens"}))
-        return Diffusion(**options).for_kind(DiffusionModel(self._design), None)
+    def _denoised_completion(self, context: Context, request: Request, history: Tensor, gap_size: int) -> Completion:
+        """The completion that the last of a row's states holds. `history` is [drafts, tokens]."""
+        drafts = tuple(map(tuple, history.tolist()))
+        generated = drafts[-1][:gap_size] if gap_size else drafts[-1]
+        completion = self.completion(context, request, self.cut(context, request, generated))
+        if gap_size:
+            completion = replace(completion, finished=True)
+        return DenoisedCompletion(**vars(completion), drafts=drafts)
 
-    @property
-    def width(self) -> int:
-        return 8 * self.n  # a token holds a whole distribution, where others hold keys and values
+    def _denoised_length(self, request: Request) -> int:
+        """The number of tokens to denoise. By default it is as in training, even if the completion is then cut."""
+        if self._length_is_given:
+            return super().token_limit(request)
+        return self._diffusion_config.length - len(request.prompt)
 
-    def token_limit(self, request: Request) -> int:
-        return min(super().token_limit(request), self._size(request))
-
-    def check_request(self, context: Context, request: Request) -> None:
-        self._canvas(context, request)
-
-    def preference(self, sampling: Sampling, probabilities: Tensor) -> Tensor:
-        raise NotImplementedError("only a guided decoder is asked")
-
-    def decode(self, policy: Any, context: Context, requests: Sequence[Request]) -> list[Completion]:
-        draws = [replace(r, seed=derive_seed(r.seed, k)) for r in requests for k in range(self.n)]
-        canvases, gaps = zip(*(self._canvas(context, request) for request in draws), strict=True)
-        groups = [Group(r.prompt, (Answer(own),), r.origin, r.row) for r, own in zip(draws, canvases, strict=True)]
-        batch = Batch(groups, {}, policy.device)
-        batch = batch.attach(tokens, gap=batch.positions < batch.spread(batch.lengths.new_tensor(gaps)))
-        batch = batch.attach(rows, seed=batch.lengths.new_tensor([request.seed for request in draws]))
-        process = self._design.process
-        sampling = Sampling(self, context, batch, self.num_steps or process.sampling_steps)
-        history = torch.stack(list(process.denoise(policy, sampling)))  # [steps, tokens]
-        kept = history[torch.linspace(0, len(history) - 1, min(DRAFTS, len(history))).round().long()]
-        drawn = []
-        for request, gap, own in zip(draws, gaps, kept.split(batch.lengths.tolist(), 1), strict=True):
-            drafts = tuple(map(tuple, own.tolist()))
-            completion = self.completion(context, request, self.cut(context, request, drafts[-1][: gap or None]))
-            completion = replace(completion, finished=completion.finished or bool(gap))
-            drawn.append(DenoisedCompletion(**vars(completion), drafts=drafts))
-        pools = (drawn[i : i + self.n] for i in range(0, len(drawn), self.n))
-        return [pool[consensus([completion.tokens for completion in pool])] for pool in pools]
-
-    def _size(self, request: Request) -> int:
-        """Tokens that are denoised. By default they are as many as in training, even if the answer is then cut."""
-        return super().token_limit(request) if self._told else self._design.length - len(request.prompt)
-
-    def _canvas(self, context: Context, request: Request) -> tuple[Tokens, int]:
-        """The answer before the first step, and the size of its gap if the row has a suffix."""
-        suffix, room = suffix_of(request), self._design.length - len(request.prompt)
+    def _masked_completion(self, context: Context, request: Request) -> tuple[Tokens, int]:
+        """The completion before the first step, and the size of its gap, which is 0 for a row without a suffix."""
+        config = self._diffusion_config
+        suffix = suffix_of(request)
         if not suffix:
             if self.token_limit(request) < 1:
                 raise UserError(
-                    f"its prompt fills the {self._design.length} tokens that the model was trained on. Shorten it, "
+                    f"its prompt fills the {config.length} tokens that the model was trained on. Shorten it, "
                     "or set decoder.max_new_tokens."
                 )
-            return (MASK,) * self._size(request), 0
-        if "suffix" not in self._design.process.sampling_options:
-            raise UserError(f"has a `suffix`, which `{self._design.name}` cannot see ahead to. Remove the column.")
-        if not (self._told and self.max_new_tokens):
+            return (MASK,) * self._denoised_length(request), 0
+
+        if "suffix" not in config.process.sampling_options:
+            raise UserError(f"has a `suffix`, which `{config.name}` cannot see ahead to. Remove the column.")
+        gap_size = self.max_new_tokens
+        if not (self._length_is_given and gap_size):
             raise UserError("has a `suffix`. Set decoder.max_new_tokens to the size of the gap.")
-        given = context.continuing(suffix)
-        end = context.tokenizer.eos_token_id if isinstance(request.row["prompt"], str) else context.end_of_turn
-        if (spare := room - self.max_new_tokens - len(given)) < 0:
-            raise UserError(
-                f"its prompt, gap and suffix pass the {self._design.length} tokens of training. Shorten them."
-            )
-        return (MASK,) * self.max_new_tokens + given + (end,) * spare, self.max_new_tokens
+        suffix_tokens = context.continuing(suffix)
+        is_plain_text = isinstance(request.row["prompt"], str)
+        end_token = context.tokenizer.eos_token_id if is_plain_text else context.end_of_turn
+        padding = config.length - len(request.prompt) - gap_size - len(suffix_tokens)
+        if padding < 0:
+            raise UserError(f"its prompt, gap and suffix pass the {config.length} tokens of training. Shorten them.")
+        return (MASK,) * gap_size + suffix_tokens + (end_token,) * padding, gap_size

@@ -20,15 +20,15 @@ from alignkit.models.head import Head
 from alignkit.models.locate import ModelSource
 from alignkit.models.network import Network, relative_error
 
-#: Stands for a hidden token. It has an embedding of its own, and no place in the vocabulary, so it is never predicted.
+#: The id of a masked token. It has an embedding of its own and is not in the vocabulary, so it is never predicted.
 MASK = -1
-#: The companion that holds the added modules.
+#: The name of the auxiliary module that holds the added modules.
 PARTS = "diffusion"
 
 
 @runtime_checkable
 class Process(Protocol):
-    """What decoding and evaluation ask of a diffusion method."""
+    """What loading, decoding and evaluation ask of a diffusion method. `DiffusionMethod` describes each member."""
 
     sampling_steps: ClassVar[int]
 
@@ -43,7 +43,7 @@ class Process(Protocol):
 
     def model_dump(self, *, mode: str = ...) -> dict[str, Any]: ...
 
-    def parts(self, model: "Denoiser", rows: Iterable[Group]) -> dict[str, nn.Module]: ...
+    def create_parts(self, model: "Denoiser", rows: Iterable[Group]) -> dict[str, nn.Module]: ...
 
     def filled(self, group: Group, length: int, stop_tokens: Container[int]) -> Group: ...
 
@@ -56,124 +56,175 @@ class Process(Protocol):
 class DiffusionConfig:
     """All that makes a model a diffusion model, beside its weights."""
 
+    #: The method's name in a recipe.
     name: str
+    #: The method itself, with its options.
     process: Process
-    #: Tokens of prompt plus filled answer in training.
+    #: The tokens of prompt plus padded completion in training.
     length: int
-    #: Whether a token is predicted by the state before it, as a causal model is used to.
+    #: Whether a token is predicted from the state before it, as a pretrained causal model does.
     shift: bool = False
-    #: The backbone's own, if it has one.
+    #: The backbone's own mask token, if it has one.
     mask_token: int | None = None
 
 
 class Denoiser(Network):
-    design: DiffusionConfig
+    """A causal or masked language model (the backbone), run with bidirectional attention on given embeddings."""
+
+    diffusion_config: DiffusionConfig
+    #: Whether the backbone is a masked language model.
     is_encoder: bool
 
     @property
     def parts(self) -> Any:
+        """The modules that the method has added, as a `ModuleDict`."""
         return self.auxiliary[PARTS]
 
     @property
     def embedding_size(self) -> int:
+        """The width of the backbone's input embeddings."""
         return int(self.transformer.get_input_embeddings().embedding_dim)
 
     def embedding_table(self) -> Tensor:
-        """A copy, also where ZeRO-3 has sharded it. Not for use inside a forward pass."""
+        """A copy of the input embeddings, also where ZeRO-3 has sharded them. Not for use inside a forward pass."""
         weight = self.transformer.get_input_embeddings().weight
         with gather_params_ctx(weight, modifier_rank=None):
             table: Tensor = weight.detach().clone()
         return table
 
     def add_parts(self, rows: Iterable[Group], saved: Path | None, seed: int) -> None:
+        """Add the method's modules: from the file `saved`, or else new ones from `seed` and the training rows."""
         with torch.random.fork_rng([]):
             torch.manual_seed(seed)
-            parts = self.auxiliary[PARTS] = nn.ModuleDict(self.design.process.parts(self, () if saved else rows))
+            parts = nn.ModuleDict(self.diffusion_config.process.create_parts(self, () if saved else rows))
+        self.auxiliary[PARTS] = parts
+        if saved is None:
+            return
         try:
-            parts.load_state_dict(load_file(saved) if saved else parts.state_dict())
+            parts.load_state_dict(load_file(saved))
         except (SafetensorError, RuntimeError):
             raise UserError(
                 f"{saved} is damaged, or was trained with other sizes than the method's options say."
             ) from None
 
     def head(self) -> Head:
+        """The backbone's projection from hidden states to the vocabulary."""
         return Head.of(self.transformer)
 
     def embed_masked(self, ids: Tensor) -> Tensor:
-        """Of tokens among which there may be `MASK`s. [places] -> [places, hidden]"""
-        hidden, own = (ids == MASK)[:, None], self.design.mask_token
-        embedded = self.embed(ids.where(ids != MASK, own or 0))
-        return embedded * (~hidden | (own is not None)) + hidden * self.parts.mask(ids.new_zeros(1)).to(embedded.dtype)
+        """Embed tokens among which there may be `MASK`s. [tokens] -> [tokens, hidden]
+
+        A mask is the added mask embedding, plus that of the backbone's own mask token if it has one.
+        """
+        is_mask = ids == MASK
+        mask_token = self.diffusion_config.mask_token
+        embedded = self.embed(ids.where(~is_mask, mask_token or 0))
+        mask_embedding = self.parts.mask(ids.new_zeros(1)).to(embedded.dtype)
+        if mask_token is not None:
+            mask_embedding = embedded + mask_embedding
+        return torch.where(is_mask[:, None], mask_embedding, embedded)
 
     def prompt_ids(self, batch: Batch) -> Tensor:
-        """[the prompts' tokens]"""
-        return torch.tensor([token for group in batch.groups for token in group.prompt], device=self.device)
+        """The tokens of all prompts, one after the other. [prompt tokens]"""
+        ids: list[int] = []
+        for group in batch.groups:
+            ids += group.prompt
+        return torch.tensor(ids, device=self.device)
 
-    def read(self, batch: Batch, inputs: Tensor, prompts: Tensor | None = None, openness: float = 1.0) -> Tensor:
-        """The states that predict the answers' tokens, whose embeddings are `inputs`. [tokens, hidden]
+    def completion_states(
+        self, batch: Batch, inputs: Tensor, prompts: Tensor | None = None, bidirectional_rate: float = 1.0
+    ) -> Tensor:
+        """The hidden states that predict the completions' tokens. [tokens, hidden]
 
-        `prompts` take the place of the prompts' own embeddings. `openness` is the chance that a token sees a later one.
+        Args:
+            inputs: The embeddings of the noisy completions. [tokens, hidden]
+            prompts: Embeddings to use in place of the prompts' own. [prompt tokens, hidden]
+            bidirectional_rate: The probability that a token attends to a given later one.
         """
-        sizes = torch.tensor([len(group.prompt) for group in batch.groups], device=self.device)[:, None]
-        ends = sizes + batch.lengths[:, None]
-        columns = torch.arange(int(ends.max()), device=self.device)
-        asked, real = columns < sizes, columns < ends
-        prompts = self.embed(self.prompt_ids(batch)) if prompts is None else prompts
-        embedded = prompts.new_zeros(*real.shape, prompts.shape[1])
-        embedded[asked], embedded[real & ~asked] = prompts, inputs.to(prompts.dtype)
-        seen = real[:, None]
-        if openness < 1:  # prompts see no answer yet
-            links = torch.zeros(*real.shape, self.design.length, dtype=torch.bool, device=self.device)
-            links[real & ~asked] = Noise(batch).uniform("links", self.design.length) < openness
-            seen = seen & (links[..., : len(columns)] | (columns <= columns[:, None]))
-        return self.states(embedded, seen)[(real & ~asked).roll(-self.design.shift, 1)]
+        prompt_lengths = torch.tensor([len(group.prompt) for group in batch.groups], device=self.device)[:, None]
+        total_lengths = prompt_lengths + batch.lengths[:, None]
+        positions = torch.arange(int(total_lengths.max()), device=self.device)
+        is_prompt = positions < prompt_lengths  # [rows, positions]
+        is_token = positions < total_lengths
+        is_completion = is_token & ~is_prompt
 
-    def states(self, embedded: Tensor, seen: Tensor) -> Tensor:
-        """What the vocabulary head would read. [rows, places, hidden], [rows, places or 1, places]"""
-        mask = embedded.new_zeros(seen.shape).masked_fill_(~seen, torch.finfo(embedded.dtype).min)
-        inputs = {"inputs_embeds": embedded, "attention_mask": mask[:, None].expand(-1, -1, seen.shape[2], -1)}
+        if prompts is None:
+            prompts = self.embed(self.prompt_ids(batch))
+        embedded = prompts.new_zeros(*is_token.shape, prompts.shape[1])
+        embedded[is_prompt] = prompts
+        embedded[is_completion] = inputs.to(prompts.dtype)
+
+        visible = is_token[:, None]
+        if bidirectional_rate < 1:
+            # Only completion tokens get links to later tokens, so a prompt does not see its completion yet.
+            length = self.diffusion_config.length
+            links = torch.zeros(*is_token.shape, length, dtype=torch.bool, device=self.device)
+            links[is_completion] = Noise(batch).uniform("links", length) < bidirectional_rate
+            causal = positions <= positions[:, None]
+            visible = visible & (links[..., : len(positions)] | causal)
+
+        predicts = is_completion.roll(-1, 1) if self.diffusion_config.shift else is_completion
+        return self.states(embedded, visible)[predicts]
+
+    def states(self, embedded: Tensor, visible: Tensor) -> Tensor:
+        """Run the backbone up to its vocabulary projection. [rows, positions, hidden]
+
+        Args:
+            embedded: The input embeddings. [rows, positions, hidden]
+            visible: The positions that each position attends to. [rows, positions or 1, positions]
+        """
+        mask = embedded.new_zeros(visible.shape).masked_fill_(~visible, torch.finfo(embedded.dtype).min)
+        mask = mask[:, None].expand(-1, -1, visible.shape[2], -1)
+        inputs = {"inputs_embeds": embedded, "attention_mask": mask}
         if not self.is_encoder:
-            places = torch.arange(embedded.shape[1], device=self.device).expand(len(embedded), -1)
-            hidden: Tensor = self.transformer.base_model(**inputs, position_ids=places, use_cache=False)[0]
+            position_ids = torch.arange(embedded.shape[1], device=self.device).expand(len(embedded), -1)
+            hidden: Tensor = self.transformer.base_model(**inputs, position_ids=position_ids, use_cache=False)[0]
             return hidden
-        # A masked model has layers between its body and the projection, under names of its own. The projection
-        # hands over its input, and gets nothing to work on.
-        caught: list[Tensor] = []
 
-        def catch(_: nn.Module, arguments: tuple[Tensor]) -> Tensor:
-            caught.append(arguments[0])
+        # A masked model has layers between its body and the projection, under names of its own. So a hook takes the
+        # projection's input, and leaves it an empty tensor to work on.
+        captured: list[Tensor] = []
+
+        def capture(_: nn.Module, arguments: tuple[Tensor]) -> Tensor:
+            captured.append(arguments[0])
             return arguments[0][:, :0]
 
-        with self.transformer.get_output_embeddings().register_forward_pre_hook(catch):
+        with self.transformer.get_output_embeddings().register_forward_pre_hook(capture):
             self.transformer(**inputs)
-        return caught[0]
+        return captured[0]
 
     def choose_layout(self) -> None:
-        """Nothing is packed. A trial shows that the backbone obeys the mask, and that the head is understood."""
-        ids = torch.tensor([[5, 3, 4, 6], [5, 3, 4, 7]], device=self.device)
-        everything = torch.ones(2, 4, 4, dtype=torch.bool, device=self.device)
-        expected = self.transformer(ids).logits.flatten(0, 1)
+        """A denoiser packs nothing. Check that the backbone obeys the attention mask, and that its head is understood."""
+        architecture = self.config.model_type
+        ids = torch.tensor([[5, 3, 4, 6], [5, 3, 4, 7]], device=self.device)  # they differ in their last token alone
+        all_visible = torch.ones(2, 4, 4, dtype=torch.bool, device=self.device)
+        usually_visible = all_visible if self.is_encoder else all_visible.tril()
+        expected_logits = self.transformer(ids).logits.flatten(0, 1)
         try:
-            usual = self.states(self.embed(ids), everything if self.is_encoder else everything.tril()).flatten(0, 1)
+            usual_states = self.states(self.embed(ids), usually_visible).flatten(0, 1)
         except (RuntimeError, ValueError, IndexError) as error:
-            raise _one_way(self.config.model_type, f"it takes no mask for each token ({first_line(error)})") from None
-        differs = relative_error(self.head().logits(usual), expected) > self.tolerance
-        if differs or torch.equal(*self.states(self.embed(ids), everything)[:, 0]):
-            raise _one_way(self.config.model_type, "it does not obey an attention mask")
+            raise _not_bidirectional(architecture, f"it takes no mask for each token ({first_line(error)})") from None
+        logits_differ = relative_error(self.head().logits(usual_states), expected_logits) > self.tolerance
+        first_states = self.states(self.embed(ids), all_visible)[:, 0]
+        if logits_differ or torch.equal(*first_states):
+            raise _not_bidirectional(architecture, "it does not obey an attention mask")
 
 
-def require_backbone(files: ModelSource) -> None:
-    """As far as the config tells."""
-    config, kind = files.config.get_text_config(), type(files.config)
-    if files.has_head or files.config.is_encoder_decoder:
-        raise UserError(f"{files} is no causal or masked language model. Name one.")
-    if kinds := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
-        raise _one_way(config.model_type, f"its {', '.join(sorted(kinds))} layers only look back")
-    if not files.is_encoder and kind in MODEL_FOR_CAUSAL_LM_MAPPING:
-        model = MODEL_FOR_CAUSAL_LM_MAPPING[kind]
-        if getattr(model, "_is_stateful", False) or not model.is_backend_compatible():
-            raise _one_way(config.model_type, "it is recurrent, or its attention is fixed")
+def require_backbone(source: ModelSource) -> None:
+    """Refuse a model whose config shows that it cannot be made bidirectional."""
+    config = source.config.get_text_config()
+    if source.has_head or source.config.is_encoder_decoder:
+        raise UserError(f"{source} is no causal or masked language model. Name one.")
+    layer_types = set(getattr(config, "layer_types", None) or ())
+    causal_layer_types = sorted(layer_types - {"full_attention", "sliding_attention"})
+    if causal_layer_types:
+        raise _not_bidirectional(config.model_type, f"its {', '.join(causal_layer_types)} layers only look back")
+    config_class = type(source.config)
+    if not source.is_encoder and config_class in MODEL_FOR_CAUSAL_LM_MAPPING:
+        model_class = MODEL_FOR_CAUSAL_LM_MAPPING[config_class]
+        if getattr(model_class, "_is_stateful", False) or not model_class.is_backend_compatible():
+            raise _not_bidirectional(config.model_type, "it is recurrent, or its attention is fixed")
 
 
-def _one_way(architecture: str, reason: str) -> UserError:
+def _not_bidirectional(architecture: str, reason: str) -> UserError:
     return UserError(f"The {architecture} architecture cannot be made bidirectional: {reason}. Choose another model.")

@@ -1,3 +1,5 @@
+"""The decoder `guided_diffusion`: classifier guidance for Gaussian and simplex diffusion."""
+
 from dataclasses import replace
 
 import torch
@@ -16,17 +18,22 @@ from alignkit.rewards.combined import Rewards
 
 
 class GuidedDiffusion(Diffusion):
-    """Steer Gaussian or simplex denoising by the gradient of the `reward`: causal classifiers on its vocabulary."""
+    """Steer Gaussian or simplex denoising by the gradient of the `reward`: causal classifiers on its vocabulary.
+
+    Each step also climbs log D(x) = log sigmoid(sum_k weight_k * logit_k(x)), where the classifiers read the noisy
+    completion x as soft tokens.
+    """
 
     guided = True
 
     guidance_scale: PositiveFloat = 1.0
-    """For Gaussian noise, Adagrad's rate over the noise that a step adds; for simplex noise, the size of the change
-    in the logits, over their scale."""
+    """The strength of classifier guidance. For Gaussian diffusion it is Adagrad's learning rate, relative to the noise
+    that a step adds. For simplex diffusion it is the norm of the change in the logits, relative to their scale."""
 
     def check_reward(self, reward: Rewards, context: Context) -> None:
-        if "guidance_scale" not in self._design.process.sampling_options:
-            raise UserError(f"decoder.name: the sampler of `{self._design.name}` takes no gradient. Use `diffusion`.")
+        config = self._diffusion_config
+        if "guidance_scale" not in config.process.sampling_options:
+            raise UserError(f"decoder.name: the sampler of `{config.name}` takes no gradient. Use `diffusion`.")
         for name, scorer in reward.scorers.items():
             if not isinstance(scorer, ClassifierScorer) or scorer.files.is_encoder:
                 raise UserError(f"reward: {name} must read soft tokens. Name a causal `discriminator` or reward model.")
@@ -35,26 +42,34 @@ class GuidedDiffusion(Diffusion):
                     f"reward: {name} has another vocabulary than the model. Train it on the same tokenizer."
                 )
 
-    def preference(self, sampling: Sampling, probabilities: Tensor) -> Tensor:
-        """The sum of log D over the answers, each read up to its likeliest end. [tokens, vocabulary] -> []"""
-        batch, context, reward = sampling.batch, sampling.context, sampling.context.reward
+    def guidance_score(self, sampling: Sampling, probabilities: Tensor) -> Tensor:
+        """The sum of log D over the completions, each read up to its likeliest end. [tokens, vocabulary] -> []"""
+        batch = sampling.batch
+        reward = sampling.context.reward
         assert reward is not None
-        guesses = (tuple(own.tolist()) for own in probabilities.argmax(1).split(batch.lengths.tolist()))
-        answers = [self.cut(context, Request((0,), 0), guess) for guess in guesses]
-        read = batch.positions < batch.spread(batch.lengths.new_tensor(list(map(len, answers))))
-        before = batch["written"].tolist() if "written" in batch.fields else [0] * len(batch)
+        completions = []
+        for likeliest in probabilities.argmax(1).split(batch.lengths.tolist()):
+            completions.append(self.cut(sampling.context, Request((0,), 0), tuple(likeliest.tolist())))
+        lengths = batch.lengths.new_tensor([len(completion) for completion in completions])
+        is_read = batch.positions < batch.spread(lengths)
+        # A sampler that works in blocks has moved the finished blocks to the end of the prompt.
+        finished_lengths = batch["finished_length"].tolist() if "finished_length" in batch.fields else [0] * len(batch)
 
-        def logits(model: Classifier, scorer: ClassifierScorer) -> Tensor:
-            groups = [
-                replace(g, prompt=scorer.prompt(dict(g.row)) + g.prompt[len(g.prompt) - n :], answers=(Answer(own),))
-                for g, n, own in zip(batch.groups, before, answers, strict=True)
-            ]
-            soft = model.embed_soft(probabilities[read])
-            return scorer.value(model.head(model.features(Batch(groups, {}, batch.device), soft)))
+        def score(model: Classifier, scorer: ClassifierScorer) -> Tensor:
+            groups = []
+            for group, finished_length, completion in zip(batch.groups, finished_lengths, completions, strict=True):
+                finished_blocks = group.prompt[len(group.prompt) - finished_length :]
+                prompt = scorer.prompt(dict(group.row)) + finished_blocks
+                groups.append(replace(group, prompt=prompt, answers=(Answer(completion),)))
+            soft_embeddings = model.embed_soft(probabilities[is_read])
+            features = model.features(Batch(groups, {}, batch.device), soft_embeddings)
+            return scorer.value(model.head(features))
 
-        total = torch.zeros(len(batch), device=batch.device)
+        total_logit = torch.zeros(len(batch), device=batch.device)
         for name, scorer in reward.scorers.items():
             assert isinstance(scorer, ClassifierScorer)
-            value, options = scorer.runner.network(logits, scorer), reward.options[name]
-            total = total + options.weight * (value.logit(eps=1e-6) if options.probability else value)
-        return F.logsigmoid(total).sum()
+            options = reward.options[name]
+            value = scorer.runner.network(score, scorer)
+            logit = value.logit(eps=1e-6) if options.probability else value
+            total_logit = total_logit + options.weight * logit
+        return F.logsigmoid(total_logit).sum()

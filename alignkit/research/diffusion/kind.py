@@ -89,7 +89,7 @@ class DiffusionModel(ModelKind):
     def meta_model(self, source: ModelSource, lora: Lora | None, new_tokens: Sequence[int] = ()) -> nn.Module:
         model = super().meta_model(source, lora, new_tokens)
         with torch.device("meta"):
-            model.added = nn.ModuleDict(self.config.process.parts(Denoiser(model, torch.float32), ()))
+            model.added = nn.ModuleDict(self.config.process.create_parts(Denoiser(model, torch.float32), ()))
         return model
 
     def load(self, loader: Loader, source: ModelSource) -> Network:
@@ -112,7 +112,7 @@ class DiffusionModel(ModelKind):
 
     def _denoiser(self, backbone: Network, source: ModelSource, rows: Iterable[Group], seed: int) -> Denoiser:
         denoiser = Denoiser(backbone.model, backbone.dtype)
-        denoiser.design = self.config
+        denoiser.diffusion_config = self.config
         denoiser.is_encoder = source.is_encoder
         denoiser.add_parts(rows, source.added.get(WEIGHTS_FILE), seed)
         return denoiser

@@ -29,7 +29,7 @@ class DenoisingSample(Component):
     def finish(self, run: Run, example: Group, folder: Path) -> None:
         denoiser = run.policy.network
         assert isinstance(denoiser, Denoiser)
-        config = denoiser.design
+        config = denoiser.diffusion_config
         num_steps = min(config.process.sampling_steps, SAMPLE_STEPS)
         decoder = Diffusion(num_steps=num_steps).for_kind(DiffusionModel(config), None)
         (completion,) = LocalSampler(run.policy, decoder, run.context)([Request(example.prompt, seed=0)])

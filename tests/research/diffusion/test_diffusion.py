@@ -208,7 +208,7 @@ def test_eval_cuts_its_answers_at_max_length(learnt):
 
 
 def test_steps_are_passes(learnt):
-    with patch.object(Denoiser, "read", autospec=True, side_effect=Denoiser.read) as passes:
+    with patch.object(Denoiser, "completion_states", autospec=True, side_effect=Denoiser.completion_states) as passes:
         written(learnt, [""], num_steps=2), written(learnt, [""], num_steps=2, block_size=3), written(learnt, [""])
     assert passes.call_count == 2 + 4 + 6
 

@@ -65,7 +65,7 @@ def mean_loss(method, model, batch):
 
 def sampled(model, folder, count, **options):
     decoder, context = (
-        Diffusion(**options).for_kind(DiffusionModel(model.design), None),
+        Diffusion(**options).for_kind(DiffusionModel(model.diffusion_config), None),
         Context(load_tokenizer(locate(folder)), frozenset()),
     )
     with torch.no_grad():
@@ -80,7 +80,7 @@ def order_nlls(model, folder, text=TEXT):
         embedded = plain.model.embed_tokens(torch.tensor(letters.PROMPT + text))
         embedded[[1 + i for i in range(len(text)) if i not in shown]] = mask
         logits = plain(inputs_embeds=embedded[None], attention_mask=torch.zeros(1, 1, *[len(embedded)] * 2)).logits[0]
-        return -logits[1 + place - model.design.shift].log_softmax(0)[text[place]]
+        return -logits[1 + place - model.diffusion_config.shift].log_softmax(0)[text[place]]
 
     with torch.no_grad():
         return torch.stack([sum(nll(o[:i], o[i]) for i in range(len(o))) for o in permutations(range(len(text)))])
@@ -110,9 +110,9 @@ def test_a_uniform_denoiser_costs_ln_v_and_only_ardm_always_hides_a_token(build)
     model.transformer.lm_head.weight.data.zero_()
     assert mean_loss(ardm, model, copies(7)) == pytest.approx(3 * math.log(8))
     assert mean_loss(mdlm, model, copies(3000)) == pytest.approx(3 * math.log(8), rel=0.05)
-    assert mdlm.hide(copies(2000, time=0.3))[0].float().mean() == pytest.approx(0.3, abs=0.02)
-    assert (ardm.hide(copies(50, time=0.4))[0].view(50, 3).sum(1) == 2).all()
-    nll = build("d3pm", num_timesteps=4)[0].terms(model, copies(2000, time=0.6))[1]
+    assert mdlm.draw_masks(copies(2000, time=0.3))[0].float().mean() == pytest.approx(0.3, abs=0.02)
+    assert (ardm.draw_masks(copies(50, time=0.4))[0].view(50, 3).sum(1) == 2).all()
+    nll = build("d3pm", num_timesteps=4)[0].bound_and_nll(model, copies(2000, time=0.6))[1]
     assert (nll > 0).float().mean() == pytest.approx(3 / 4, abs=0.02)
 
 
@@ -120,8 +120,10 @@ def test_attention_opens_from_the_causal_models_own(build, folder):
     _, model = build("mdlm", shift=True)
     batch, other = copies(1), copies(1, (1, 4, 5))
 
-    def logits(own, openness):
-        return model.head().logits(model.read(own, model.embed(own.targets), openness=openness))
+    def logits(own, bidirectional_rate):
+        return model.head().logits(
+            model.completion_states(own, model.embed(own.targets), bidirectional_rate=bidirectional_rate)
+        )
 
     expected = letters.generator(folder)(torch.tensor([letters.PROMPT + TEXT])).logits[0, :-1]
     torch.testing.assert_close(logits(batch, 0), expected)
@@ -137,7 +139,7 @@ def matrices(name, model, method):
     unit = F.normalize(model.embedding_table(), dim=1)
     links = F.one_hot((unit @ unit.T).topk(3).indices[:, 1:], 8).sum(1).double()
     rates = (links + links.T) / 4 + transitions.LEAK / 8
-    ages = method.transitions(model).age(levels)
+    ages = method.transitions(model).duration(levels)
     return [torch.linalg.matrix_exp((b - a) * (rates - rates.sum(1).diag())) for a, b in pairwise(ages)]
 
 
@@ -211,7 +213,7 @@ def test_times_follow_their_loss_and_weights_undo_that(name, build):
     some = batch.select([0, 1, 2])
     for key, term in method.objective(model, some).items():
         torch.testing.assert_close(
-            method.weighted(model, some)[key].values, term.values * some.spread(some["weight"]).float()
+            method.weighted_objective(model, some)[key].values, term.values * some.spread(some["weight"]).float()
         )
 
 
@@ -231,7 +233,7 @@ def test_an_oracle_of_two_texts_is_sampled_in_their_proportions(name, build, fol
     texts, prior = torch.tensor([TEXT, (3, 3, 6)]), torch.tensor([0.75, 0.25])
 
     def predict(self, model, batch, source, noisy, time):
-        clean, level = self.table(model)[texts], formulas.sqrt_level(time).view(-1, 1, 3, 1)
+        clean, level = self.latent_table(model)[texts], formulas.sqrt_level(time).view(-1, 1, 3, 1)
         misfit = ((noisy.view(-1, 1, 3, 8) - level.sqrt() * clean).square() / (2 * (1 - level))).sum((2, 3))
         return torch.einsum("rk,ktl->rtl", (prior.log() - misfit).softmax(1), clean).flatten(0, 1)
 
@@ -243,7 +245,7 @@ def test_an_oracle_of_two_texts_is_sampled_in_their_proportions(name, build, fol
 
 def test_diffusion_lms_loss_is_the_papers_and_clamping_snaps_the_prediction(build, folder):
     method, model = build("diffusion_lm", anchor_coef=0)
-    table, batch = method.table(model).detach(), copies(400, time=0.5)
+    table, batch = method.latent_table(model).detach(), copies(400, time=0.5)
     with patch.object(type(method), "predict", lambda *_: table[batch.targets]):
         terms = method.objective(model, batch)
     assert terms["denoising_loss"].values.mean().item() == pytest.approx(0.01, rel=0.05)  # the noise of the first step
@@ -266,7 +268,7 @@ def test_diffusion_lms_loss_is_the_papers_and_clamping_snaps_the_prediction(buil
 
 def test_under_the_anchor_loss_a_step_takes_the_mean_embedding_by_the_tokens_chances(build, folder):
     method, model = build("diffusion_lm")
-    table = method.table(model).detach()
+    table = method.latent_table(model).detach()
     far = 3 * table[:3].flip(1)
     with (
         patch.object(type(method), "predict", lambda *_: far),
@@ -280,17 +282,19 @@ def test_under_the_anchor_loss_a_step_takes_the_mean_embedding_by_the_tokens_cha
 
 def test_diffuseqs_prompt_lies_in_the_answers_space_and_never_changes(build, folder):
     method, model = build("diffuseq")
-    with patch.object(Denoiser, "read", autospec=True, side_effect=Denoiser.read) as passes:
+    with patch.object(Denoiser, "completion_states", autospec=True, side_effect=Denoiser.completion_states) as passes:
         sampled(model, folder, 1, num_steps=3)
     for call in passes.call_args_list:
-        torch.testing.assert_close(call.args[3], model.parts.up(method.table(model)[list(letters.PROMPT)]))
+        torch.testing.assert_close(call.args[3], model.parts.up(method.latent_table(model)[list(letters.PROMPT)]))
 
 
 def test_genies_denoiser_attends_to_the_prompt_and_codefusion_rounds_its_decoders_output(build, folder):
     method, model = build("codefusion")
     batch, noisy = copies(1), torch.randn(3, 8)
     other = replace(batch, groups=[replace(batch.groups[0], prompt=(5, 6))])
-    one, two = (method.predict(model, b, method.source(model, b), noisy, torch.zeros(3)) for b in (batch, other))
+    one, two = (
+        method.predict(model, b, method.encode_prompts(model, b), noisy, torch.zeros(3)) for b in (batch, other)
+    )
     assert not torch.allclose(one, two, atol=1e-3)
     model.parts.latents.weight.data = torch.eye(8)
     model.parts.decoder.down.bias.data[6] = 100
@@ -311,7 +315,7 @@ def document(text):
 @pytest.mark.parametrize("seed", range(5))
 def test_putting_genies_span_back_restores_the_document(seed, run):
     whole = document("the red cat runs fast a blue dog sleeps good")
-    cut = METHODS["genie"](pretraining=True).example(whole, Random(seed), run)
+    cut = METHODS["genie"](pretraining=True).training_example(whole, Random(seed), run)
     span, place = tuple(t for t in cut.answers[0].tokens if t != 2), cut.prompt.index(MASK)
     assert (*cut.prompt[:place], *span, *cut.prompt[place + 1 :], 2) == whole.sequences[0]
     assert len(span) == 3 and len(cut.sequences[0]) == 90
@@ -319,7 +323,7 @@ def test_putting_genies_span_back_restores_the_document(seed, run):
 
 def test_codefusion_hides_only_identifiers_and_keywords(run):
     code, method = document("if x in y:  # red\n\tf(12,'cat')"), METHODS["codefusion"](pretraining=True, mask_rate=1)
-    examples = [method.example(code, Random(seed), run) for seed in range(6)]
+    examples = [method.training_example(code, Random(seed), run) for seed in range(6)]
     assert {example.answers for example in examples} == {method.filled(code, 90, {2}).answers}
     sources = {"".join("_" if t == MASK else tiny.tokenizer().decode([t]) for t in e.prompt[1:]) for e in examples}
     assert {source.replace("__", "_").replace(" _", "_") for source in sources} == {"", "____:  # red\n\t_(12,'cat')"}
@@ -369,12 +373,14 @@ def test_a_projection_that_would_ignore_or_keep_everything_is_refused(options):
 
 def test_ssd_lm_writes_block_after_block_on_clean_text(build, folder):
     method, model = build("ssd_lm", length=6, block_size=2)
-    with patch.object(Denoiser, "read", autospec=True, side_effect=Denoiser.read) as passes:
+    with patch.object(Denoiser, "completion_states", autospec=True, side_effect=Denoiser.completion_states) as passes:
         (text,) = sampled(model, folder, 1, num_steps=2)
     read = [(call.args[1].groups[0].prompt[1:], len(call.args[2])) for call in passes.call_args_list]
     assert read == [(text[:start], size) for start, size in ((0, 2), (2, 2), (4, 1)) for _ in range(2)]
     whole, run = Group((0,), (Answer((1, 2, 7)),)), SimpleNamespace(max_length=9, stop_tokens={7})
-    blocks = {(g.prompt, g.answers[0].tokens) for g in (method.example(whole, Random(i), run) for i in range(9))}
+    blocks = {
+        (g.prompt, g.answers[0].tokens) for g in (method.training_example(whole, Random(i), run) for i in range(9))
+    }
     assert blocks == {((0,), (1, 2)), ((0, 1, 2), (7, 7))}
 
 
@@ -382,7 +388,8 @@ def test_tess_reads_its_own_prediction_without_a_gradient(build, folder):
     method, model = build("tess")
     batch, mixtures, time = copies(1), torch.randn(3, 8).softmax(1), torch.zeros(3)
     once, twice = (
-        method.training_input(model, batch.attach(rows, twice=torch.tensor([f])), mixtures, time) for f in (False, True)
+        method.training_input(model, batch.attach(rows, self_conditioned=torch.tensor([f])), mixtures, time)
+        for f in (False, True)
     )
     torch.testing.assert_close(2 * twice - once, method.logits(model, batch, mixtures, time).softmax(1))
     assert torch.equal(once, mixtures) and not twice.requires_grad

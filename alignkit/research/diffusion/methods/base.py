@@ -1,4 +1,4 @@
-"""What all diffusion methods share: answers of one length, and a time and a seed for each."""
+"""What all diffusion methods share: completions padded to one length, and a time and a seed for each."""
 
 from abc import abstractmethod
 from collections.abc import Container, Iterable, Iterator
@@ -27,11 +27,13 @@ from alignkit.research.diffusion.denoiser import Denoiser
 from alignkit.research.diffusion.kind import DiffusionModel
 from alignkit.research.diffusion.report_sample import DenoisingSample
 
-#: The decoder's options that shape a distribution over tokens.
-WARPING = ("temperature", "top_k", "top_p", "min_p")
+#: The decoder's options that change a distribution over tokens.
+WARPING_OPTIONS = ("temperature", "top_k", "top_p", "min_p")
 
 
 class DiffusionMethod(Method):
+    """The base class of the diffusion methods. A subclass defines its added modules, its loss and its sampler."""
+
     learning_rates = (1e-3, 1e-4)
     trained_kind = DiffusionModel
     #: The default of `decoder.num_steps`.
@@ -44,15 +46,16 @@ class DiffusionMethod(Method):
     @property
     @abstractmethod
     def sampling_options(self) -> tuple[str, ...]:
-        """The decoder's options that its sampler heeds, beside the common ones; and `suffix`, if it can fill a gap."""
+        """The decoder's options that its sampler uses, beside the common ones; and `suffix`, if it can fill a gap."""
 
     @property
     def has_bound(self) -> bool:
+        """Whether it defines `bound`, and so has the metric `perplexity_bound`."""
         return False
 
     @property
     def masks(self) -> bool:
-        """Whether its noise hides tokens, so that a causal backbone does best to keep predicting the next one."""
+        """Whether its noise masks tokens, so that a causal backbone does best to keep predicting the next one."""
         return False
 
     def create_model_kind(self, recipe: Recipe, source: ModelSource, tokenizer: PreTrainedTokenizerBase) -> ModelKind:
@@ -70,45 +73,67 @@ class DiffusionMethod(Method):
     def usage_example(cls, name: str, trust_remote_code: bool) -> str:
         overrides = ', ["model.trust_remote_code=true"]' if trust_remote_code else ""
         return (
-            "# A diffusion model: transformers' `generate` would run it from left to right, and write nonsense.\n"
+            "# A diffusion model: transformers' `generate` would run it from left to right, and produce nonsense.\n"
             "import alignkit\n\n"
             f'name = "{name}"\n'
             f'print(alignkit.generate(name, ["A prompt"]{overrides})[0]["completion"])'
         )
 
     @abstractmethod
-    def parts(self, model: Denoiser, rows: Iterable[Group]) -> dict[str, nn.Module]:
-        """The modules that it adds. `rows` are the training rows, or none if saved values will be loaded."""
+    def create_parts(self, model: Denoiser, rows: Iterable[Group]) -> dict[str, nn.Module]:
+        """Create the modules that it adds to the backbone, under the names that they are saved with.
+
+        `rows` are the training rows. They are empty if saved values will be loaded.
+        """
 
     @abstractmethod
     def objective(self, model: Denoiser, batch: Batch) -> Terms:
-        """The batch has each row's `seed`, and its `time`, which is uniform from 0 to 1."""
+        """The training loss. The batch has each row's `seed`, and its `time`, which is uniform from 0 to 1."""
 
     @abstractmethod
     def denoise(self, model: Denoiser, sampling: Sampling) -> Iterator[Tensor]:
-        """The answers after each step. [tokens]"""
+        """Run the sampler, and yield the completions' tokens after each step. [tokens]"""
 
     def bound(self, model: Denoiser, batch: Batch) -> Tensor:
-        """An answer's sum is, on average over `time` and `seed`, at least its negative log-likelihood. [tokens]"""
+        """Each token's part of the variational bound. [tokens]
+
+        On average over `time` and `seed`, a completion's sum is at least its negative log-likelihood.
+        """
         raise NotImplementedError("only a method that `has_bound` is asked")
 
     def filled(self, group: Group, length: int, stop_tokens: Container[int]) -> Group:
-        """Its answer, with its end token repeated up to `length`. One that was cut has that length already."""
-        answer = group.answers[-1]
-        own = answer.tokens[: max(answer.content(stop_tokens), default=-1) + 2]
-        return replace(group, answers=(Answer(own + own[-1:] * (length - len(group.prompt) - len(own))),))
+        """The group with its completion's end token repeated until prompt and completion have `length` tokens.
 
-    def example(self, group: Group, random: Random, run: Run) -> Group:
-        """What a row is trained as."""
+        A completion that was truncated has no end token, but has that length already.
+        """
+        completion = group.answers[-1]
+        end_index = max(completion.content(stop_tokens), default=-1) + 1
+        tokens = completion.tokens[: end_index + 1]
+        padding = tokens[-1:] * (length - len(group.prompt) - len(tokens))
+        return replace(group, answers=(Answer(tokens + padding),))
+
+    def training_example(self, group: Group, random: Random, run: Run) -> Group:
+        """The prompt and the clean completion that a row is trained as."""
         return self.filled(group, run.max_length, run.stop_tokens)
 
-    def prepared(self, batch: Batch, run: Run) -> Batch:
-        """The times are stratified: each row has a share of the range to itself."""
-        random, count = Random(run.seed("times")), len(batch)
-        groups = [self.example(group, Random(run.seed("example", i)), run) for i, group in enumerate(batch.groups)]
-        times = [(share + random.random()) / count for share in random.sample(range(count), count)]
-        seeds = [run.seed("noise", i) for i in range(count)]
+    def prepare_batch(self, batch: Batch, run: Run) -> Batch:
+        """Turn the rows into training examples, and attach each one's `time` and `seed`."""
+        groups = []
+        for index, group in enumerate(batch.groups):
+            groups.append(self.training_example(group, Random(run.seed("example", index)), run))
+
+        # The times are stratified: each row has a share of the range to itself.
+        random = Random(run.seed("times"))
+        count = len(batch)
+        strata = random.sample(range(count), count)
+        times = [(stratum + random.random()) / count for stratum in strata]
+        seeds = [run.seed("noise", index) for index in range(count)]
         return Batch(groups).attach(rows, time=torch.tensor(times, dtype=torch.float64), seed=torch.tensor(seeds))
 
     def updates(self, batch: Batch, run: Run) -> Updates:
-        yield Update(run.policy, self.prepared(batch, run), self.objective)
+        yield Update(run.policy, self.prepare_batch(batch, run), self.objective)
+
+
+def discrete_timesteps(batch: Batch, num_timesteps: int) -> Tensor:
+    """Each row's `time` as a timestep from 1 to `num_timesteps`, repeated for its tokens. [tokens]"""
+    return batch.spread((batch["time"] * num_timesteps).floor() + 1)

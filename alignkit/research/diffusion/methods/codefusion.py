@@ -1,3 +1,5 @@
+"""The method `codefusion`."""
+
 from collections.abc import Iterable
 from dataclasses import replace
 from random import Random
@@ -17,45 +19,56 @@ from alignkit.research.diffusion.methods.genie import GENIE
 
 
 class CodeFusion(GENIE):
-    """CodeFusion (Singh et al., 2023): GENIE with a decoder before the rounding, and pretraining that knows code."""
+    """CodeFusion (Singh et al., 2023): GENIE with a decoder before the rounding, and pretraining that knows code.
+
+    loss = GENIE's loss + mean((decoder(predicted x_0) - embedding)^2). It is the decoder's output that is rounded.
+    """
 
     paper = "2310.17680"
 
     num_timesteps: int = Field(1200, ge=2)
-    """Steps from clean embeddings to pure noise."""
+    """The number of diffusion timesteps from clean embeddings to pure noise."""
     num_decoder_layers: PositiveInt = 2
-    """Of the decoder, in which each token sees all that were denoised."""
+    """The number of layers of the decoder, in which each token attends to all denoised tokens."""
     pretraining: bool = False
-    """Take each answer for a piece of code. Half are denoised from their prompt alone, which for a `text` is empty;
-    and half from a copy with hidden words too."""
+    """Treat each completion as a piece of code. Half are denoised from their prompt alone, which for a `text` is
+    empty. The other half also get a copy of the code in which some words are masked."""
     mask_rate: float = Field(0.3, gt=0, le=1)
-    """The share of the identifiers and keywords that pretraining hides."""
+    """The share of the identifiers and keywords that pretraining masks."""
     language: str = "python"
-    """Of the code, by Pygments' name."""
+    """The programming language of the code, by its name in Pygments."""
 
-    def parts(self, model: Denoiser, rows: Iterable[Group]) -> dict[str, nn.Module]:
-        return super().parts(model, rows) | {"decoder": self.stack(model, self.num_decoder_layers)}
+    def create_parts(self, model: Denoiser, rows: Iterable[Group]) -> dict[str, nn.Module]:
+        parts = super().create_parts(model, rows)
+        parts["decoder"] = self.create_transformer(model, self.num_decoder_layers)
+        return parts
 
-    def example(self, group: Group, random: Random, run: Run) -> Group:
-        whole = self.filled(group, run.max_length, run.stop_tokens)
+    def training_example(self, group: Group, random: Random, run: Run) -> Group:
+        example = self.filled(group, run.max_length, run.stop_tokens)
         if not self.pretraining or random.random() < 0.5:
-            return whole
-        code = tuple(group.answers[-1].tokens[i] for i in group.answers[-1].content(run.stop_tokens))
-        words = get_lexer_by_name(self.language).get_tokens_unprocessed(run.context.text(group.prompt, code))
-        spans = [
-            (start, start + len(word))
-            for start, kind, word in words
-            if (kind in Name or kind in Keyword or kind in Operator.Word) and random.random() < self.mask_rate
-        ]
-        hidden = run.context.within(group.prompt, code, spans)
-        return replace(whole, prompt=(*group.prompt, *(MASK if h else t for t, h in zip(code, hidden, strict=True))))
+            return example
+        completion = group.answers[-1]
+        code = tuple(completion.tokens[index] for index in completion.content(run.stop_tokens))
+        spans = self._masked_spans(run.context.text(group.prompt, code), random)
+        is_masked = run.context.within(group.prompt, code, spans)
+        masked_code = [MASK if masked else token for token, masked in zip(code, is_masked, strict=True)]
+        return replace(example, prompt=(*group.prompt, *masked_code))
 
-    def decoded(self, model: Denoiser, batch: Batch, source: Any, predicted: Tensor) -> Tensor:
-        decoded: Tensor = predicted + model.parts.decoder(batch, predicted, source)
+    def decoded(self, model: Denoiser, batch: Batch, prompts: Any, predicted: Tensor) -> Tensor:
+        decoded: Tensor = predicted + model.parts.decoder(batch, predicted, prompts)
         return decoded
 
-    def decoder_terms(self, decoded: Tensor, bare: Tensor) -> Terms:
-        return {"decoder_loss": Loss((decoded - bare).square().mean(1), tokens)}
+    def decoder_terms(self, decoded: Tensor, embeddings: Tensor) -> Terms:
+        return {"decoder_loss": Loss((decoded - embeddings).square().mean(1), tokens)}
+
+    def _masked_spans(self, code: str, random: Random) -> list[tuple[int, int]]:
+        """The character spans of a random share of the code's identifiers and keywords."""
+        spans = []
+        for start, token_type, word in get_lexer_by_name(self.language).get_tokens_unprocessed(code):
+            is_maskable = token_type in Name or token_type in Keyword or token_type in Operator.Word
+            if is_maskable and random.random() < self.mask_rate:
+                spans.append((start, start + len(word)))
+        return spans
 
     @field_validator("language")
     @classmethod

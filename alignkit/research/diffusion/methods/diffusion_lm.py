@@ -1,3 +1,5 @@
+"""The method `diffusion_lm`, on which the other methods with Gaussian noise on embeddings build."""
+
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -13,34 +15,40 @@ from alignkit.core.terms import Loss, Terms, tokens
 from alignkit.research.diffusion.decoder import Sampling
 from alignkit.research.diffusion.denoiser import MASK, Denoiser
 from alignkit.research.diffusion.guided_decoder import GuidedDiffusion
-from alignkit.research.diffusion.layers import TimestepEmbedding
+from alignkit.research.diffusion.layers import TimestepEmbedding, up_projection
 from alignkit.research.diffusion.losses import gaussian_posterior, noised, sqrt_level
 from alignkit.research.diffusion.methods.base import DiffusionMethod
 
-#: Guidance: Adagrad's steps in each reverse step, and the weight of staying near that step's mean.
-GUIDING_STEPS, FLUENCY = 3, 0.01
+#: Under guidance, the number of Adagrad steps in each reverse step.
+GUIDANCE_STEPS = 3
+#: Under guidance, the weight of staying near the reverse step's mean.
+FLUENCY_WEIGHT = 0.01
 
 
 class DiffusionLM(DiffusionMethod):
-    """Diffusion-LM (Li et al., 2022): Gaussian noise on learnt embeddings, which are rounded back to tokens."""
+    """Diffusion-LM (Li et al., 2022): Gaussian noise on learnt embeddings, which are rounded back to tokens.
+
+    x_0 is a token's embedding with a little noise, x_t = sqrt(A_t) x_0 + sqrt(1 - A_t) noise, and f predicts x_0:
+
+        loss = mean((f(x_t, t) - x_0)^2) + A_T mean(x_0^2) + CE(round(x_0)) + anchor_coef * CE(round(f(x_t, t)))
+    """
 
     paper = "2205.14217"
 
     latent_size: PositiveInt = 16
-    """The width of the embeddings that are noised."""
+    """The dimension of the embeddings that are noised."""
     num_timesteps: int = Field(2000, ge=2)
-    """Steps from clean embeddings to pure noise."""
+    """The number of diffusion timesteps from clean embeddings to pure noise."""
     anchor_coef: NonNegativeFloat = 1.0
-    """The weight of the rounding loss on the prediction, which keeps the embeddings apart (Gao et al., 2022). At 0
-    the loss and the sampler are the paper's."""
+    """The weight of the anchor loss: a rounding loss on the prediction, which keeps the embeddings apart (Gao et al.,
+    2022). At 0 the loss and the sampler are the paper's."""
 
     @property
     def sampling_options(self) -> tuple[str, ...]:
         return ("clamp", "guidance_scale", "suffix")
 
-    def parts(self, model: Denoiser, rows: Iterable[Group]) -> dict[str, nn.Module]:
-        up = nn.Linear(self.latent_size, model.embedding_size, bias=False)
-        nn.init.normal_(up.weight, std=0.02 / self.latent_size**0.5)  # or it would drown the positions' embeddings
+    def create_parts(self, model: Denoiser, rows: Iterable[Group]) -> dict[str, nn.Module]:
+        up = up_projection(self.latent_size, model.embedding_size)
         return {
             "latents": nn.Embedding(model.config.vocab_size, self.latent_size),
             "clock": TimestepEmbedding(model.embedding_size),
@@ -48,89 +56,110 @@ class DiffusionLM(DiffusionMethod):
             "down": nn.Linear(model.embedding_size, self.latent_size),
         }
 
-    def table(self, model: Denoiser) -> Tensor:
-        """[vocabulary, latent]"""
+    def latent_table(self, model: Denoiser) -> Tensor:
+        """The learnt embedding of every token. [vocabulary, latent]"""
         table: Tensor = model.parts.latents(torch.arange(model.config.vocab_size, device=model.device))
         return table.float()
 
-    def times(self, batch: Batch, progress: Tensor) -> Tensor:
-        """Each token's, given its answer's. [answers] -> [tokens]"""
-        return (
-            batch.spread((progress * self.num_timesteps).floor().clamp(max=self.num_timesteps - 1)).float()
-            / self.num_timesteps
-        )
+    def times(self, batch: Batch, completion_times: Tensor) -> Tensor:
+        """Each token's time, rounded down to a timestep, given its completion's. [completions] -> [tokens]"""
+        timesteps = (completion_times * self.num_timesteps).floor().clamp(max=self.num_timesteps - 1)
+        return batch.spread(timesteps).float() / self.num_timesteps
 
-    def source(self, model: Denoiser, batch: Batch) -> Any:
-        """What `predict` reads of the prompts. No step changes it."""
+    def encode_prompts(self, model: Denoiser, batch: Batch) -> Any:
+        """The prompts in the form that `predict` reads. They are the same at every denoising step."""
         return model.embed(model.prompt_ids(batch))
 
-    def predict(self, model: Denoiser, batch: Batch, source: Any, noisy: Tensor, time: Tensor) -> Tensor:
-        """The clean embeddings. [tokens, latent]"""
-        states = model.read(batch, model.parts.up(noisy) + model.parts.clock(time), source)
+    def predict(self, model: Denoiser, batch: Batch, prompts: Any, noisy: Tensor, time: Tensor) -> Tensor:
+        """Predict the clean embeddings from the `noisy` ones. [tokens, latent]"""
+        states = model.completion_states(batch, model.parts.up(noisy) + model.parts.clock(time), prompts)
         predicted: Tensor = model.parts.down(states)
         return predicted.float()
 
-    def decoded(self, model: Denoiser, batch: Batch, source: Any, predicted: Tensor) -> Tensor:
-        """What is rounded to tokens. [tokens, latent]"""
+    def decoded(self, model: Denoiser, batch: Batch, prompts: Any, predicted: Tensor) -> Tensor:
+        """The vectors that are rounded to tokens. Without a decoder, they are the prediction. [tokens, latent]"""
         return predicted
 
-    def objective(self, model: Denoiser, batch: Batch) -> Terms:
-        table, source, noise = self.table(model), self.source(model, batch), Noise(batch)
-        time, bare = self.times(batch, batch["time"]), table[batch.targets]
-        clean = bare + (1 - sqrt_level(time.new_zeros(()))).sqrt() * noise.normal("start", self.latent_size)
-        noisy = noised(clean, sqrt_level(time), noise.normal("noise", self.latent_size))
-        predicted = self.predict(model, batch, source, noisy, time)
-        decoded = self.decoded(model, batch, source, predicted)
-
-        def rounding_loss(vectors: Tensor) -> Tensor:
-            return F.cross_entropy(rounding(vectors, table), batch.targets, reduction="none")
-
-        return {
-            "denoising_loss": Loss((predicted - clean.where(time[:, None] > 0, bare)).square().mean(1), tokens),
-            "prior_loss": Loss(
-                sqrt_level(time.new_tensor(1 - 1 / self.num_timesteps)) * clean.square().mean(1), tokens
-            ),
-            "rounding_loss": Loss(rounding_loss(clean), tokens),
-            "anchor_loss": Loss(rounding_loss(decoded), tokens, weight=self.anchor_coef),
-        } | self.decoder_terms(decoded, bare)
-
-    def decoder_terms(self, decoded: Tensor, bare: Tensor) -> Terms:
+    def decoder_terms(self, decoded: Tensor, embeddings: Tensor) -> Terms:
+        """The losses of a subclass's decoder. Both tensors are [tokens, latent]."""
         return {}
 
+    def objective(self, model: Denoiser, batch: Batch) -> Terms:
+        table = self.latent_table(model)
+        prompts = self.encode_prompts(model, batch)
+        noise = Noise(batch)
+        time = self.times(batch, batch["time"])
+
+        embeddings = table[batch.targets]
+        first_std = (1 - sqrt_level(time.new_zeros(()))).sqrt()
+        clean = embeddings + first_std * noise.normal("start", self.latent_size)
+        noisy = noised(clean, sqrt_level(time), noise.normal("noise", self.latent_size))
+        predicted = self.predict(model, batch, prompts, noisy, time)
+        decoded = self.decoded(model, batch, prompts, predicted)
+
+        # At the first timestep, the target is the embedding without any noise.
+        target = clean.where(time[:, None] > 0, embeddings)
+        denoising_loss = (predicted - target).square().mean(1)
+        last_level = sqrt_level(time.new_tensor(1 - 1 / self.num_timesteps))
+        prior_loss = last_level * clean.square().mean(1)
+        rounding_loss = F.cross_entropy(rounding_logits(clean, table), batch.targets, reduction="none")
+        anchor_loss = F.cross_entropy(rounding_logits(decoded, table), batch.targets, reduction="none")
+        return {
+            "denoising_loss": Loss(denoising_loss, tokens),
+            "prior_loss": Loss(prior_loss, tokens),
+            "rounding_loss": Loss(rounding_loss, tokens),
+            "anchor_loss": Loss(anchor_loss, tokens, weight=self.anchor_coef),
+            **self.decoder_terms(decoded, embeddings),
+        }
+
     def denoise(self, model: Denoiser, sampling: Sampling) -> Iterator[Tensor]:
-        batch, options, table = sampling.batch, sampling.options, self.table(model)
-        source, noisy = self.source(model, batch), sampling.noise.normal("start", self.latent_size)
+        """At each step, predict x_0 and draw the earlier state from q(x_s | x_t, x_0)."""
+        batch = sampling.batch
+        options = sampling.options
+        table = self.latent_table(model)
+        prompts = self.encode_prompts(model, batch)
+        is_given = batch.targets != MASK
+        noisy = sampling.noise.normal("start", self.latent_size)
         for step in range(sampling.steps, 0, -1):
-            before, now = (
-                self.times(batch, noisy.new_full([len(batch)], t / sampling.steps)) for t in (step - 1, step)
-            )
-            predicted = self.predict(model, batch, source, noisy, now)
-            logits = rounding(self.decoded(model, batch, source, predicted), table)
-            yield (guess := sampling.settled(sampling.allowed(logits).argmax(1)))
-            snaps = (batch.targets != MASK) | (step <= options.clamp * sampling.steps)
-            if self.anchor_coef:  # that loss makes these logits the tokens' chances, and the prediction overshoot
-                predicted = sampling.allowed(logits).softmax(1) @ table
-            predicted = table[guess].where(snaps[:, None], predicted)
-            mean, spread = gaussian_posterior(predicted, noisy, sqrt_level(now), sqrt_level(before))
-            noisy = mean + spread * sampling.noise.normal(step, self.latent_size)
+            time = self.times(batch, noisy.new_full([len(batch)], step / sampling.steps))
+            earlier_time = self.times(batch, noisy.new_full([len(batch)], (step - 1) / sampling.steps))
+            predicted = self.predict(model, batch, prompts, noisy, time)
+            decoded = self.decoded(model, batch, prompts, predicted)
+            logits = sampling.without_early_end(rounding_logits(decoded, table))
+            token_ids = sampling.with_given_tokens(logits.argmax(1))
+            yield token_ids
+
+            if self.anchor_coef:
+                # The anchor loss makes these logits the tokens' probabilities, and makes the prediction overshoot.
+                predicted = logits.softmax(1) @ table
+            is_clamped = is_given | (step <= options.clamp * sampling.steps)
+            predicted = table[token_ids].where(is_clamped[:, None], predicted)
+            mean, std = gaussian_posterior(predicted, noisy, sqrt_level(time), sqrt_level(earlier_time))
+            noisy = mean + std * sampling.noise.normal(step, self.latent_size)
             if isinstance(options, GuidedDiffusion) and step > 1:
-                noisy = steered(noisy, mean, spread, table, sampling, options.guidance_scale)
+                noisy = _guided(noisy, mean, std, table, sampling, options.guidance_scale)
 
 
-def rounding(vectors: Tensor, table: Tensor) -> Tensor:
-    """Logits under which the nearest embedding is the likeliest. [places, vocabulary]"""
+def rounding_logits(vectors: Tensor, table: Tensor) -> Tensor:
+    """Logits under which the nearest embedding is the likeliest. [tokens, latent] -> [tokens, vocabulary]"""
     with torch.autocast(table.device.type, enabled=False):
+        # x . e - |e|^2 / 2, which is -|x - e|^2 / 2 up to a constant
         return torch.addmm(-table.square().sum(1) / 2, vectors, table.T)
 
 
-def steered(drawn: Tensor, mean: Tensor, spread: Tensor, table: Tensor, sampling: Sampling, scale: float) -> Tensor:
-    """Adagrad, written out because each token has its own rate."""
-    squares = torch.zeros_like(drawn)
-    for _ in range(GUIDING_STEPS):
+def _guided(sample: Tensor, mean: Tensor, std: Tensor, table: Tensor, sampling: Sampling, scale: float) -> Tensor:
+    """Move a reverse step's sample towards a higher guidance score. [tokens, latent]
+
+    It is Adagrad, written out because each token has a learning rate of its own.
+    """
+    squared_gradients = torch.zeros_like(sample)
+    for _ in range(GUIDANCE_STEPS):
         with torch.enable_grad():
-            distance = ((drawn.requires_grad_() - mean).square() / spread.clamp(min=1e-6)).sum()
-            loss = FLUENCY * distance - sampling.preference(rounding(drawn, table).softmax(1))
-            (slope,) = torch.autograd.grad(loss, drawn)
-        squares += slope.square()
-        drawn = drawn.detach() - scale * spread * slope / (squares.sqrt() + 1e-10)
-    return drawn
+            sample.requires_grad_()
+            distance = ((sample - mean).square() / std.clamp(min=1e-6)).sum()
+            probabilities = rounding_logits(sample, table).softmax(1)
+            loss = FLUENCY_WEIGHT * distance - sampling.guidance_score(probabilities)
+            (gradient,) = torch.autograd.grad(loss, sample)
+        squared_gradients += gradient.square()
+        sample = sample.detach() - scale * std * gradient / (squared_gradients.sqrt() + 1e-10)
+    return sample

@@ -1,3 +1,5 @@
+"""The method `genie`."""
+
 from collections.abc import Iterable
 from dataclasses import replace
 from random import Random
@@ -11,52 +13,63 @@ from alignkit.core.batch import Batch
 from alignkit.core.groups import Answer, Group
 from alignkit.engine.run import Run
 from alignkit.research.diffusion.denoiser import MASK, Denoiser
-from alignkit.research.diffusion.layers import CrossAttender, TimestepEmbedding, mask_embedding, padded
+from alignkit.research.diffusion.layers import (
+    CrossAttentionTransformer,
+    TimestepEmbedding,
+    mask_embedding,
+    padded,
+)
 from alignkit.research.diffusion.methods.diffusion_lm import DiffusionLM
 
 
 class GENIE(DiffusionLM):
-    """GENIE (Lin et al., 2023): the model encodes the prompt, and a new Gaussian denoiser attends to it."""
+    """GENIE (Lin et al., 2023): the model encodes the prompt, and a new Gaussian denoiser attends to it.
+
+    The loss is Diffusion-LM's, with the prediction of x_0 made by denoiser(x_t, t, backbone(prompt)).
+    """
 
     paper = "2212.11685"
 
     latent_size: PositiveInt = 128
-    """The width of the embeddings that are noised."""
+    """The dimension of the embeddings that are noised."""
     num_layers: PositiveInt = 6
-    """Of the denoiser, which is as wide as the model."""
+    """The number of layers of the denoiser, which is as wide as the model."""
     pretraining: bool = False
-    """Take each answer for a document, hide a part of it, and learn to restore that from the rest."""
+    """Treat each completion as a document, mask a contiguous span of it, and learn to restore that from the rest."""
     mask_rate: float = Field(0.3, gt=0, le=1)
-    """The share that pretraining hides."""
+    """The share of a document that pretraining masks."""
 
-    def stack(self, model: Denoiser, layers: int) -> nn.Module:
-        return CrossAttender(self.latent_size, model.embedding_size, model.config.num_attention_heads, layers)
+    def create_transformer(self, model: Denoiser, num_layers: int) -> nn.Module:
+        """Create a transformer over latent vectors, with the backbone's width and number of heads."""
+        num_heads = model.config.num_attention_heads
+        return CrossAttentionTransformer(self.latent_size, model.embedding_size, num_heads, num_layers)
 
-    def parts(self, model: Denoiser, rows: Iterable[Group]) -> dict[str, nn.Module]:
+    def create_parts(self, model: Denoiser, rows: Iterable[Group]) -> dict[str, nn.Module]:
         return {
             "latents": nn.Embedding(model.config.vocab_size, self.latent_size),
             "clock": TimestepEmbedding(model.embedding_size),
             "mask": mask_embedding(model.embedding_size),
-            "denoiser": self.stack(model, self.num_layers),
+            "denoiser": self.create_transformer(model, self.num_layers),
         }
 
-    def example(self, group: Group, random: Random, run: Run) -> Group:
-        """In pretraining, one mask takes the place of a contiguous span, which becomes the answer."""
-        answer = group.answers[-1]
-        text = tuple(answer.tokens[i] for i in answer.content(run.stop_tokens))
-        if not (self.pretraining and text):
-            return super().example(group, random, run)
-        size = max(round(self.mask_rate * len(text)), 1)
-        start, end = random.randint(0, len(text) - size), run.context.tokenizer.eos_token_id
-        source = (*group.prompt, *text[:start], MASK, *text[start + size :])
-        span = replace(group, prompt=source, answers=(Answer((*text[start : start + size], end)),))
-        return self.filled(span, run.max_length, run.stop_tokens)
+    def training_example(self, group: Group, random: Random, run: Run) -> Group:
+        """In pretraining, the document joins the prompt with one mask for a span, which becomes the completion."""
+        completion = group.answers[-1]
+        document = tuple(completion.tokens[index] for index in completion.content(run.stop_tokens))
+        if not (self.pretraining and document):
+            return super().training_example(group, random, run)
+        span_length = max(round(self.mask_rate * len(document)), 1)
+        start = random.randint(0, len(document) - span_length)
+        end = start + span_length
+        prompt = (*group.prompt, *document[:start], MASK, *document[end:])
+        span = Answer((*document[start:end], run.context.tokenizer.eos_token_id))
+        return self.filled(replace(group, prompt=prompt, answers=(span,)), run.max_length, run.stop_tokens)
 
-    def source(self, model: Denoiser, batch: Batch) -> Any:
-        sizes = torch.tensor([len(group.prompt) for group in batch.groups], device=model.device)
-        embedded, absent = padded(model.embed_masked(model.prompt_ids(batch)), sizes)
-        return model.states(embedded, ~absent[:, None]), absent
+    def encode_prompts(self, model: Denoiser, batch: Batch) -> Any:
+        lengths = torch.tensor([len(group.prompt) for group in batch.groups], device=model.device)
+        embedded, is_padding = padded(model.embed_masked(model.prompt_ids(batch)), lengths)
+        return model.states(embedded, ~is_padding[:, None]), is_padding
 
-    def predict(self, model: Denoiser, batch: Batch, source: Any, noisy: Tensor, time: Tensor) -> Tensor:
-        predicted: Tensor = model.parts.denoiser(batch, noisy, source, model.parts.clock(time))
+    def predict(self, model: Denoiser, batch: Batch, prompts: Any, noisy: Tensor, time: Tensor) -> Tensor:
+        predicted: Tensor = model.parts.denoiser(batch, noisy, prompts, model.parts.clock(time))
         return predicted

@@ -1,3 +1,5 @@
+"""The method `mdlm`."""
+
 from collections.abc import Iterable, Iterator
 from functools import partial
 
@@ -17,22 +19,28 @@ from alignkit.research.diffusion.layers import mask_embedding
 from alignkit.research.diffusion.methods import masking
 from alignkit.research.diffusion.methods.base import DiffusionMethod
 
-#: The lowest mask rate in training, whose inverse weighs the loss.
-LEAST_RATE = 1e-3
+#: The lowest mask rate in training, whose inverse weights the loss.
+MIN_MASK_RATE = 1e-3
 
 
 class MDLM(DiffusionMethod):
-    """Masked diffusion (Sahoo et al., 2024): hide each token with the chance t, and weigh its loss by 1 / t."""
+    """Masked diffusion (Sahoo et al., 2024): mask each token with probability t, and weight its loss by 1 / t.
+
+    With t uniform from 0.001 to 1, this is an upper bound on the negative log-likelihood:
+
+        loss = (1 / t) * sum over the masked tokens of -log p(token | the unmasked tokens)
+    """
 
     paper = "2406.07524"
     sampling_steps = 128
 
     anneal_steps: NonNegativeInt = 0
-    """Open a causal model's attention to later tokens link by link over this many rounds (Gong et al., 2024)."""
+    """Attention mask annealing: over this many steps, a causal model's attention to later tokens is opened link by
+    link (Gong et al., 2024). With 0, it is bidirectional from the start."""
 
     @property
     def sampling_options(self) -> tuple[str, ...]:
-        return masking.OPTIONS
+        return masking.SAMPLING_OPTIONS
 
     @property
     def has_bound(self) -> bool:
@@ -42,32 +50,42 @@ class MDLM(DiffusionMethod):
     def masks(self) -> bool:
         return True
 
-    def parts(self, model: Denoiser, rows: Iterable[Group]) -> dict[str, nn.Module]:
+    def create_parts(self, model: Denoiser, rows: Iterable[Group]) -> dict[str, nn.Module]:
         return {"mask": mask_embedding(model.embedding_size)}
 
-    def hide(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        """Which tokens are hidden, and the weight of their loss. [tokens], [tokens]"""
-        rate = batch.spread(LEAST_RATE + (1 - LEAST_RATE) * batch["time"]).float()
-        return Noise(batch).uniform("masks") < rate, 1 / rate
+    def draw_masks(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Which tokens are masked [tokens], and the weight of their loss [tokens]."""
+        mask_rate = batch.spread(MIN_MASK_RATE + (1 - MIN_MASK_RATE) * batch["time"]).float()
+        is_masked = Noise(batch).uniform("masks") < mask_rate
+        return is_masked, 1 / mask_rate
 
     def updates(self, batch: Batch, run: Run) -> Updates:
-        openness = run.step.index / self.anneal_steps if self.anneal_steps and run.step.training else 1.0
-        yield Update(run.policy, self.prepared(batch, run), partial(self.objective, openness=openness))
+        bidirectional_rate = 1.0
+        if self.anneal_steps and run.step.training:
+            bidirectional_rate = run.step.index / self.anneal_steps
+        objective = partial(self.objective, bidirectional_rate=bidirectional_rate)
+        yield Update(run.policy, self.prepare_batch(batch, run), objective)
 
-    def objective(self, model: Denoiser, batch: Batch, openness: float = 1.0) -> Terms:
-        hidden, weight = self.hide(batch)
-        return {"loss": Loss(weight * masking.hidden_nll(model, batch, hidden, openness), tokens)}
+    def objective(self, model: Denoiser, batch: Batch, bidirectional_rate: float = 1.0) -> Terms:
+        is_masked, weight = self.draw_masks(batch)
+        nll = masking.masked_nll(model, batch, is_masked, bidirectional_rate)
+        return {"loss": Loss(weight * nll, tokens)}
 
     def bound(self, model: Denoiser, batch: Batch) -> Tensor:
-        """By a number of masks in place of a rate, which has the same mean and less variance."""
-        hidden, weight = hide_exactly(batch)
-        return weight * masking.hidden_nll(model, batch, hidden)
+        """Estimate the bound with a number of masks in place of a rate, which has the same mean and less variance."""
+        is_masked, weight = mask_by_count(batch)
+        return weight * masking.masked_nll(model, batch, is_masked)
 
     def denoise(self, model: Denoiser, sampling: Sampling) -> Iterator[Tensor]:
-        return masking.reveal(model, sampling)
+        return masking.unmask(model, sampling)
 
 
-def hide_exactly(batch: Batch) -> tuple[Tensor, Tensor]:
-    """From one to all of an answer's tokens, the last ones of a random order."""
-    count = (batch["time"] * batch.lengths).long() + 1
-    return batch.ranks(Noise(batch).uniform("masks")) < batch.spread(count), batch.spread(batch.lengths / count)
+def mask_by_count(batch: Batch) -> tuple[Tensor, Tensor]:
+    """Mask from one to all of a completion's tokens, as many as its `time` says, at random positions.
+
+    Returns which tokens are masked [tokens], and the weight of their loss [tokens].
+    """
+    num_masks = (batch["time"] * batch.lengths).long() + 1
+    random_order = batch.ranks(Noise(batch).uniform("masks"))
+    is_masked = random_order < batch.spread(num_masks)
+    return is_masked, batch.spread(batch.lengths / num_masks)

@@ -16,74 +16,88 @@ from alignkit.research.diffusion.denoiser import MASK, Denoiser
 from alignkit.research.diffusion.guided_decoder import GuidedDiffusion
 from alignkit.research.diffusion.layers import TimestepEmbedding
 from alignkit.research.diffusion.losses import almost_one_hot, cosine_level, noised
-from alignkit.research.diffusion.methods.base import WARPING, DiffusionMethod
+from alignkit.research.diffusion.methods.base import WARPING_OPTIONS, DiffusionMethod, discrete_timesteps
 
-OPTIONS = (*WARPING, "projection", "guidance_scale")
+SAMPLING_OPTIONS = (*WARPING_OPTIONS, "projection", "guidance_scale")
 
 
 class Simplex(DiffusionMethod):
-    scale: PositiveFloat = 5.0
-    """A token is this at its index, and its negative elsewhere. It is also the noise's standard deviation."""
-    num_timesteps: PositiveInt = 5000
-    """Steps from clean logits to pure noise."""
+    """The base class of the methods that noise almost-one-hot logits, and train with cross-entropy."""
 
-    def parts(self, model: Denoiser, rows: Iterable[Group]) -> dict[str, nn.Module]:
+    scale: PositiveFloat = 5.0
+    """The simplex value K: a token's logits are +K at its index and -K elsewhere. It is also the noise's standard
+    deviation."""
+    num_timesteps: PositiveInt = 5000
+    """The number of diffusion timesteps from clean logits to pure noise."""
+
+    def create_parts(self, model: Denoiser, rows: Iterable[Group]) -> dict[str, nn.Module]:
         return {"clock": TimestepEmbedding(model.embedding_size)}
 
-    def blurred(self, clean: Tensor, time: Tensor, noise: Tensor) -> Tensor:
-        """The softmax of the noised logits. [tokens, vocabulary]"""
+    def noisy_mixtures(self, clean: Tensor, time: Tensor, noise: Tensor) -> Tensor:
+        """Noise the `clean` logits, and take their softmax. [tokens, vocabulary]"""
         return noised(clean, cosine_level(time, 1e-4), self.scale * noise).softmax(1)
 
     def logits(self, model: Denoiser, batch: Batch, mixtures: Tensor, time: Tensor) -> Tensor:
-        """Of the clean tokens. [tokens, vocabulary]"""
-        states = model.read(batch, model.embed_soft(mixtures) + model.parts.clock(time))
+        """Predict the clean tokens from noisy mixtures of tokens. [tokens, vocabulary] -> [tokens, vocabulary]"""
+        states = model.completion_states(batch, model.embed_soft(mixtures) + model.parts.clock(time))
         return model.head().logits(states)
 
     def training_input(self, model: Denoiser, batch: Batch, mixtures: Tensor, time: Tensor) -> Tensor:
+        """What the model reads in training, given the noisy mixtures. [tokens, vocabulary]"""
         return mixtures
 
-    def sampling_input(self, mixtures: Tensor, previous: Tensor | None) -> Tensor:
-        """`previous` are the last step's logits."""
+    def sampling_input(self, mixtures: Tensor, previous_logits: Tensor | None) -> Tensor:
+        """What the model reads in sampling, given the noisy mixtures and its last prediction. [tokens, vocabulary]"""
         return mixtures
 
     def objective(self, model: Denoiser, batch: Batch) -> Terms:
-        size, time = (
-            model.config.vocab_size,
-            batch.spread((batch["time"] * self.num_timesteps).floor() + 1) / self.num_timesteps,
-        )
-        mixtures = self.blurred(
-            almost_one_hot(batch.targets, size, self.scale), time, Noise(batch).normal("noise", size)
+        vocab_size = model.config.vocab_size
+        time = discrete_timesteps(batch, self.num_timesteps) / self.num_timesteps
+        mixtures = self.noisy_mixtures(
+            clean=almost_one_hot(batch.targets, vocab_size, self.scale),
+            time=time,
+            noise=Noise(batch).normal("noise", vocab_size),
         )
         logits = self.logits(model, batch, self.training_input(model, batch, mixtures, time), time)
         return {"loss": Loss(F.cross_entropy(logits, batch.targets, reduction="none"), tokens)}
 
     def projected(self, logits: Tensor, sampling: Sampling, step: int) -> tuple[Tensor, Tensor]:
-        """A guess at each token, and clean logits. [tokens], [tokens, vocabulary]"""
-        logits, kind = sampling.warped(logits), sampling.options.projection
-        guess = sampling.settled(
-            sampling.noise.choice(("tokens", step), logits) if kind == "sample" else logits.argmax(1)
-        )
-        clean = almost_one_hot(guess, logits.shape[1], self.scale)
-        if kind == "multi_hot":
-            clean[logits.isfinite() & (sampling.batch.targets == MASK)[:, None]] = self.scale
-        return guess, clean
+        """Project predicted logits to tokens [tokens], and to almost-one-hot logits [tokens, vocabulary]."""
+        projection = sampling.options.projection
+        logits = sampling.warped(logits)
+        token_ids = sampling.noise.choice(("tokens", step), logits) if projection == "sample" else logits.argmax(1)
+        token_ids = sampling.with_given_tokens(token_ids)
+        clean = almost_one_hot(token_ids, logits.shape[1], self.scale)
+        if projection == "multi_hot":
+            is_generated = sampling.batch.targets == MASK
+            clean[logits.isfinite() & is_generated[:, None]] = self.scale
+        return token_ids, clean
 
     def denoise(self, model: Denoiser, sampling: Sampling) -> Iterator[Tensor]:
-        batch, options, size = sampling.batch, sampling.options, model.config.vocab_size
-        clean, logits = torch.zeros(len(batch.targets), size, device=batch.device), None
+        """At each step, noise the last projection to the step's time, predict the tokens, and project them."""
+        batch = sampling.batch
+        options = sampling.options
+        vocab_size = model.config.vocab_size
+        clean = torch.zeros(len(batch.targets), vocab_size, device=batch.device)
+        logits = None
         for step in range(sampling.steps, 0, -1):
             time = clean.new_full([len(clean)], step / sampling.steps)
-            mixtures = self.blurred(clean, time, sampling.noise.normal(step, size))
+            mixtures = self.noisy_mixtures(clean, time, sampling.noise.normal(step, vocab_size))
             logits = self.logits(model, batch, self.sampling_input(mixtures, logits), time)
             if isinstance(options, GuidedDiffusion):
-                logits = steered(logits, sampling, options.guidance_scale * self.scale)
-            guess, clean = self.projected(logits, sampling, step)
-            yield guess
+                logits = _guided(logits, sampling, options.guidance_scale * self.scale)
+            token_ids, clean = self.projected(logits, sampling, step)
+            yield token_ids
 
 
-def steered(logits: Tensor, sampling: Sampling, size: float) -> Tensor:
-    """Along the gradient, by `size` for each answer, so that one setting suits all classifiers."""
+def _guided(logits: Tensor, sampling: Sampling, step_size: float) -> Tensor:
+    """Move the logits along the gradient of the guidance score. [tokens, vocabulary]
+
+    Each completion's gradient is normalised, so that one `step_size` suits all classifiers.
+    """
+    batch = sampling.batch
     with torch.enable_grad():
-        (slope,) = torch.autograd.grad(sampling.preference(logits.requires_grad_().softmax(1)), logits)
-    norms = sampling.batch.spread(sampling.batch.sum(slope.square().sum(1)).sqrt())
-    return logits.detach() + size * slope / norms.clamp(min=1e-20)[:, None]
+        score = sampling.guidance_score(logits.requires_grad_().softmax(1))
+        (gradient,) = torch.autograd.grad(score, logits)
+    norms = batch.spread(batch.sum(gradient.square().sum(1)).sqrt())
+    return logits.detach() + step_size * gradient / norms.clamp(min=1e-20)[:, None]

@@ -1,3 +1,5 @@
+"""The method `soft_masked`."""
+
 from collections.abc import Iterable, Iterator
 
 import torch
@@ -11,78 +13,99 @@ from alignkit.core.noise import Noise
 from alignkit.core.terms import Loss, Terms, tokens
 from alignkit.research.diffusion.decoder import Sampling
 from alignkit.research.diffusion.denoiser import Denoiser
-from alignkit.research.diffusion.layers import LookupTable, TimestepEmbedding
+from alignkit.research.diffusion.layers import LookupTable, TimestepEmbedding, up_projection
 from alignkit.research.diffusion.losses import noised, sqrt_level
-from alignkit.research.diffusion.methods.base import WARPING, DiffusionMethod
+from alignkit.research.diffusion.methods.base import WARPING_OPTIONS, DiffusionMethod, discrete_timesteps
 
 
 class SoftMasked(DiffusionMethod):
-    """Soft-masked diffusion (Chen et al., 2023): important words are noised first, and so are written last."""
+    """Soft-masked diffusion (Chen et al., 2023): important words are noised first, and so are generated last.
+
+    A word's importance is its tf-idf plus its entropy -f log f, each normalised within the completion:
+
+        loss = (1 - t) * CE(prediction, the clean tokens) + CE(prediction, the tokens as masked one timestep earlier)
+    """
 
     paper = "2304.04746"
 
     latent_size: PositiveInt = 16
-    """The width of the embeddings that are noised."""
+    """The dimension of the embeddings that are noised."""
     num_timesteps: PositiveInt = 500
-    """Steps from clean embeddings to pure noise."""
+    """The number of diffusion timesteps from clean embeddings to pure noise."""
     num_buckets: PositiveInt = 3
-    """An answer's words fall into this many ranks of importance, which begin to be noised one after the other."""
+    """A completion's words are sorted by importance into this many buckets, whose noise begins one after the other."""
 
     @property
     def sampling_options(self) -> tuple[str, ...]:
-        return (*WARPING, "suffix")
+        return (*WARPING_OPTIONS, "suffix")
 
-    def parts(self, model: Denoiser, rows: Iterable[Group]) -> dict[str, nn.Module]:
-        size, width = model.config.vocab_size, model.embedding_size
-        counts = torch.zeros(2, size, dtype=torch.long)  # of each token, and of the answers that have it
+    def create_parts(self, model: Denoiser, rows: Iterable[Group]) -> dict[str, nn.Module]:
+        vocab_size = model.config.vocab_size
+        width = model.embedding_size
+        counts = torch.zeros(2, vocab_size, dtype=torch.long)  # of each token, and of the completions that have it
         for group in rows:
-            distinct, times = torch.tensor(group.answers[-1].tokens).unique(return_counts=True)
-            counts[:, distinct] += torch.stack([times, torch.ones_like(times)])
-        up = nn.Linear(self.latent_size, width, bias=False)
-        nn.init.normal_(up.weight, std=0.02 / self.latent_size**0.5)  # or it would drown the positions' embeddings
-        latents, hidden = nn.Embedding(size, self.latent_size), nn.Linear(width, 1)
+            token_ids, occurrences = torch.tensor(group.answers[-1].tokens).unique(return_counts=True)
+            counts[:, token_ids] += torch.stack([occurrences, torch.ones_like(occurrences)])
+        up = up_projection(self.latent_size, width)
+        latents = nn.Embedding(vocab_size, self.latent_size)
+        mask_head = nn.Linear(width, 1)
         return {
             "latents": latents,
             "clock": TimestepEmbedding(width),
             "up": up,
-            "hidden": hidden,
+            "hidden": mask_head,
             "counts": LookupTable(counts),
         }
 
     def onsets(self, counts: Tensor, batch: Batch, ids: Tensor) -> Tensor:
-        """The time at which each token begins to be noised. The run of tokens that ends an answer is last. [tokens]"""
-        frequency = (counts[0] + 1) / (counts[0] + 1).sum()
-        rarity, entropy = ((counts[1].max() + 2) / (counts[1] + 1)).log(), -frequency * frequency.log()
+        """The time at which each token begins to be noised. The padding that ends a completion is last. [tokens]"""
+        token_counts, document_counts = counts
+        frequency = (token_counts + 1) / (token_counts + 1).sum()
+        entropy = -frequency * frequency.log()
+        idf = ((document_counts.max() + 2) / (document_counts + 1)).log()
+
         onsets = []
-        for own in ids.split(batch.lengths.tolist()):
-            is_word = (own != own[-1]).flip(0).cumsum(0).flip(0) > 0
-            scores = torch.stack([(own[:, None] == own).sum(1) * rarity[own], entropy[own]]) * is_word
+        for completion in ids.split(batch.lengths.tolist()):
+            # The words are all tokens before the final run of equal ones.
+            is_word = (completion != completion[-1]).flip(0).cumsum(0).flip(0) > 0
+            term_frequency = (completion[:, None] == completion).sum(1)
+            scores = torch.stack([term_frequency * idf[completion], entropy[completion]]).where(is_word, 0)
             importance = F.normalize(scores, p=1, dim=1).sum(0)
-            above = (importance > importance[:, None] + 1e-6).sum(1) * self.num_buckets // is_word.sum().clamp(min=1)
-            onsets.append(above.clamp(max=self.num_buckets - 1) / self.num_buckets)
+            num_more_important = (importance > importance[:, None] + 1e-6).sum(1)
+            bucket = num_more_important * self.num_buckets // is_word.sum().clamp(min=1)
+            onsets.append(bucket.clamp(max=self.num_buckets - 1) / self.num_buckets)
         return torch.cat(onsets)
 
     def logits(self, model: Denoiser, batch: Batch, ids: Tensor, onsets: Tensor, time: Tensor, noise: Tensor) -> Tensor:
-        """Of the clean tokens and, last, of a mask, from a noised copy of `ids`. [tokens, vocabulary + 1]"""
-        # Unless their size is fixed, the embeddings grow until the noise hides nothing.
+        """Noise `ids`, and predict the clean tokens. The last logit is that of a mask. [tokens, vocabulary + 1]"""
+        # Unless their norm is fixed, the embeddings grow until the noise hides nothing.
         clean = F.normalize(model.parts.latents(ids).float(), dim=1) * self.latent_size**0.5
-        noisy = noised(clean, sqrt_level((time - onsets).clamp(min=0) / (1 - onsets)), noise)
-        states = model.read(batch, model.parts.up(noisy) + model.parts.clock(time))
+        token_time = (time - onsets).clamp(min=0) / (1 - onsets)
+        noisy = noised(clean, sqrt_level(token_time), noise)
+        states = model.completion_states(batch, model.parts.up(noisy) + model.parts.clock(time))
         return torch.cat([model.head().logits(states), model.parts.hidden(states).float()], 1)
 
     def objective(self, model: Denoiser, batch: Batch) -> Terms:
-        time = batch.spread((batch["time"] * self.num_timesteps).floor() + 1).float() / self.num_timesteps
-        onsets, noise = self.onsets(model.parts.counts.values, batch, batch.targets), Noise(batch)
-        logits = self.logits(model, batch, batch.targets, onsets, time, noise.normal("noise", self.latent_size))
-        masked = batch.targets.masked_fill(onsets < time - 1 / self.num_timesteps, logits.shape[1] - 1)
-        clean_loss, masked_loss = (F.cross_entropy(logits, ids, reduction="none") for ids in (batch.targets, masked))
+        time = discrete_timesteps(batch, self.num_timesteps).float() / self.num_timesteps
+        onsets = self.onsets(model.parts.counts.values, batch, batch.targets)
+        noise = Noise(batch).normal("noise", self.latent_size)
+        logits = self.logits(model, batch, batch.targets, onsets, time, noise)
+
+        mask_id = logits.shape[1] - 1
+        was_noised = onsets < time - 1 / self.num_timesteps
+        clean_loss = F.cross_entropy(logits, batch.targets, reduction="none")
+        masked_loss = F.cross_entropy(logits, batch.targets.masked_fill(was_noised, mask_id), reduction="none")
         return {"clean_loss": Loss((1 - time) * clean_loss, tokens), "masked_loss": Loss(masked_loss, tokens)}
 
     def denoise(self, model: Denoiser, sampling: Sampling) -> Iterator[Tensor]:
-        """Each step draws all tokens, and noises them as training would have."""
-        batch, guess = sampling.batch, torch.zeros_like(sampling.batch.targets)
+        """At each step, noise the current tokens as training would have, and sample all of them anew."""
+        batch = sampling.batch
+        token_ids = torch.zeros_like(batch.targets)
         for step in range(sampling.steps, 0, -1):
-            onsets = self.onsets(model.parts.counts.values, batch, guess)
-            time, noise = torch.full_like(onsets, step / sampling.steps), sampling.noise.normal(step, self.latent_size)
-            logits = sampling.warped(self.logits(model, batch, guess, onsets, time, noise)[:, :-1])
-            yield (guess := sampling.settled(sampling.noise.choice(("tokens", step), logits)))
+            onsets = self.onsets(model.parts.counts.values, batch, token_ids)
+            time = torch.full_like(onsets, step / sampling.steps)
+            noise = sampling.noise.normal(step, self.latent_size)
+            logits = self.logits(model, batch, token_ids, onsets, time, noise)[:, :-1]
+            sampled = sampling.noise.choice(("tokens", step), sampling.warped(logits))
+            token_ids = sampling.with_given_tokens(sampled)
+            yield token_ids

@@ -1,3 +1,5 @@
+"""The method `ssd_lm`."""
+
 from collections.abc import Iterator
 from dataclasses import replace
 from random import Random
@@ -7,50 +9,69 @@ from pydantic import PositiveInt
 from torch import Tensor
 
 from alignkit.core.batch import Batch
-from alignkit.core.groups import Answer, Group
+from alignkit.core.groups import Answer, Group, Tokens
 from alignkit.core.hashing import derive_seed
 from alignkit.core.terms import rows, tokens
 from alignkit.engine.run import Run
 from alignkit.research.diffusion.decoder import Sampling
 from alignkit.research.diffusion.denoiser import Denoiser
-from alignkit.research.diffusion.methods.simplex import OPTIONS, Simplex
+from alignkit.research.diffusion.methods.simplex import SAMPLING_OPTIONS, Simplex
 
 
 class SSDLM(Simplex):
-    """SSD-LM (Han et al., 2023): simplex noise on one block at a time, after the clean text before it."""
+    """SSD-LM (Han et al., 2023): simplex noise on one block at a time, after the clean text before it.
+
+    x_0 is +K at a token's index and -K elsewhere, and x_t = sqrt(A_t) x_0 + sqrt(1 - A_t) K noise:
+
+        loss = -log p(the block's tokens | the clean text before it, softmax(x_t), t)
+    """
 
     paper = "2210.17432"
 
     block_size: PositiveInt = 25
-    """Tokens that are denoised together."""
+    """The number of tokens that are denoised together."""
 
     @property
     def sampling_options(self) -> tuple[str, ...]:
-        return (*OPTIONS, "block_size")
+        return (*SAMPLING_OPTIONS, "block_size")
 
-    def example(self, group: Group, random: Random, run: Run) -> Group:
-        """One block, among those that begin before the answer has ended."""
-        start = random.randrange(0, len(self.filled(group, 0, run.stop_tokens).answers[0].tokens), self.block_size)
-        return _block(group, super().example(group, random, run).answers[0].tokens, start, self.block_size)
+    def training_example(self, group: Group, random: Random, run: Run) -> Group:
+        """One random block, among those that begin before the completion has ended."""
+        unpadded = self.filled(group, 0, run.stop_tokens).answers[0].tokens
+        start = random.randrange(0, len(unpadded), self.block_size)
+        padded = super().training_example(group, random, run).answers[0].tokens
+        return _block(group, padded, start, self.block_size)
 
     def denoise(self, model: Denoiser, sampling: Sampling) -> Iterator[Tensor]:
-        batch, size = sampling.batch, sampling.options.block_size or self.block_size
-        written, seeds = batch.targets, batch["seed"].tolist()
-        for start in range(0, int(batch.lengths.max()), size):
-            texts = [tuple(own.tolist()) for own in written.split(batch.lengths.tolist())]
-            going = [len(text) > start and sampling.context.stop_tokens.isdisjoint(text) for text in texts]
-            if not (active := [i for i, goes in enumerate(going) if goes]):
+        """Denoise block after block, until every completion has an end token or is full."""
+        batch = sampling.batch
+        block_size = sampling.options.block_size or self.block_size
+        stop_tokens = sampling.context.stop_tokens
+        seeds = batch["seed"].tolist()
+        token_ids = batch.targets
+        for start in range(0, int(batch.lengths.max()), block_size):
+            completions = [tuple(ids.tolist()) for ids in token_ids.split(batch.lengths.tolist())]
+            is_active = [len(completion) > start and stop_tokens.isdisjoint(completion) for completion in completions]
+            active_rows = [row for row, active in enumerate(is_active) if active]
+            if not active_rows:
                 return
-            block = Batch([_block(batch.groups[i], texts[i], start, size) for i in active], {}, batch.device)
-            block = block.attach(tokens, gap=torch.zeros_like(block.targets, dtype=torch.bool)).attach(
+
+            groups = [_block(batch.groups[row], completions[row], start, block_size) for row in active_rows]
+            blocks = Batch(groups, {}, batch.device)
+            blocks = blocks.attach(tokens, gap=torch.zeros_like(blocks.targets, dtype=torch.bool))
+            blocks = blocks.attach(
                 rows,
-                seed=written.new_tensor([derive_seed(seeds[i], start) for i in active]),
-                written=written.new_full([len(active)], start),
+                seed=token_ids.new_tensor([derive_seed(seeds[row], start) for row in active_rows]),
+                finished_length=token_ids.new_full([len(active_rows)], start),
             )
-            inside = batch.spread(written.new_tensor(going).bool()) & (batch.positions // size == start // size)
-            for guess in super().denoise(model, replace(sampling, batch=block)):
-                yield (written := written.masked_scatter(inside, guess))
+            in_active_row = batch.spread(token_ids.new_tensor(is_active).bool())
+            in_block = in_active_row & (batch.positions // block_size == start // block_size)
+            for block_ids in super().denoise(model, replace(sampling, batch=blocks)):
+                token_ids = token_ids.masked_scatter(in_block, block_ids)
+                yield token_ids
 
 
-def _block(group: Group, text: tuple[int, ...], start: int, size: int) -> Group:
-    return replace(group, prompt=group.prompt + text[:start], answers=(Answer(text[start : start + size]),))
+def _block(group: Group, completion: Tokens, start: int, size: int) -> Group:
+    """The group whose completion is the block at `start`, and whose prompt ends with the text before that."""
+    block = Answer(completion[start : start + size])
+    return replace(group, prompt=group.prompt + completion[:start], answers=(block,))

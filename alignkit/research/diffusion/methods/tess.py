@@ -1,3 +1,5 @@
+"""The method `tess`."""
+
 from random import Random
 
 import torch
@@ -8,31 +10,40 @@ from alignkit.core.batch import Batch
 from alignkit.core.terms import rows
 from alignkit.engine.run import Run
 from alignkit.research.diffusion.denoiser import Denoiser
-from alignkit.research.diffusion.methods.simplex import OPTIONS, Simplex
+from alignkit.research.diffusion.methods.simplex import SAMPLING_OPTIONS, Simplex
 
 
 class TESS(Simplex):
-    """TESS (Karimi Mahabadi et al., 2023): simplex noise on the whole answer, read with the last prediction."""
+    """TESS (Karimi Mahabadi et al., 2023): simplex noise on the whole completion, with self-conditioning.
+
+    x_t are noised almost-one-hot logits, as in SSD-LM, and p' is the model's previous prediction:
+
+        loss = -log p(the completion's tokens | prompt, (softmax(x_t) + p') / 2, t)
+    """
 
     paper = "2305.08379"
 
     self_conditioning_rate: Share = 0.5
-    """The share of rounds that get such a prediction from an extra pass. At 0, sampling reads none either."""
+    """The share of training steps in which the model also reads its own prediction, from an extra forward pass. At 0,
+    sampling uses no self-conditioning either."""
 
     @property
     def sampling_options(self) -> tuple[str, ...]:
-        return (*OPTIONS, "suffix")
+        return (*SAMPLING_OPTIONS, "suffix")
 
-    def prepared(self, batch: Batch, run: Run) -> Batch:
-        # For the whole round, since under ZeRO-3 all ranks must make the same passes.
-        twice = Random(run.seed("twice")).random() < self.self_conditioning_rate
-        return super().prepared(batch, run).attach(rows, twice=torch.full([len(batch)], twice))
+    def prepare_batch(self, batch: Batch, run: Run) -> Batch:
+        # One draw decides for the whole step, since under ZeRO-3 all ranks must make the same passes.
+        self_conditioned = Random(run.seed("twice")).random() < self.self_conditioning_rate
+        batch = super().prepare_batch(batch, run)
+        return batch.attach(rows, self_conditioned=torch.full([len(batch)], self_conditioned))
 
     def training_input(self, model: Denoiser, batch: Batch, mixtures: Tensor, time: Tensor) -> Tensor:
+        if not batch["self_conditioned"][0]:
+            return mixtures
         with torch.no_grad():
-            return self.sampling_input(
-                mixtures, self.logits(model, batch, mixtures, time) if batch["twice"][0] else None
-            )
+            return self.sampling_input(mixtures, self.logits(model, batch, mixtures, time))
 
-    def sampling_input(self, mixtures: Tensor, previous: Tensor | None) -> Tensor:
-        return mixtures if previous is None or not self.self_conditioning_rate else (mixtures + previous.softmax(1)) / 2
+    def sampling_input(self, mixtures: Tensor, previous_logits: Tensor | None) -> Tensor:
+        if previous_logits is None or not self.self_conditioning_rate:
+            return mixtures
+        return (mixtures + previous_logits.softmax(1)) / 2
