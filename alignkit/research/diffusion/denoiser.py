@@ -194,7 +194,7 @@ class Denoiser(Network):
         return captured[0]
 
     def choose_layout(self) -> None:
-        """A denoiser packs nothing. Check that the backbone obeys the attention mask, and that its head is understood."""
+        """Pack nothing, but check that the backbone obeys the attention mask and that its head is understood."""
         architecture = self.config.model_type
         ids = torch.tensor([[5, 3, 4, 6], [5, 3, 4, 7]], device=self.device)  # they differ in their last token alone
         all_visible = torch.ones(2, 4, 4, dtype=torch.bool, device=self.device)

@@ -13,7 +13,7 @@ from alignkit.models.loading import Loader
 from alignkit.models.locate import ModelSource
 from alignkit.models.network import Network
 from alignkit.research.retrieval.index import Index
-from alignkit.research.retrieval.prompts import Retrieving
+from alignkit.research.retrieval.prompts import RetrievalOptions
 from alignkit.research.retrieval.retriever import RETRIEVER, WEIGHTS_FILE, Retriever, trained_options, write_record
 
 
@@ -24,7 +24,7 @@ class RetrieverComponent(Component):
     recipe_key = "method.index"
     exported_modules: ClassVar[Mapping[str, str]] = {RETRIEVER: WEIGHTS_FILE}
 
-    def __init__(self, setup: Setup, options: Retrieving) -> None:
+    def __init__(self, setup: Setup, options: RetrievalOptions) -> None:
         if options.index is None:
             raise UserError("method.index: it needs one. Build it with `alignkit index`, and name its folder.")
         self._setup = setup

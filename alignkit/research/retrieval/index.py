@@ -19,52 +19,63 @@ from alignkit.research.retrieval.corpus import Passage
 from alignkit.research.retrieval.options import IndexLayout
 
 FORMAT_VERSION = 1
-RECORD, VECTORS, PASSAGES = "index.json", "vectors.faiss", "passages.parquet"
-#: The folders of data. Nothing else in an index's folder is ever removed.
-DATA = "data-" + "[0-9a-f]" * 12
-#: A passage's vectors [vectors, hidden], and the characters at which the text of each starts and ends.
+RECORD_FILE = "index.json"
+VECTORS_FILE = "vectors.faiss"
+PASSAGES_FILE = "passages.parquet"
+DATA_FILES = (VECTORS_FILE, PASSAGES_FILE)
+#: The glob of the folders of data. Nothing else in an index's folder is ever removed.
+DATA_FOLDERS = "data-" + "[0-9a-f]" * 12
+#: A passage's vectors [vectors, hidden], and for each of them the characters at which its text starts and ends.
 Embedded = tuple[np.ndarray, list[list[int]]]
 
 
 class Index:
-    """Opening it reads its record alone."""
+    """An index that is open for reading. Its passages and vectors are loaded, and checked, when first used."""
 
     def __init__(self, folder: str | Path) -> None:
         self.folder = Path(folder).expanduser()
-        if not (self.folder / RECORD).is_file():
+        record_path = self.folder / RECORD_FILE
+        if not record_path.is_file():
             raise UserError(f"{folder} is no index. Build one with: alignkit index CORPUS --out {folder}")
         require("faiss", "retrieval", "An index")
-        record = read_versioned(self.folder / RECORD, FORMAT_VERSION)
+        record = read_versioned(record_path, FORMAT_VERSION)
         try:
             self.layout = IndexLayout.parse(record["layout"])
-            #: Follows its passages, its layout and its encoder.
-            self.fingerprint, self.home = str(record["fingerprint"]), Path(record["home"])
-            self.encoder_name, self.encoder_fingerprint = (str(record["encoder"][k]) for k in ("name", "fingerprint"))
-            self._commit, self._data = record["encoder"]["commit"], self.folder / f"data-{self.fingerprint[:12]}"
-            self._checksums = {name: record["checksums"][name] for name in (VECTORS, PASSAGES)}
+            #: Changes with its passages, its layout and its encoder.
+            self.fingerprint = str(record["fingerprint"])
+            #: The folder that held the index when it was written.
+            self.home = Path(record["home"])
+            self.encoder_name = str(record["encoder"]["name"])
+            self.encoder_fingerprint = str(record["encoder"]["fingerprint"])
+            self._encoder_commit = record["encoder"]["commit"]
+            self._checksums = {name: record["checksums"][name] for name in DATA_FILES}
         except (KeyError, TypeError, UserError):
-            raise DamagedFile(f"{self.folder / RECORD} is damaged. Build the index again in a new folder.") from None
+            raise DamagedFile(f"{record_path} is damaged. Build the index again in a new folder.") from None
 
     def require_unit(self, unit: str) -> None:
+        """Refuse an index that does not have a vector for each `unit`, which is "passage" or "token"."""
         if self.layout.unit != unit:
             raise UserError(f"{self.folder} has a vector for each {self.layout.unit}. Build one with unit={unit}.")
 
-    def located(self, name: str) -> Path:
-        """A local file, which has moved with the index or has stayed behind."""
-        here, there = (Path(os.path.normpath(folder / name)) for folder in (self.folder.resolve().parent, self.home))
-        return there if there.exists() and not here.exists() else here
+    def path_of(self, name: str) -> Path:
+        """The path of a local file that the index names, which has moved with the index or has stayed behind."""
+        current = Path(os.path.normpath(self.folder.resolve().parent / name))
+        original = Path(os.path.normpath(self.home / name))
+        return original if original.exists() and not current.exists() else current
 
     def encoder(self, trust_remote_code: bool) -> ModelSource:
+        """Find the encoder that the index was built with, and check that its weights are still the same."""
+        name = self.encoder_name if self._encoder_commit else str(self.path_of(self.encoder_name))
         try:
-            name = self.encoder_name if self._commit else str(self.located(self.encoder_name))
-            files = locate(name, self._commit, trust_remote_code)
+            source = locate(name, self._encoder_commit, trust_remote_code)
         except UserError as error:
-            cure = f"If it has moved, run: alignkit index --out {self.folder} encoder=PATH"
-            raise UserError(f"The encoder of {self.folder}: {error} {cure}") from None
-        self.require_encoder(files.fingerprint, f"what {name} now holds")
-        return files
+            advice = f"If it has moved, run: alignkit index --out {self.folder} encoder=PATH"
+            raise UserError(f"The encoder of {self.folder}: {error} {advice}") from None
+        self.require_encoder(source.fingerprint, f"what {name} now holds")
+        return source
 
     def require_encoder(self, expected: str, name: str) -> None:
+        """Refuse an index whose encoder's fingerprint is not `expected`. `name` describes the expected encoder."""
         if expected != self.encoder_fingerprint:
             raise UserError(
                 f"{self.folder} was built with another encoder ({self.encoder_name}) than {name}, so their vectors do "
@@ -72,41 +83,46 @@ class Index:
             )
 
     def search(self, queries: np.ndarray, count: int) -> np.ndarray:
-        """The vectors with the highest dot products, the best first. It is exact. [queries, count or all]"""
-        found: np.ndarray = self._faiss.search(queries, min(count, self._faiss.ntotal))[1]
-        return found
+        """The ids of the vectors with the highest dot products, best first, by exact search. [queries, count or all]"""
+        vector_ids: np.ndarray = self._faiss.search(queries, min(count, self._faiss.ntotal))[1]
+        return vector_ids
 
-    def vectors(self, numbers: np.ndarray) -> np.ndarray:
-        """[...] -> [..., hidden]"""
-        vectors: np.ndarray = self._faiss.reconstruct_batch(numbers.ravel())
-        return vectors.reshape(*numbers.shape, -1)
+    def vectors(self, vector_ids: np.ndarray) -> np.ndarray:
+        """Look up vectors by their ids. [...] -> [..., hidden]"""
+        vectors: np.ndarray = self._faiss.reconstruct_batch(vector_ids.ravel())
+        return vectors.reshape(*vector_ids.shape, -1)
 
     def __len__(self) -> int:
         return int(self._table.num_rows)
 
-    def passage(self, number: int) -> Passage:
-        return Passage(*(self._table[field.name][number].as_py() for field in fields(Passage)))
+    def passage(self, passage_id: int) -> Passage:
+        """Look up a passage. With `unit=passage`, its id is also that of its vector."""
+        return Passage(*(self._table[field.name][passage_id].as_py() for field in fields(Passage)))
 
-    def embedded(self, number: int) -> Embedded:
-        return self.vectors(np.arange(*self.firsts[number : number + 2])), self._table["spans"][number].as_py()
+    def embedded(self, passage_id: int) -> Embedded:
+        """A passage's vectors, and their spans in its text."""
+        vector_ids = np.arange(self.offsets[passage_id], self.offsets[passage_id + 1])
+        return self.vectors(vector_ids), self._table["spans"][passage_id].as_py()
 
     @cached_property
-    def firsts(self) -> np.ndarray:
-        """Each passage's first vector, and the number of all. [passages + 1]"""
-        return np.concatenate([[0], self._table["spans"].combine_chunks().value_lengths().to_numpy().cumsum()])
+    def offsets(self) -> np.ndarray:
+        """The id of each passage's first vector, and then the number of all vectors. [passages + 1]"""
+        vector_counts = self._table["spans"].combine_chunks().value_lengths().to_numpy()
+        return np.concatenate([[0], vector_counts.cumsum()])
 
     @cached_property
     def _table(self) -> Any:
-        return pyarrow.parquet.read_table(self._checked(PASSAGES))
+        return pyarrow.parquet.read_table(self._checked_path(PASSAGES_FILE))
 
     @cached_property
     def _faiss(self) -> Any:
         import faiss
 
-        return faiss.deserialize_index(np.fromfile(self._checked(VECTORS), np.uint8))
+        return faiss.deserialize_index(np.fromfile(self._checked_path(VECTORS_FILE), np.uint8))
 
-    def _checked(self, name: str) -> Path:
-        if not (path := self._data / name).is_file() or file_fingerprint(path) != self._checksums[name]:
+    def _checked_path(self, name: str) -> Path:
+        path = _data_folder(self.folder, self.fingerprint) / name
+        if not path.is_file() or file_fingerprint(path) != self._checksums[name]:
             raise DamagedFile(f"{path} is missing or damaged. Restore it, or build the index again in a new folder.")
         return path
 
@@ -118,24 +134,42 @@ def write_index(
     passages: Sequence[Passage],
     embedded: Sequence[Embedded],
 ) -> None:
-    """The old data goes only once the record names the new."""
+    """Write an index. The old data is removed only once the record names the new, so an interruption loses nothing."""
+    passage_fingerprints = [fingerprint(asdict(passage)) for passage in passages]
+    index_fingerprint = fingerprint(layout.model_dump(), encoder["fingerprint"], passage_fingerprints)
+    data_folder = _data_folder(folder, index_fingerprint)
+    if not data_folder.is_dir():
+        _write_data(data_folder, passages, embedded)
+
+    record = {
+        "format_version": FORMAT_VERSION,
+        "fingerprint": index_fingerprint,
+        "home": str(folder.resolve().parent),
+        "encoder": encoder,
+        "layout": layout.model_dump(),
+        "checksums": {name: file_fingerprint(data_folder / name) for name in DATA_FILES},
+    }
+    write_json(folder / RECORD_FILE, record)
+
+    for path in [*folder.glob(DATA_FOLDERS), *folder.glob(f".{DATA_FOLDERS}.partial")]:
+        if path != data_folder:
+            remove(path)
+
+
+def _data_folder(folder: Path, index_fingerprint: str) -> Path:
+    return folder / f"data-{index_fingerprint[:12]}"
+
+
+def _write_data(data_folder: Path, passages: Sequence[Passage], embedded: Sequence[Embedded]) -> None:
     import faiss
 
-    digest = fingerprint(layout.model_dump(), encoder["fingerprint"], [fingerprint(asdict(p)) for p in passages])
-    data, vectors = folder / f"data-{digest[:12]}", faiss.IndexFlatIP(embedded[0][0].shape[1])
-    if not data.is_dir():
-        for own, _ in embedded:
-            vectors.add(own)
-        rows = [asdict(passage) | {"spans": spans} for passage, (_, spans) in zip(passages, embedded, strict=True)]
-        with atomic(data) as scratch:
-            scratch.mkdir()
-            (scratch / VECTORS).write_bytes(faiss.serialize_index(vectors).data)
-            pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), scratch / PASSAGES)
-    record = {"fingerprint": digest, "home": str(folder.resolve().parent), "encoder": encoder}
-    checksums = {name: file_fingerprint(data / name) for name in (VECTORS, PASSAGES)}
-    write_json(
-        folder / RECORD,
-        {"format_version": FORMAT_VERSION, **record, "layout": layout.model_dump(), "checksums": checksums},
-    )
-    for old in {*folder.glob(DATA), *folder.glob(f".{DATA}.partial")} - {data}:
-        remove(old)
+    first_vectors, _ = embedded[0]
+    faiss_index = faiss.IndexFlatIP(first_vectors.shape[1])
+    rows = []
+    for passage, (vectors, spans) in zip(passages, embedded, strict=True):
+        faiss_index.add(vectors)
+        rows.append(asdict(passage) | {"spans": spans})
+    with atomic(data_folder) as scratch:
+        scratch.mkdir()
+        (scratch / VECTORS_FILE).write_bytes(faiss.serialize_index(faiss_index).data)
+        pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), scratch / PASSAGES_FILE)

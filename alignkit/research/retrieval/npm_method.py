@@ -1,3 +1,5 @@
+"""The method `npm`, which trains a masked language model to retrieve phrases."""
+
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -27,30 +29,43 @@ from alignkit.models.network import Network
 from alignkit.models.tokenizer import context_length
 from alignkit.research.retrieval.losses import retrieval_nll
 
-#: For each phrase, the sequences that have it, each with the place where it starts.
+#: For each phrase, where it occurs: the index of a sequence, and the position at which it starts there.
 Occurrences = dict[Tokens, list[tuple[int, int]]]
 
 
 @dataclass(frozen=True)
 class Gap:
+    """An occurrence of a phrase that is replaced by two masks."""
+
     sequence: int
     start: int
     phrase: Tokens
 
+    @property
+    def end(self) -> int:
+        """The position just after the phrase."""
+        return self.start + len(self.phrase)
+
 
 class NPMMethod(Method):
-    """The nonparametric masked model (Min et al., 2023): point a gap's two masks at the same phrase in other texts."""
+    """The nonparametric masked model (Min et al., 2023): point a gap's two masks at the same phrase in other texts.
+
+    The first mask's positives are the phrase's first tokens in the step's other sequences, and the second's are its
+    last tokens. With sim = dot product / sqrt(hidden), each mask has
+
+        loss = -log(sum_positives exp(sim) / sum over all tokens of the other sequences of exp(sim))
+    """
 
     paper = "2212.01349"
     learning_rates = (5e-4, 3e-5)
     trained_kind = MaskedLM
 
     sequence_tokens: int = Field(128, ge=2)
-    """A text is cut into sequences of this many tokens, which then share its names and terms."""
+    """A text is split into sequences of this many tokens, which then share its names and terms."""
     max_phrase_tokens: PositiveInt = 10
-    """The longest phrase that is hidden. Longer ones are preferred."""
+    """The most tokens of a masked phrase. Longer phrases are preferred to shorter ones."""
     mask_rate: float = Field(0.15, gt=0, le=0.5)
-    """The share of a sequence's tokens that are hidden."""
+    """The share of a sequence's tokens that are masked."""
 
     @property
     def rows(self) -> RowNeeds:
@@ -67,7 +82,7 @@ class NPMMethod(Method):
 
     def evaluation_options(self, recipe: Recipe) -> Eval:
         if recipe.eval.metrics or implied_metrics(recipe.eval):
-            raise UserError("eval: this model answers only from an index of its own. Use `alignkit eval` afterwards.")
+            raise UserError("eval: this model generates only from an index of its own. Use `alignkit eval` afterwards.")
         return recipe.eval
 
     @classmethod
@@ -82,72 +97,109 @@ class NPMMethod(Method):
         )
 
     def updates(self, batch: Batch, run: Run) -> Updates:
-        texts = [(group, text) for group in batch.groups for text in self._sequences(group, run)]
-        occurrences = self.shared_phrases([text for _, text in texts])
-        gaps = self.gaps([text for _, text in texts], occurrences, Random(run.seed("gaps")))
-        clean = [replace(group, prompt=(), answers=(_framed(text, range(len(text)), run),)) for group, text in texts]
-        masked = [replace(g, answers=(_masked(texts[i][1], gaps[i], run),)) for i, g in enumerate(clean) if gaps[i]]
-        read, sizes = Batch([*clean, *masked]), [len(text) for _, text in texts]
-        states = run.policy.measure(read, scored_states)["states"].values
-        flat = [gap for own in gaps for gap in own]
-        run.log({"gaps": len(flat)})
-        coupled = with_feature_gradients(
-            read, states, lambda states: self.loss(states, sizes, flat, occurrences), tokens
+        sequences = []
+        groups = []
+        for group in batch.groups:
+            for sequence in self._sequences(group, run):
+                sequences.append(sequence)
+                groups.append(replace(group, prompt=()))
+        occurrences = self.shared_phrases(sequences)
+        gaps_by_sequence = self.gaps(sequences, occurrences, Random(run.seed("gaps")))
+
+        # Every sequence is read once as it is, for the keys, and once more with its masks, for the queries.
+        clean_groups = []
+        masked_groups = []
+        all_gaps = []
+        for group, sequence, gaps in zip(groups, sequences, gaps_by_sequence, strict=True):
+            clean = _with_special_tokens(sequence, range(len(sequence)), run)
+            clean_groups.append(replace(group, answers=(clean,)))
+            if gaps:
+                masked_groups.append(replace(group, answers=(_masked(sequence, gaps, run),)))
+                all_gaps += gaps
+        inputs = Batch([*clean_groups, *masked_groups])
+        states = run.policy.measure(inputs, scored_states)["states"].values
+        run.log({"gaps": len(all_gaps)})
+
+        # The loss couples all sequences, so its gradient is taken at the states and replayed in each micro-batch.
+        lengths = [len(sequence) for sequence in sequences]
+        inputs = with_feature_gradients(
+            inputs, states, lambda states: self.loss(states, lengths, all_gaps, occurrences), tokens
         )
-        yield Update(run.policy, coupled, self.objective)
+        yield Update(run.policy, inputs, self.objective)
 
     def objective(self, model: Network, batch: Batch) -> Terms:
+        """Pass the gradients that `updates` has attached to the batch back through the model."""
         return {"loss": replayed(batch, scored_states(model, batch)["states"].values)}
 
-    def loss(self, states: Tensor, sizes: list[int], gaps: list[Gap], occurrences: Occurrences) -> Tensor:
-        """`states` are those of all sequences' tokens, then each gap's two."""
-        keys, queries = states.split([sum(sizes), 2 * len(gaps)])
-        firsts, positive = list(accumulate(sizes, initial=0)), torch.zeros(len(queries), len(keys), dtype=torch.bool)
-        for i, gap in enumerate(gaps):
-            starts = torch.tensor([firsts[sequence] + start for sequence, start in occurrences[gap.phrase]])
-            positive[2 * i, starts] = positive[2 * i + 1, starts + len(gap.phrase) - 1] = True
-        own = torch.tensor([gap.sequence for gap in gaps]).repeat_interleave(2)
-        elsewhere = own[:, None] != torch.repeat_interleave(torch.tensor(sizes))
-        return retrieval_nll(queries, keys, positive, elsewhere).sum() / max(len(queries), 1)
+    def loss(self, states: Tensor, lengths: list[int], gaps: list[Gap], occurrences: Occurrences) -> Tensor:
+        """The mean loss of the masks. `states` are those of all sequences' tokens, then each gap's two. []"""
+        keys, queries = states.split([sum(lengths), 2 * len(gaps)])
+        offsets = list(accumulate(lengths, initial=0))
+        is_positive = torch.zeros(len(queries), len(keys), dtype=torch.bool)
+        for index, gap in enumerate(gaps):
+            starts = torch.tensor([offsets[sequence] + start for sequence, start in occurrences[gap.phrase]])
+            is_positive[2 * index, starts] = True
+            is_positive[2 * index + 1, starts + len(gap.phrase) - 1] = True
+        query_sequences = torch.tensor([gap.sequence for gap in gaps]).repeat_interleave(2)
+        key_sequences = torch.repeat_interleave(torch.tensor(lengths))
+        in_other_sequence = query_sequences[:, None] != key_sequences
+        return retrieval_nll(queries, keys, is_positive, in_other_sequence).sum() / max(len(queries), 1)
 
-    def shared_phrases(self, texts: list[Tokens]) -> Occurrences:
-        found: Occurrences = defaultdict(list)
-        for i, text in enumerate(texts):
-            for start in range(len(text)):
-                for end in range(start + 1, min(start + self.max_phrase_tokens, len(text)) + 1):
-                    found[text[start:end]].append((i, start))
-        return {phrase: places for phrase, places in found.items() if places[0][0] != places[-1][0]}
+    def shared_phrases(self, sequences: list[Tokens]) -> Occurrences:
+        """Find the phrases that occur in more than one sequence."""
+        occurrences: Occurrences = defaultdict(list)
+        for index, sequence in enumerate(sequences):
+            for start in range(len(sequence)):
+                last_end = min(start + self.max_phrase_tokens, len(sequence))
+                for end in range(start + 1, last_end + 1):
+                    occurrences[sequence[start:end]].append((index, start))
+        # A phrase's occurrences are in the order of their sequences, so it is enough to compare the first and the last.
+        return {phrase: found for phrase, found in occurrences.items() if found[0][0] != found[-1][0]}
 
-    def gaps(self, texts: list[Tokens], occurrences: Occurrences, random: Random) -> list[list[Gap]]:
-        """For each sequence, in order. A phrase's chance grows with its length, and falls with its frequency."""
-        candidates = [Gap(i, start, phrase) for phrase, places in occurrences.items() for i, start in places]
+    def gaps(self, sequences: list[Tokens], occurrences: Occurrences, random: Random) -> list[list[Gap]]:
+        """Choose each sequence's gaps, and return them from left to right. No two gaps touch.
+
+        A phrase's chance grows with its length, and falls with its frequency.
+        """
+        candidates = []
+        for phrase, found in occurrences.items():
+            candidates += [Gap(sequence, start, phrase) for sequence, start in found]
+        # Sorting by exponential draws is weighted sampling without replacement.
         candidates.sort(key=lambda gap: random.expovariate(len(gap.phrase) / len(occurrences[gap.phrase])))
-        chosen, hidden = [list[Gap]() for _ in texts], [set[int]() for _ in texts]
+
+        chosen: list[list[Gap]] = [[] for _ in sequences]
+        masked_positions: list[set[int]] = [set() for _ in sequences]
         for gap in candidates:
-            taken, end = hidden[gap.sequence], gap.start + len(gap.phrase)
-            if len(taken) < self.mask_rate * len(texts[gap.sequence]) and taken.isdisjoint(
-                range(gap.start - 1, end + 1)
-            ):
-                taken.update(range(gap.start, end))
+            masked = masked_positions[gap.sequence]
+            needs_more = len(masked) < self.mask_rate * len(sequences[gap.sequence])
+            if needs_more and masked.isdisjoint(range(gap.start - 1, gap.end + 1)):
+                masked.update(range(gap.start, gap.end))
                 chosen[gap.sequence].append(gap)
-        return [sorted(own, key=lambda gap: gap.start) for own in chosen]
+        return [sorted(gaps, key=lambda gap: gap.start) for gaps in chosen]
 
     def _sequences(self, group: Group, run: Run) -> Iterator[Tokens]:
-        answer = group.answers[-1]
-        text = tuple(answer.tokens[i] for i in answer.content(run.stop_tokens)) or answer.tokens
-        return (text[start : start + self.sequence_tokens] for start in range(0, len(text), self.sequence_tokens))
+        completion = group.answers[-1]
+        text = tuple(completion.tokens[index] for index in completion.content(run.stop_tokens)) or completion.tokens
+        for start in range(0, len(text), self.sequence_tokens):
+            yield text[start : start + self.sequence_tokens]
 
 
-def _masked(text: Tokens, gaps: list[Gap], run: Run) -> Answer:
-    """Two masks stand for each phrase, and are what is read."""
-    tokens, places, done = list[int](), list[int](), 0
+def _masked(sequence: Tokens, gaps: list[Gap], run: Run) -> Answer:
+    """The sequence with two masks in place of each gap's phrase. Only the masks are scored."""
+    mask = run.context.tokenizer.mask_token_id
+    token_ids: list[int] = []
+    mask_positions = []
+    previous_end = 0
     for gap in gaps:
-        tokens += [*text[done : gap.start], *[run.context.tokenizer.mask_token_id] * 2]
-        places += [len(tokens) - 2, len(tokens) - 1]
-        done = gap.start + len(gap.phrase)
-    return _framed((*tokens, *text[done:]), places, run)
+        token_ids += sequence[previous_end : gap.start]
+        mask_positions += [len(token_ids), len(token_ids) + 1]
+        token_ids += [mask, mask]
+        previous_end = gap.end
+    token_ids += sequence[previous_end:]
+    return _with_special_tokens(tuple(token_ids), mask_positions, run)
 
 
-def _framed(text: Tokens, read: range | list[int], run: Run) -> Answer:
+def _with_special_tokens(sequence: Tokens, scored_positions: range | list[int], run: Run) -> Answer:
     tokenizer = run.context.tokenizer
-    return Answer((tokenizer.cls_token_id, *text, tokenizer.sep_token_id), tuple(place + 1 for place in read))
+    token_ids = (tokenizer.cls_token_id, *sequence, tokenizer.sep_token_id)
+    return Answer(token_ids, tuple(position + 1 for position in scored_positions))

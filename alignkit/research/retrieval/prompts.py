@@ -1,4 +1,4 @@
-"""How passages are found for a prompt, and put into it."""
+"""How a row's query is found, and how passages are put into its prompt."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -15,16 +15,20 @@ from alignkit.data.formats.parsing import Example, parse_row
 from alignkit.data.formats.values import as_text
 from alignkit.data.rendering.renderer import Renderer
 
+PASSAGE_SEPARATOR = "\n\n"
 
-class Retrieving(Options):
+
+class RetrievalOptions(Options):
+    """The options that the method `rag` and the decoder `rag` share."""
+
     index: Location | None = None
     """The folder that `alignkit index` wrote. It is required."""
     num_passages: PositiveInt = 5
-    """Passages that are retrieved for a prompt."""
+    """The number of passages that are retrieved for a prompt (top-k)."""
     template: str = "{passages}\n\n{prompt}"
-    """What takes the place of a plain prompt, or of a conversation's last user turn."""
+    """The prompt template. It takes the place of a plain prompt, or of a conversation's last user turn."""
     retrieval_temperature: PositiveFloat = 0.05
-    """Divides the cosines between query and passages, whose softmax weighs the passages."""
+    """The passages are weighted by the softmax of their cosine similarity to the query, divided by this."""
 
     @field_validator("template")
     @classmethod
@@ -33,22 +37,30 @@ class Retrieving(Options):
             raise ValueError("should have {passages} once, and {prompt}, and must not end with {passages}.")
         return template
 
-    def augmented(self, renderer: Renderer, example: Example, texts: Sequence[str], most: int) -> tuple[Example, int]:
-        """With as much of `texts` as a prompt of `most` tokens holds, and how many of them have a part in it."""
-        joined = "\n\n".join(texts)
+    def with_passages(
+        self, renderer: Renderer, example: Example, texts: Sequence[str], max_tokens: int
+    ) -> tuple[Example, int]:
+        """Put as much of the passages' `texts` into the prompt as keeps it within `max_tokens`.
+
+        Returns the new example, and the number of passages of which it holds at least a part.
+        """
+        joined = PASSAGE_SEPARATOR.join(texts)
         encoded = renderer.tokenizer(joined, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-        ends = [0, *(end for _, end in encoded["offset_mapping"])]
-        while len(ends) > 1:
-            filled = self._filled(example, joined[: ends[-1]])
-            if (excess := len(renderer.prompt(filled)) - most) <= 0:
-                starts = (len("\n\n".join([*texts[:i], ""])) for i in range(len(texts)))
-                return filled, sum(start < ends[-1] for start in starts)
-            ends = ends[:-excess]
+        token_ends = [end for _, end in encoded["offset_mapping"]]
+        while token_ends:
+            num_characters = token_ends[-1]
+            filled = self._fill_template(example, joined[:num_characters])
+            excess = len(renderer.prompt(filled)) - max_tokens
+            if excess <= 0:
+                return filled, _count_begun(texts, num_characters)
+            token_ends = token_ends[:-excess]
         return example, 0
 
-    def _filled(self, example: Example, passages: str) -> Example:
+    def _fill_template(self, example: Example, passages: str) -> Example:
         def fill(prompt: str) -> str:
-            return re.sub(r"\{(passages|prompt)\}", lambda m: prompt if m[1] == "prompt" else passages, self.template)
+            # One pass over the template, so that braces in the user's text stay text.
+            values = {"passages": passages, "prompt": prompt}
+            return re.sub(r"\{(passages|prompt)\}", lambda match: values[match[1]], self.template)
 
         if isinstance(example.prompt, str):
             return replace(example, prompt=fill(example.prompt))
@@ -58,19 +70,32 @@ class Retrieving(Options):
         return replace(example, prompt=turns)
 
 
-def asked(row: Mapping[str, Any]) -> Example:
-    """The prompt of a row in which that is explicit."""
-    return parse_row({key: row[key] for key in ("prompt", "tools", "chat_template_kwargs") if key in row}, ["prompt"])
+def prompt_example(row: Mapping[str, Any]) -> Example:
+    """Parse only the prompt of a row that has a `prompt` column."""
+    columns = {key: row[key] for key in ("prompt", "tools", "chat_template_kwargs") if key in row}
+    return parse_row(columns, ["prompt"])
 
 
 def query_of(row: Mapping[str, Any]) -> str:
-    """The row's `query`; or else its prompt, or the last user turn of that."""
-    prompt = asked(row).prompt
-    said = prompt if isinstance(prompt, str) else prompt[_last_user_turn(prompt)].content
-    return as_text(row["query"], "query") if row.get("query") else said
+    """The text to search for: the row's `query`, or else its prompt, or the last user turn of that."""
+    prompt = prompt_example(row).prompt
+    user_text = prompt if isinstance(prompt, str) else prompt[_last_user_turn(prompt)].content
+    return as_text(row["query"], "query") if row.get("query") else user_text
+
+
+def _count_begun(texts: Sequence[str], num_characters: int) -> int:
+    """How many of the joined texts begin within the first `num_characters`."""
+    count = 0
+    start = 0
+    for text in texts:
+        if start < num_characters:
+            count += 1
+        start += len(text) + len(PASSAGE_SEPARATOR)
+    return count
 
 
 def _last_user_turn(turns: Sequence[Message]) -> int:
-    if not (users := [i for i, turn in enumerate(turns) if turn.role == "user"]):
+    user_turns = [index for index, turn in enumerate(turns) if turn.role == "user"]
+    if not user_turns:
         raise UserError("has no turn of the user's to put passages into. Add one.")
-    return users[-1]
+    return user_turns[-1]

@@ -1,5 +1,8 @@
+"""The decoder `rag`, which generates from the passages that an index has for the prompt."""
+
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import Any, Literal, Self
 
 import torch
@@ -16,51 +19,78 @@ from alignkit.models.locate import ModelSource
 from alignkit.models.policy import Policy
 from alignkit.models.runner import ModelRunner
 from alignkit.research.retrieval.index import Index
-from alignkit.research.retrieval.prompts import Retrieving, asked, query_of
+from alignkit.research.retrieval.prompts import RetrievalOptions, prompt_example, query_of
 from alignkit.research.retrieval.retriever import RETRIEVER, Retriever, trained_options
 
+#: Stands for the context length of a model that has no limit.
+UNLIMITED = 1 << 30
 
-class Mixture:
-    """Each row is a weighted mixture of the model after several prompts."""
 
+class MixtureSession:
+    """A decoding session in which each row is a weighted mixture of the model after several prompts."""
+
+    #: The next token's log-probabilities after each prompt. [rows, prompts, vocabulary]
     _logp: Tensor
 
-    def __init__(self, policy: Policy, prompts: Sequence[Sequence[Tokens]], log_weights: Tensor, learns: bool) -> None:
-        """If it `learns`, the weights follow Bayes' rule, which makes it a mixture of whole answers."""
-        self._session = Session(policy, [prompt for own in prompts for prompt in own])
-        self._weights, self._learns = log_weights[..., None], learns
+    def __init__(
+        self, policy: Policy, prompts: Sequence[Sequence[Tokens]], log_weights: Tensor, updates_weights: bool
+    ) -> None:
+        """Start with the same number of `prompts` for each row, and their `log_weights` [rows, prompts].
+
+        With `updates_weights`, the weights follow Bayes' rule, which makes it a mixture of whole completions.
+        """
+        self._session = Session(policy, list(chain.from_iterable(prompts)))
+        self._log_weights = log_weights[..., None]
+        self._num_prompts = log_weights.shape[1]
+        self._updates_weights = updates_weights
         self._mix()
 
     def select(self, rows: Sequence[int]) -> None:
-        size = self._weights.shape[1]
-        self._session.select([row * size + part for row in rows for part in range(size)])
-        self._weights, self._logp = self._weights[list(rows)], self._logp[list(rows)]
+        """Keep only these rows."""
+        session_rows: list[int] = []
+        for row in rows:
+            session_rows += range(row * self._num_prompts, (row + 1) * self._num_prompts)
+        self._session.select(session_rows)
+        self._log_weights = self._log_weights[list(rows)]
+        self._logp = self._logp[list(rows)]
 
     def append(self, tokens: Sequence[int]) -> None:
-        if self._learns:
-            self._weights = (self._weights + self._logp[range(len(tokens)), :, list(tokens), None]).log_softmax(1)
-        self._session.append([token for token in tokens for _ in range(self._weights.shape[1])])
+        """Add one token to each row, and compute the next `logits`."""
+        if self._updates_weights:
+            token_logp = self._logp[range(len(tokens)), :, list(tokens), None]
+            self._log_weights = (self._log_weights + token_logp).log_softmax(1)
+        session_tokens = []
+        for token in tokens:
+            session_tokens += [token] * self._num_prompts
+        self._session.append(session_tokens)
         self._mix()
 
     def _mix(self) -> None:
-        self._logp = self._session.logits.log_softmax(-1).unflatten(0, self._weights.shape[:2])
-        self.logits = (self._weights + self._logp).logsumexp(1)
+        self._logp = self._session.logits.log_softmax(-1).unflatten(0, self._log_weights.shape[:2])
+        self.logits = (self._log_weights + self._logp).logsumexp(1)
 
 
-class RAG(Retrieving, Sample):
-    """Answer from the passages that an index has for the prompt, and name them (Lewis et al., 2020)."""
+class RAG(RetrievalOptions, Sample):
+    """Generate from the passages that an index has for the prompt, and name them (Lewis et al., 2020).
+
+    With w_z = softmax(cosine(query, z) / retrieval_temperature) over the retrieved passages z:
+
+        sequence: p(y) = sum_z w_z prod_t p(y_t | z, prompt, y_<t)
+        token:    p(y) = prod_t sum_z w_z p(y_t | z, prompt, y_<t)
+    """
 
     trains = False
     reads = ("query",)
 
     mode: Literal["prompt", "sequence", "token"] = "prompt"
-    """Put all passages into one prompt; or each into its own, and marginalise over them for the answer or each token.
-    A run of the method `rag` has its own defaults for this and the three keys above."""
+    """`prompt` puts all passages into one prompt. The others put each into its own, and marginalise over them for the
+    whole completion (RAG-Sequence) or for each token (RAG-Token). A run of the method `rag` has its own defaults for
+    this, `num_passages`, `template` and `retrieval_temperature`."""
     do_sample: bool = False
-    """Draw the tokens, instead of taking the likeliest."""
+    """Sample the tokens, instead of decoding greedily."""
 
     _index: Index
-    _files: ModelSource
+    _source: ModelSource
     _renderer: Renderer
     _retriever: Any = None
 
@@ -76,16 +106,17 @@ class RAG(Retrieving, Sample):
     def inputs(self) -> str:
         return self._index.fingerprint
 
-    def for_model(self, files: ModelSource) -> Self:
+    def for_model(self, source: ModelSource) -> Self:
         if self.index is None:
             raise UserError("decoder.index: `rag` needs one. Build it with `alignkit index`, and name its folder.")
         for key in ("temperature", "top_k", "top_p", "min_p"):
             if not self.do_sample and getattr(self, key) != Sample.model_fields[key].default:
                 raise UserError(f"decoder.{key}: it has no effect on the likeliest token. Set decoder.do_sample=true.")
         index = Index(self.index)
-        own = super().for_model(files).model_dump(exclude_unset=True)
-        decoder = self.parse(trained_options(files, index) | own, "decoder")
-        decoder._index, decoder._files = index, files
+        given_options = super().for_model(source).model_dump(exclude_unset=True)
+        decoder = self.parse(trained_options(source, index) | given_options, "decoder")
+        decoder._index = index
+        decoder._source = source
         return decoder
 
     def check_request(self, context: Context, request: Request) -> None:
@@ -97,41 +128,64 @@ class RAG(Retrieving, Sample):
         return []
 
     def fitted(self, policy: ModelRunner, renderer: Renderer, context: Context) -> Self:
-        decoder, network = self.model_copy(), policy.network
+        network = policy.network
+        decoder = self.model_copy()
         decoder._renderer = renderer
         if RETRIEVER in network.auxiliary:  # it is being trained
             decoder._retriever = network.auxiliary[RETRIEVER]
         else:
-            decoder._retriever = Retriever(self._index, Loader.beside(network), self._files).to(network.device).eval()
+            decoder._retriever = Retriever(self._index, Loader.beside(network), self._source).to(network.device).eval()
         return decoder
 
     def decode(self, policy: Policy, context: Context, requests: Sequence[Request]) -> list[Completion]:
         queries = self._retriever([query_of(request.row) for request in requests]).cpu().numpy()
-        numbers = self._index.search(queries, self.num_passages)
-        cosines = (self._index.vectors(numbers) @ queries[..., None])[..., 0].tolist()
-        read = [self._reading(*row) for row in zip(requests, numbers.tolist(), cosines, strict=True)]
-        answered = zip(super().decode(policy, context, read), read, strict=True)
-        return [replace(completion, columns={"sources": r.row["sources"]}) for completion, r in answered]
+        passage_ids = self._index.search(queries, self.num_passages)  # [rows, passages]
+        cosines = (self._index.vectors(passage_ids) @ queries[..., None])[..., 0]
+        augmented = []
+        for request, row_ids, row_cosines in zip(requests, passage_ids.tolist(), cosines.tolist(), strict=True):
+            augmented.append(self._augmented_request(request, row_ids, row_cosines))
+        completions = super().decode(policy, context, augmented)
+        return [
+            replace(completion, columns={"sources": request.row["sources"]})
+            for completion, request in zip(completions, augmented, strict=True)
+        ]
 
     def open(self, policy: Policy, context: Context, requests: Sequence[Request]) -> Rows:
         if self.mode == "prompt":
             return super().open(policy, context, requests)
+        prompts = [request.row["prompts"] for request in requests]
         cosines = torch.tensor([request.row["cosines"] for request in requests], device=policy.device)
-        weights = (cosines / self.retrieval_temperature).log_softmax(1)
-        return Mixture(policy, [request.row["prompts"] for request in requests], weights, self.mode == "sequence")
+        log_weights = (cosines / self.retrieval_temperature).log_softmax(1)
+        return MixtureSession(policy, prompts, log_weights, updates_weights=self.mode == "sequence")
 
     def step(self, session: Rows, logits: Tensor, generators: Sequence[torch.Generator]) -> Tensor:
         return self.choose(logits, generators) if self.do_sample else logits.argmax(1)
 
-    def _reading(self, request: Request, numbers: list[int], cosines: list[float]) -> Request:
-        """With the longest of its `prompts`. Passages get what the answer leaves of the context, and at least half."""
-        passages, limit = list(map(self._index.passage, numbers)), request.max_length or 1 << 30
-        most = limit - min(self.max_new_tokens, (limit - len(request.prompt) + 1) // 2)
-        parts = [passages] if self.mode == "prompt" else [[passage] for passage in passages]
-        filled = [self.augmented(self._renderer, asked(request.row), [p.titled for p in part], most) for part in parts]
-        prompts = [self._renderer.prompt(example) for example, _ in filled]
-        sources = [{"source": p.source, "text": p.text, "score": c} for p, c in zip(passages, cosines, strict=True)]
-        used = sources[: filled[0][1]] if self.mode == "prompt" else sources * any(count for _, count in filled)
-        return replace(
-            request, prompt=max(prompts, key=len), row={"prompts": prompts, "cosines": cosines, "sources": used}
-        )
+    def _augmented_request(self, request: Request, passage_ids: list[int], cosines: list[float]) -> Request:
+        """The request with its passages. Its row holds the `prompts`, their `cosines` and the `sources` to report.
+
+        Its own prompt is the longest of those. Of the context that the original prompt leaves, the passages get all
+        that the completion does not need, and at least half.
+        """
+        context_length = request.max_length or UNLIMITED
+        completion_tokens = min(self.max_new_tokens, (context_length - len(request.prompt) + 1) // 2)
+        max_prompt_tokens = context_length - completion_tokens
+
+        passages = [self._index.passage(passage_id) for passage_id in passage_ids]
+        texts = [passage.titled for passage in passages]
+        texts_by_prompt = [texts] if self.mode == "prompt" else [[text] for text in texts]
+        example = prompt_example(request.row)
+        prompts = []
+        num_used = 0
+        for prompt_texts in texts_by_prompt:
+            filled, count = self.with_passages(self._renderer, example, prompt_texts, max_prompt_tokens)
+            prompts.append(self._renderer.prompt(filled))
+            num_used += count
+
+        sources = []
+        for passage, cosine in zip(passages, cosines, strict=True):
+            sources.append({"source": passage.source, "text": passage.text, "score": cosine})
+        if self.mode == "prompt" or num_used == 0:
+            sources = sources[:num_used]
+        row = {"prompts": prompts, "cosines": cosines, "sources": sources}
+        return replace(request, prompt=max(prompts, key=len), row=row)

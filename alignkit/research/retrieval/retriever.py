@@ -19,7 +19,7 @@ from alignkit.models.locate import ModelSource
 from alignkit.research.retrieval.index import Index
 
 FORMAT_VERSION = 1
-#: Part of the format.
+#: The query encoder's adapter. It is not saved with the weights, and so is a part of the format.
 ADAPTER = Lora(r=16, lora_alpha=32, target_modules="all-linear")
 #: The name of the policy's auxiliary module.
 RETRIEVER = "retriever"
@@ -29,43 +29,59 @@ WEIGHTS_FILE = "retriever.safetensors"
 
 
 class Retriever(nn.Module):
-    def __init__(self, index: Index, loader: Loader, files: ModelSource, seed: int | None = None) -> None:
-        """For the generator of `files`. It has an adapter if that has one for it, or if a `seed` starts one."""
+    """Embeds queries into the space of an index's passages."""
+
+    def __init__(self, index: Index, loader: Loader, generator: ModelSource, seed: int | None = None) -> None:
+        """Load the index's encoder, with the adapter that is saved beside `generator`.
+
+        If none is saved, it gets a new adapter when a `seed` is given, and otherwise has none.
+        """
         super().__init__()
-        encoder, self._pooling = index.encoder(files.trust_remote_code), index.layout.pooling
-        self._tokens, self.network = Embedder(encoder, loader, self._pooling).tokens, loader.backbone(encoder)
-        record = files.added.get(RECORD_FILE)
-        if seed is not None or record:
+        encoder = index.encoder(generator.trust_remote_code)
+        self._pooling = index.layout.pooling
+        self._tokenize = Embedder(encoder, loader, self._pooling).tokens
+        self.network = loader.backbone(encoder)
+        record_path = generator.added.get(RECORD_FILE)
+        if seed is not None or record_path:
             model = self.network.model
-            model = adapters.merge(model) if isinstance(model, PeftModel) else model
+            if isinstance(model, PeftModel):
+                model = adapters.merge(model)
             self.network.model = adapters.create(model, ADAPTER, seed or 0)
-        if record:
+        if record_path:
             try:
-                saved = load_file(record.with_name(WEIGHTS_FILE))
+                saved = load_file(record_path.with_name(WEIGHTS_FILE))
                 trained = {name: saved[name] for name, parameter in self.named_parameters() if parameter.requires_grad}
                 self.load_state_dict(trained, strict=False)
             except (SafetensorError, KeyError, RuntimeError, FileNotFoundError):
-                raise DamagedFile(f"{files} has no whole {WEIGHTS_FILE}. Fetch it again.") from None
+                raise DamagedFile(f"{generator} has no whole {WEIGHTS_FILE}. Fetch it again.") from None
 
     def forward(self, queries: Sequence[str]) -> Tensor:
-        """Unit vectors. [queries, hidden]"""
-        return pooled(self.network, self._tokens(queries), self._pooling)
+        """Embed the queries as unit vectors. [queries, hidden]"""
+        return pooled(self.network, self._tokenize(queries), self._pooling)
 
 
 def write_record(folder: Path, index: Index, options: Mapping[str, Any]) -> None:
-    record = {"encoder_fingerprint": index.encoder_fingerprint, "options": dict(options)}
-    write_json(folder / RECORD_FILE, {"format_version": FORMAT_VERSION, **record})
+    """Write `retriever.json` into a generator's folder."""
+    record = {
+        "format_version": FORMAT_VERSION,
+        "encoder_fingerprint": index.encoder_fingerprint,
+        "options": dict(options),
+    }
+    write_json(folder / RECORD_FILE, record)
 
 
-def trained_options(files: ModelSource, index: Index) -> dict[str, Any]:
-    """Those that a run of `rag` was trained with. Its query encoder must suit the index."""
+def trained_options(generator: ModelSource, index: Index) -> dict[str, Any]:
+    """The options that a run of `rag` was trained with, or none for another model.
+
+    It refuses an index that the generator cannot use: one of tokens, or one with another encoder than its own.
+    """
     index.require_unit("passage")
-    index.encoder(files.trust_remote_code)
-    path = files.added.get(RECORD_FILE)
+    index.encoder(generator.trust_remote_code)  # refuses an encoder that is gone or has changed
+    path = generator.added.get(RECORD_FILE)
     if path is None:
         return {}
     record = read_versioned(path, FORMAT_VERSION)
     if not isinstance(record.get("options"), dict):
         raise DamagedFile(f"{path} is damaged. Fetch it again.")
-    index.require_encoder(str(record.get("encoder_fingerprint")), f"the one that {files} was trained with")
+    index.require_encoder(str(record.get("encoder_fingerprint")), f"the one that {generator} was trained with")
     return dict(record["options"])
