@@ -22,10 +22,10 @@ from alignkit.decoding.greedy import Greedy
 from alignkit.decoding.session import Session
 from alignkit.evaluation.constraints import Constraints
 from alignkit.models.prefix_cache import PrefixCache
-from alignkit.research.contrastive.look_back import Memory
+from alignkit.research.contrastive.look_back import LookBackSession
 from alignkit.research.search.cold import COLD, Task
 from alignkit.research.search.gibbs import Chains, Gibbs
-from alignkit.research.search.neurologic import Hypothesis
+from alignkit.research.search.neurologic import ConstrainedHypothesis
 from alignkit.research.search.neurologic_astar import NeuroLogicAStar
 from alignkit.rewards.combined import Rewards
 from tests.api.train.test_training import with_adapter
@@ -118,11 +118,11 @@ def test_contrastive_decoding_with_a_full_beam_finds_the_best_plausible_answer(l
 def test_look_backs_divergences_equal_those_of_whole_distributions(architecture, tmp_path):
     folder, text = tiny.save_model(tmp_path, architecture), [1, 7, 9, 30, 7, 11]
     every = logp(AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager"), text)
-    memory = Memory(InferenceModel(Model(name=folder), {}).runner.network, [tuple(text[:4])])
+    memory = LookBackSession(InferenceModel(Model(name=folder), {}).runner.network, [tuple(text[:4])])
     for token in text[4:]:
         memory.append([token])
     expected = (every[-1].exp() * (every[-1] - every[2:-1])).sum(1).min().item()
-    assert memory.nearest(memory.logits[:, None], {0: slice(2, -1)}).item() == pytest.approx(expected, abs=1e-4)
+    assert memory.min_kl(memory.logits[:, None], {0: slice(2, -1)}).item() == pytest.approx(expected, abs=1e-4)
 
 
 def test_look_back_is_greedy_on_new_ground_and_else_draws_by_nearness_to_the_prompt(lettered):
@@ -235,14 +235,14 @@ def test_lookahead_gives_a_wanted_phrases_best_chance_along_the_greedy_continuat
     model, runner = letters.generator(lettered), InferenceModel(Model(name=lettered), {})
     decoder, policy = NeuroLogicAStar(lookahead=3), runner.runner.network
     goal = decoder._goal(runner.context, Request((0,), 0, row={"constraints": [["c d", "e f g"], "b"]}))
-    pool, expected = [Hypothesis(goal, (False, first == 1), (first,)) for first in range(7)], []
+    pool, expected = [ConstrainedHypothesis(goal, (False, first == 1), (first,)) for first in range(7)], []
     for hypothesis in pool:
-        text, values, phrases = hypothesis.whole, [], [(2, 3), (4, 5, 6)] + [(1,)] * (not hypothesis.met[1])
+        text, values, phrases = hypothesis.sequence, [], [(2, 3), (4, 5, 6)] + [(1,)] * (not hypothesis.met[1])
         while len(text) < 5 and text[-1] != letters.END:
             values += letters.logp(model, phrases, prompt=text).tolist()
             text += (int(logp(model, text)[-1].argmax()),)
         expected.append(max(values))
-    assert decoder.prospects(policy, runner.context, PrefixCache(policy, [(0,)]), pool) == pytest.approx(
+    assert decoder.heuristics(policy, runner.context, PrefixCache(policy, [(0,)]), pool) == pytest.approx(
         expected, abs=1e-4
     )
 

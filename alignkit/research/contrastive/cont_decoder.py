@@ -1,3 +1,5 @@
+"""The decoder `cont`, which reranks beams with the projection that the method `cont` trains."""
+
 from typing import Self
 
 import torch
@@ -14,10 +16,15 @@ from alignkit.research.contrastive.projection import ProjectedLM, similarities
 
 
 class ContRerank(Beam):
-    """Beam search, reranked by the similarity to the prompt that the method `cont` has learnt (An et al., 2022)."""
+    """Beam search, reranked by the similarity to the prompt that the method `cont` has learnt (An et al., 2022).
+
+    With l_i the length-normalised log-probability of beam i:
+
+        score_i = (1 - alpha) * l_i / sum_j |l_j| + alpha * cosine(prompt, beam i)
+    """
 
     alpha: Share = 0.5
-    """The weight of the similarity, against the beams' log-probabilities scaled to a sum of -1."""
+    """The weight of the similarity, against the beams' log-probabilities scaled to a sum of -1. At 0 it is `beam`."""
 
     def for_kind(self, kind: ModelKind, context_length: int | None) -> Self:
         if not isinstance(kind, ProjectedLM):
@@ -25,7 +32,10 @@ class ContRerank(Beam):
         return self
 
     def rank(self, policy: Policy, request: Request, found: dict[Tokens, float]) -> dict[Tokens, float]:
-        likelihood = torch.tensor(list(super().rank(policy, request, found).values())).nan_to_num(neginf=-1e9)
-        similarity, _ = similarities(policy, Batch([Group(request.prompt, tuple(map(Answer, found)))]))
-        values = (1 - self.alpha) * likelihood / likelihood.abs().sum().clamp(min=1e-12) + self.alpha * similarity.cpu()
-        return dict(zip(found, values.tolist(), strict=True))
+        beam_scores = super().rank(policy, request, found)
+        likelihood = torch.tensor(list(beam_scores.values())).nan_to_num(neginf=-1e9)
+        total_likelihood = likelihood.abs().sum().clamp(min=1e-12)
+        beams = Group(request.prompt, tuple(Answer(tokens) for tokens in found))
+        similarity, _ = similarities(policy, Batch([beams]))
+        scores = (1 - self.alpha) * likelihood / total_likelihood + self.alpha * similarity.cpu()
+        return dict(zip(found, scores.tolist(), strict=True))

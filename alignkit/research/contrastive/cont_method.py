@@ -1,3 +1,5 @@
+"""The method `cont`."""
+
 from dataclasses import replace
 from itertools import accumulate
 
@@ -6,7 +8,7 @@ from pydantic import Field, NonNegativeFloat
 
 from alignkit.config.schema import ComponentConfig
 from alignkit.core.batch import Batch
-from alignkit.core.groups import Answer, Group
+from alignkit.core.groups import Answer, Group, Tokens
 from alignkit.core.terms import Loss, Terms, rows
 from alignkit.data.selection import ANSWERED, RowNeeds
 from alignkit.decoding.beam import Beam
@@ -20,7 +22,12 @@ from alignkit.research.contrastive.projection import ProjectedLM, similarities
 
 
 class CoNT(Method):
-    """Contrastive Neural Text generation (An et al., 2022): SFT that also learns to rank the model's own beams."""
+    """Contrastive Neural Text generation (An et al., 2022): SFT that also learns to rank the model's own beams.
+
+    The candidates are sorted by BLEU-2 against the row's completion, and c_i is candidate i's cosine with the prompt:
+
+        loss = cross-entropy + sum over rank distances d of mean_i max(0, c_(i+d) - c_i + margin * d)
+    """
 
     paper = "2205.14690"
     learning_rates = (1e-4, 2e-5)
@@ -31,9 +38,10 @@ class CoNT(Method):
     trained_kind = ProjectedLM
 
     num_candidates: int = Field(16, ge=2)
-    """Answers ranked for a row: its own, then its beams, then the answers of the round's other rows."""
+    """The number of completions that are ranked for a row: its own, then its beams, then those of the step's other
+    rows (in-batch negatives)."""
     margin: NonNegativeFloat = 0.01
-    """The lead in similarity that is asked for each place of lead in rank."""
+    """The hinge margin: the lead in similarity that is asked for each position of lead in rank."""
     min_gap: NonNegativeFloat = 0.01
     """Candidates whose BLEU-2, from 0 to 1, differs by no more than this are not compared."""
 
@@ -43,29 +51,43 @@ class CoNT(Method):
 
     def updates(self, batch: Batch, run: Run) -> Updates:
         groups = []
-        for i, (group, completion) in enumerate(zip(batch.groups, run.generate(batch), strict=True)):
-            own, room = group.answers[-1], run.max_length - len(group.prompt)
-            others = [g.answers[-1].tokens[:room] for g in (*batch.groups[i + 1 :], *batch.groups[:i])]
-            pool = [t for t in dict.fromkeys([*completion.candidates, *others]) if t != own.tokens]
-            wanted = [own.tokens[j] for j in own.content(run.stop_tokens)]
-            rated = [
-                replace(answer, score=token_bleu([answer.tokens[j] for j in answer.content(run.stop_tokens)], wanted))
-                for answer in map(Answer, pool[: self.num_candidates - 1])
-            ]
-            groups.append(replace(group, answers=(own, *sorted(rated, key=lambda answer: -answer.score))))
+        for index, (group, generated) in enumerate(zip(batch.groups, run.generate(batch), strict=True)):
+            token_limit = run.max_length - len(group.prompt)
+            other_groups = (*batch.groups[index + 1 :], *batch.groups[:index])
+            other_targets = [other.answers[-1].tokens[:token_limit] for other in other_groups]
+            candidates = self._ranked_candidates(group.answers[-1], [*generated.candidates, *other_targets], run)
+            groups.append(replace(group, answers=candidates))
         yield Update(run.policy, Batch(groups), self.objective)
 
     def objective(self, model: Policy, batch: Batch) -> Terms:
-        similarity, (hidden, paths) = similarities(model, batch)  # [answers]
+        """Cross-entropy on each group's first completion, which is the row's own, and the ranking loss on all."""
+        similarity, (hidden, paths) = similarities(model, batch)  # [completions]
         sizes = [len(group.answers) for group in batch.groups]
-        ranked = zip(similarity.split(sizes), batch.scores.split(sizes), strict=True)
-        own = replace(batch, groups=[replace(group, answers=group.answers[:1]) for group in batch.groups])
-        scores = model.score(own, states=(hidden, [paths[first] for first in accumulate(sizes[:-1], initial=0)]))
-        return {
-            "nll_loss": Loss(-scores.token_logp, _own_tokens),
-            "contrastive_loss": Loss(torch.stack([ranked_hinge(*r, self.margin, self.min_gap) for r in ranked]), rows),
-        }
+
+        targets = replace(batch, groups=[replace(group, answers=group.answers[:1]) for group in batch.groups])
+        target_paths = [paths[first] for first in accumulate(sizes[:-1], initial=0)]
+        nll = -model.score(targets, states=(hidden, target_paths)).token_logp
+
+        hinges = []
+        for row_similarity, row_bleu in zip(similarity.split(sizes), batch.scores.split(sizes), strict=True):
+            hinges.append(ranked_hinge(row_similarity, row_bleu, self.margin, self.min_gap))
+        return {"nll_loss": Loss(nll, _target_tokens), "contrastive_loss": Loss(torch.stack(hinges), rows)}
+
+    def _ranked_candidates(self, target: Answer, pool: list[Tokens], run: Run) -> tuple[Answer, ...]:
+        """The target, and then the first distinct candidates of `pool` by falling BLEU-2, which is their score."""
+        distinct = [tokens for tokens in dict.fromkeys(pool) if tokens != target.tokens]
+        target_content = _content(target, run)
+        candidates = []
+        for tokens in distinct[: self.num_candidates - 1]:
+            bleu = token_bleu(_content(Answer(tokens), run), target_content)
+            candidates.append(Answer(tokens, score=bleu))
+        candidates.sort(key=lambda candidate: -candidate.score)
+        return (target, *candidates)
 
 
-def _own_tokens(group: Group) -> int:
+def _content(completion: Answer, run: Run) -> list[int]:
+    return [completion.tokens[index] for index in completion.content(run.stop_tokens)]
+
+
+def _target_tokens(group: Group) -> int:
     return len(group.answers[0].scored)

@@ -1,3 +1,5 @@
+"""The decoder `contrastive_decoding`, which contrasts the model (the expert) with a weaker one (the amateur)."""
+
 import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -9,6 +11,7 @@ from torch import Tensor
 
 from alignkit.config.fields import Location
 from alignkit.core.errors import UserError
+from alignkit.core.groups import Tokens
 from alignkit.data.rendering.renderer import Renderer
 from alignkit.decoding.beam import Beam
 from alignkit.decoding.decoder import Context, Request
@@ -21,42 +24,55 @@ from alignkit.models.runner import ModelRunner
 from alignkit.models.tokenizer import context_length, load_tokenizer
 
 
-class Pair:
-    """The expert's session, and the amateur's in step with it."""
+class ExpertAmateurSession:
+    """The expert's decoding session, and the amateur's in step with it. Its `logits` are the expert's."""
 
-    def __init__(self, expert: Session, amateur: Session, switched: Callable[[], AbstractContextManager[Any]]) -> None:
-        self._expert, self.amateur, self._switched, self.logits = expert, amateur, switched, expert.logits
+    def __init__(
+        self, expert: Session, amateur: Session, as_amateur: Callable[[], AbstractContextManager[Any]]
+    ) -> None:
+        """The amateur's forward passes are run inside `as_amateur()`."""
+        self._expert = expert
+        self._as_amateur = as_amateur
+        self.amateur = amateur
+        self.logits = expert.logits
 
     def select(self, rows: Sequence[int]) -> None:
+        """Keep only these rows."""
         self._expert.select(rows)
         self.amateur.select(rows)
 
     def append(self, tokens: Sequence[int]) -> None:
+        """Add one token to each row of both sessions."""
         self._expert.append(tokens)
         self.logits = self._expert.logits
-        with self._switched():
+        with self._as_amateur():
             self.amateur.append(tokens)
 
 
 class ContrastiveDecoding(Beam):
-    """Beam search on how much likelier the model finds a plausible token than an amateur does (Li et al., 2023)."""
+    """Beam search on how much likelier the model finds a plausible token than an amateur does (Li et al., 2023).
+
+    A token v is allowed if p(v) >= plausibility * max p. It then scores log p(v) - log p_amateur(v).
+    """
 
     trains = False
 
     num_beams: PositiveInt = 5
-    """Continuations kept at each step."""
+    """The beam width: the number of continuations that are kept at each step."""
     amateur: Location | None = None
-    """A weaker model with the same vocabulary; by default, the model with its adapter off."""
+    """A weaker model with the same vocabulary. By default it is the model itself with its adapter turned off."""
     amateur_temperature: PositiveFloat = 0.5
-    """Divides the amateur's logits."""
+    """The temperature that divides the amateur's logits."""
     amateur_context: PositiveInt | None = 1
-    """The prompt's last tokens that the amateur sees; `null` is all."""
+    """How many of the prompt's last tokens the amateur sees. With `null` it sees the whole prompt."""
     plausibility: float = Field(0.1, gt=0, le=1)
-    """Only tokens that are at least this share as likely as the likeliest may be taken."""
+    """The plausibility constraint (the paper's alpha): a token must be at least this share as likely as the
+    likeliest."""
 
-    _files: ModelSource | None = None
-    _limit: int | None = None
-    _network: Any = None
+    # These are None when the amateur is the model without its adapter.
+    _amateur_source: ModelSource | None = None
+    _amateur_context_length: int | None = None
+    _amateur_network: Any = None
 
     @property
     def width(self) -> int:
@@ -64,46 +80,51 @@ class ContrastiveDecoding(Beam):
 
     @property
     def inputs(self) -> str | None:
-        return self._files.fingerprint if self._files else None
+        return self._amateur_source.fingerprint if self._amateur_source else None
 
-    def for_model(self, files: ModelSource) -> Self:
-        decoder = super().for_model(files).model_copy()
+    def for_model(self, source: ModelSource) -> Self:
+        decoder = super().for_model(source).model_copy()
         if self.amateur is None:
-            if files.adapter is None:
-                raise UserError(f"decoder.amateur: {files} has no adapter to turn off. Name a smaller model.")
+            if source.adapter is None:
+                raise UserError(f"decoder.amateur: {source} has no adapter to turn off. Name a smaller model.")
             return decoder
-        decoder._files = amateur = locate(self.amateur, trust_remote_code=files.trust_remote_code)
+        amateur = locate(self.amateur, trust_remote_code=source.trust_remote_code)
         amateur.require_language_model()
-        if (tokenizer := load_tokenizer(amateur)).get_vocab() != load_tokenizer(files).get_vocab():
-            raise UserError(f"decoder.amateur: {amateur} has another vocabulary than {files}. Name one of its family.")
-        decoder._limit = context_length(amateur, tokenizer)
+        tokenizer = load_tokenizer(amateur)
+        if tokenizer.get_vocab() != load_tokenizer(source).get_vocab():
+            raise UserError(f"decoder.amateur: {amateur} has another vocabulary than {source}. Name one of its family.")
+        decoder._amateur_source = amateur
+        decoder._amateur_context_length = context_length(amateur, tokenizer)
         return decoder
 
     def check_request(self, context: Context, request: Request) -> None:
-        if (
-            self._limit
-            and len(request.prompt[-(self.amateur_context or 0) :]) + self.token_limit(request) > self._limit
-        ):
-            raise UserError(f"passes the amateur's context of {self._limit} tokens. Lower decoder.max_new_tokens.")
+        limit = self._amateur_context_length
+        if limit and len(self._amateur_prompt(request)) + self.token_limit(request) > limit:
+            raise UserError(f"passes the amateur's context of {limit} tokens. Lower decoder.max_new_tokens.")
 
     def fitted(self, policy: ModelRunner, renderer: Renderer, context: Context) -> Self:
         decoder = self.model_copy()
-        if self._files:
+        if self._amateur_source:
             loader = Loader.beside(policy.network)
-            decoder._network = loader.alone(loader.policy(self._files)).network.eval()
+            decoder._amateur_network = loader.alone(loader.policy(self._amateur_source)).network.eval()
         return decoder
 
-    def open(self, policy: Policy, context: Context, requests: Sequence[Request]) -> Pair:
-        def switched() -> AbstractContextManager[Any]:
-            return nullcontext() if self._network else adapters.using(policy.model, None)
+    def open(self, policy: Policy, context: Context, requests: Sequence[Request]) -> ExpertAmateurSession:
+        def as_amateur() -> AbstractContextManager[Any]:
+            return nullcontext() if self._amateur_network else adapters.using(policy.model, None)
 
-        with switched():
-            amateur = Session(self._network or policy, [r.prompt[-(self.amateur_context or 0) :] for r in requests])
-        return Pair(Session(policy, [request.prompt for request in requests]), amateur, switched)
+        with as_amateur():
+            amateur = Session(self._amateur_network or policy, [self._amateur_prompt(request) for request in requests])
+        expert = Session(policy, [request.prompt for request in requests])
+        return ExpertAmateurSession(expert, amateur, as_amateur)
 
-    def gains(self, session: Pair, logp: Tensor) -> Tensor:
-        # Models of one family pad their embeddings to different sizes.
-        amateur = (session.amateur.logits[:, : logp.shape[1]] / self.amateur_temperature).log_softmax(-1)
-        amateur = torch.nn.functional.pad(amateur, (0, logp.shape[1] - amateur.shape[1]), value=torch.inf)
-        implausible = logp < logp.amax(1, keepdim=True) + math.log(self.plausibility)
-        return (logp - amateur).masked_fill(implausible, -torch.inf)
+    def gains(self, session: ExpertAmateurSession, logp: Tensor) -> Tensor:
+        # Models of one family pad their embeddings to different sizes. A token that the amateur lacks is never taken.
+        vocab_size = logp.shape[1]
+        amateur_logp = (session.amateur.logits[:, :vocab_size] / self.amateur_temperature).log_softmax(-1)
+        amateur_logp = torch.nn.functional.pad(amateur_logp, (0, vocab_size - amateur_logp.shape[1]), value=torch.inf)
+        is_implausible = logp < logp.amax(1, keepdim=True) + math.log(self.plausibility)
+        return (logp - amateur_logp).masked_fill(is_implausible, -torch.inf)
+
+    def _amateur_prompt(self, request: Request) -> Tokens:
+        return request.prompt[-self.amateur_context :] if self.amateur_context else request.prompt

@@ -1,3 +1,5 @@
+"""The decoder `contrastive_search`."""
+
 from collections.abc import Sequence
 
 import torch
@@ -8,27 +10,38 @@ from torch import Tensor
 from alignkit.config.fields import Share
 from alignkit.decoding.decoder import Context, Request, StepwiseDecoder
 from alignkit.models.policy import Policy
-from alignkit.research.contrastive.trial import Trial
+from alignkit.research.contrastive.lookahead import LookaheadSession
 
 
 class ContrastiveSearch(StepwiseDecoder):
-    """Among the likeliest tokens, prefer one whose state is unlike all earlier states (Su et al., 2022)."""
+    """Among the likeliest tokens, prefer one whose state is unlike all earlier states (Su et al., 2022).
+
+    With h_v the last hidden state after appending v, and h_j those of the text so far, it takes the top-k token v of
+    the highest
+
+        (1 - penalty_alpha) * p(v) - penalty_alpha * max_j cosine(h_v, h_j)
+    """
 
     top_k: PositiveInt = 8
-    """Tokens that are tried at each step."""
+    """The number of likeliest tokens that are tried at each step."""
     penalty_alpha: Share = 0.6
-    """The weight of the largest cosine with an earlier state, against the token's probability."""
+    """The weight of the degeneration penalty, which is the largest cosine with an earlier hidden state, against the
+    token's probability."""
 
     @property
     def width(self) -> int:
         return self.top_k
 
-    def open(self, policy: Policy, context: Context, requests: Sequence[Request]) -> Trial:
-        return Trial(policy, [request.prompt for request in requests])
+    def open(self, policy: Policy, context: Context, requests: Sequence[Request]) -> LookaheadSession:
+        return LookaheadSession(policy, [request.prompt for request in requests])
 
-    def step(self, session: Trial, logits: Tensor, generators: Sequence[torch.Generator]) -> Tensor:
-        chances, tokens = logits.softmax(-1).topk(min(self.top_k, logits.shape[1]))
-        pairs = zip(session.tried(range(len(tokens)), tokens), session.states, strict=True)
-        likeness = torch.stack([(F.normalize(new.float()) @ F.normalize(old.float()).T).amax(1) for new, old in pairs])
-        values = (1 - self.penalty_alpha) * chances - self.penalty_alpha * likeness
-        return tokens.gather(1, values.masked_fill(chances == 0, -torch.inf).argmax(1, keepdim=True))[:, 0]
+    def step(self, session: LookaheadSession, logits: Tensor, generators: Sequence[torch.Generator]) -> Tensor:
+        probabilities, candidates = logits.softmax(-1).topk(min(self.top_k, logits.shape[1]))  # [rows, candidates]
+        candidate_states = session.try_tokens(range(len(candidates)), candidates)
+        penalties = []
+        for new_states, earlier_states in zip(candidate_states, session.states, strict=True):
+            cosines = F.normalize(new_states.float()) @ F.normalize(earlier_states.float()).T
+            penalties.append(cosines.amax(1))
+        scores = (1 - self.penalty_alpha) * probabilities - self.penalty_alpha * torch.stack(penalties)
+        best = scores.masked_fill(probabilities == 0, -torch.inf).argmax(1, keepdim=True)
+        return candidates.gather(1, best)[:, 0]

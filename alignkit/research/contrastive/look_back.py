@@ -1,3 +1,5 @@
+"""The decoder `look_back`."""
+
 from collections.abc import Sequence
 
 import torch
@@ -8,61 +10,93 @@ from alignkit.core.groups import Tokens
 from alignkit.decoding.decoder import Context, Request, StepwiseDecoder
 from alignkit.decoding.sample import draw
 from alignkit.models.policy import Policy
-from alignkit.research.contrastive.trial import Trial
+from alignkit.research.contrastive.lookahead import LookaheadSession
+
+#: The number of a prompt's positions whose logits are held at once.
+CHUNK_SIZE = 128
 
 
-class Memory(Trial):
-    """Each earlier distribution is kept as its state and its normaliser, which is far smaller."""
+class LookBackSession(LookaheadSession):
+    """A session that can compare a next-token distribution with those at earlier positions.
+
+    An earlier distribution is kept as its hidden state and its log-normaliser, which are far smaller than it.
+    """
 
     def __init__(self, policy: Policy, prompts: Sequence[Tokens]) -> None:
         super().__init__(policy, prompts)
-        self.prompt_sizes = list(map(len, prompts))
-        self._norms = [torch.cat([self.head.logits(s).logsumexp(1) for s in own.split(128)]) for own in self.states]
+        self.prompt_lengths = [len(prompt) for prompt in prompts]
+        self._log_normalizers = []
+        for states in self.states:
+            chunks = [self.head.logits(chunk).logsumexp(1) for chunk in states.split(CHUNK_SIZE)]
+            self._log_normalizers.append(torch.cat(chunks))
 
     def select(self, rows: Sequence[int]) -> None:
         super().select(rows)
-        self.prompt_sizes, self._norms = [self.prompt_sizes[i] for i in rows], [self._norms[i] for i in rows]
+        self.prompt_lengths = [self.prompt_lengths[row] for row in rows]
+        self._log_normalizers = [self._log_normalizers[row] for row in rows]
 
     def append(self, tokens: Sequence[int]) -> None:
         super().append(tokens)
-        self._norms = list(map(torch.cat, zip(self._norms, self.logits.logsumexp(1, keepdim=True), strict=True)))
+        latest = self.logits.logsumexp(1, keepdim=True)
+        self._log_normalizers = [torch.cat(pair) for pair in zip(self._log_normalizers, latest, strict=True)]
 
-    def nearest(self, logits: Tensor, places: dict[int, slice]) -> Tensor:
-        """The least KL to those at each row's `places`. [rows, candidates, vocabulary] -> [rows, candidates]"""
+    def min_kl(self, logits: Tensor, positions: dict[int, slice]) -> Tensor:
+        """The least KL(p || q) of each candidate distribution p, over the earlier distributions q. [rows, candidates]
+
+        Args:
+            logits: The logits of p. [rows, candidates, vocabulary]
+            positions: For each of those rows, its index in the session and the positions of its q.
+        """
         logp = logits.log_softmax(-1)
-        chances = logp.exp()
-        means = self.head.mean_logits(chances, [self.states[row][own] for row, own in places.items()])
-        logqs = (mean - self._norms[row][own] for mean, (row, own) in zip(means, places.items(), strict=True))
-        best = [logq.amax(1) if logq.numel() else logq.new_full([len(logq)], -torch.inf) for logq in logqs]
-        return (chances * logp).sum(-1) - torch.stack(best)
+        probabilities = logp.exp()
+        states = [self.states[row][span] for row, span in positions.items()]
+        mean_logits = self.head.mean_logits(probabilities, states)
+        # KL(p || q) = E_p[log p] - E_p[log q], and E_p[log q] = E_p[q's logits] - q's log-normaliser
+        best_mean_logq = []
+        for row_mean_logits, (row, span) in zip(mean_logits, positions.items(), strict=True):
+            mean_logq = row_mean_logits - self._log_normalizers[row][span]  # [candidates, positions]
+            if mean_logq.numel():
+                best_mean_logq.append(mean_logq.amax(1))
+            else:
+                best_mean_logq.append(mean_logq.new_full([len(mean_logq)], -torch.inf))
+        return (probabilities * logp).sum(-1) - torch.stack(best_mean_logq)
 
 
 class LookBack(StepwiseDecoder):
-    """Greedy, but at a step too like an earlier one, draw a token that stays near the prompt (Xu et al., 2023)."""
+    """Greedy, but at a step too like an earlier one, draw a token that stays near the prompt (Xu et al., 2023).
+
+    If min_j KL(p_t || p_j) <= threshold over the last `window` steps j, a top-k token v is sampled from
+    softmax(-d_v), where d_v is the least KL from the distribution after v to one at a position of the prompt.
+    """
 
     random = True
 
     top_k: PositiveInt = 8
-    """Tokens among which such a step draws."""
+    """The number of likeliest tokens among which a repetitive step samples."""
     threshold: float = 1.0
-    """A step is too like another if the KL between their distributions is at most this."""
+    """A step is repetitive if the KL divergence from its distribution to an earlier step's is at most this."""
     window: PositiveInt = 128
-    """Earlier steps that are compared, the prompt's included."""
+    """The number of earlier steps that are compared, including the prompt's positions."""
 
     @property
     def width(self) -> int:
         return self.top_k
 
-    def open(self, policy: Policy, context: Context, requests: Sequence[Request]) -> Memory:
-        return Memory(policy, [request.prompt for request in requests])
+    def open(self, policy: Policy, context: Context, requests: Sequence[Request]) -> LookBackSession:
+        return LookBackSession(policy, [request.prompt for request in requests])
 
-    def step(self, session: Memory, logits: Tensor, generators: Sequence[torch.Generator]) -> Tensor:
-        chosen, recent = logits.argmax(1), dict.fromkeys(range(len(logits)), slice(-self.window - 1, -1))
-        repeating = session.nearest(session.logits[:, None], recent)[:, 0].clamp(min=0) <= self.threshold
-        if rows := repeating.nonzero()[:, 0].tolist():
-            values, tokens = logits[rows].topk(min(self.top_k, logits.shape[1]))
-            ahead = session.head.logits(session.tried(rows, tokens))
-            drift = session.nearest(ahead, {row: slice(session.prompt_sizes[row]) for row in rows})
-            picks = draw(-drift.masked_fill(values.isinf(), torch.inf), [generators[row] for row in rows])
-            chosen[rows] = tokens.gather(1, picks[:, None])[:, 0]
-        return chosen
+    def step(self, session: LookBackSession, logits: Tensor, generators: Sequence[torch.Generator]) -> Tensor:
+        tokens = logits.argmax(1)
+        recent_positions = dict.fromkeys(range(len(logits)), slice(-self.window - 1, -1))
+        recent_kl = session.min_kl(session.logits[:, None], recent_positions)[:, 0].clamp(min=0)
+        repetitive_rows = (recent_kl <= self.threshold).nonzero()[:, 0].tolist()
+        if not repetitive_rows:
+            return tokens
+
+        candidate_logits, candidates = logits[repetitive_rows].topk(min(self.top_k, logits.shape[1]))
+        next_logits = session.head.logits(session.try_tokens(repetitive_rows, candidates))
+        prompt_positions = {row: slice(session.prompt_lengths[row]) for row in repetitive_rows}
+        prompt_kl = session.min_kl(next_logits, prompt_positions).masked_fill(candidate_logits.isinf(), torch.inf)
+        choices = draw(-prompt_kl, [generators[row] for row in repetitive_rows])
+        tokens[repetitive_rows] = candidates.gather(1, choices[:, None])[:, 0]
+        return tokens

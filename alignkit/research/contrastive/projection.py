@@ -1,6 +1,6 @@
-"""CoNT's space, in which an answer is compared with its prompt. The projection is a companion of the policy."""
+"""CoNT's projection, an auxiliary module of the policy, in whose space a completion is compared with its prompt."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import ClassVar
 
@@ -40,14 +40,38 @@ class ProjectedLM(CausalLM):
         return _with_projection(reference, start.source, start.seed).requires_grad_(False)
 
 
+def similarities(policy: Network, batch: Batch) -> tuple[Tensor, States]:
+    """The cosine between each completion and its prompt [completions], and the hidden states that it was read from.
+
+    A text's vector is the mean of relu(projection(hidden state)) over its tokens.
+    """
+    sequences = []
+    prompt_lengths = []
+    for group in batch.groups:
+        sequences += group.sequences
+        prompt_lengths += [len(group.prompt)] * len(group.answers)
+    states = policy.hidden_states(sequences)
+    hidden, paths = states
+    projection = policy.auxiliary[PROJECTION]
+    features = projection(hidden.to(next(projection.parameters()).dtype)).relu().float()
+
+    def mean_feature(indices: Sequence[int]) -> Tensor:
+        mean: Tensor = features[policy.tensor(indices)].mean(0)
+        return mean
+
+    prompts = [mean_feature(path[:length]) for path, length in zip(paths, prompt_lengths, strict=True)]
+    completions = [mean_feature(path[length:]) for path, length in zip(paths, prompt_lengths, strict=True)]
+    return F.cosine_similarity(torch.stack(prompts), torch.stack(completions)), states
+
+
 def _with_projection(network: Network, source: ModelSource, seed: int) -> Network:
     """Add the projection that `source` has saved, or else a new one."""
     saved = source.added.get(PROJECTION_FILE)
-    network.auxiliary[PROJECTION] = new_projection(network.config.hidden_size, saved, seed)
+    network.auxiliary[PROJECTION] = _create_projection(network.config.hidden_size, saved, seed)
     return network
 
 
-def new_projection(width: int, saved: Path | None, seed: int) -> nn.Module:
+def _create_projection(width: int, saved: Path | None, seed: int) -> nn.Module:
     projection = nn.Linear(width, width)
     draw_head(projection, ["weight", "bias"], seed)
     if saved is not None:
@@ -57,14 +81,3 @@ def new_projection(width: int, saved: Path | None, seed: int) -> nn.Module:
         except (SafetensorError, RuntimeError):
             raise UserError(f"{saved} is damaged, or belongs to another model. Fetch it again.") from None
     return projection
-
-
-def similarities(policy: Network, batch: Batch) -> tuple[Tensor, States]:
-    """The cosine between each answer and its prompt, as means of projected states [answers]; and those states."""
-    hidden, paths = states = policy.hidden_states([s for group in batch.groups for s in group.sequences])
-    projection = policy.auxiliary[PROJECTION]
-    features = projection(hidden.to(next(projection.parameters()).dtype)).relu().float()
-    cuts = [len(group.prompt) for group in batch.groups for _ in group.answers]
-    prompts = torch.stack([features[policy.tensor(path[:cut])].mean(0) for path, cut in zip(paths, cuts, strict=True)])
-    answers = torch.stack([features[policy.tensor(path[cut:])].mean(0) for path, cut in zip(paths, cuts, strict=True)])
-    return F.cosine_similarity(prompts, answers), states

@@ -1,3 +1,5 @@
+"""The method `simctg`."""
+
 import torch
 from pydantic import Field
 
@@ -10,16 +12,22 @@ from alignkit.research.contrastive.losses import state_contrast
 
 
 class SimCTG(SFT):
-    """SimCTG (Su et al., 2022): SFT that also keeps the hidden states of an answer's tokens apart."""
+    """SimCTG (Su et al., 2022): SFT that also keeps the hidden states of a completion's tokens apart.
+
+    With h the last layer's hidden states:
+
+        loss = cross-entropy + mean over the token pairs i != j of max(0, margin - 1 + cosine(h_i, h_j))
+    """
 
     paper = "2202.06417"
 
     margin: float = Field(0.5, ge=0, le=2)
-    """How far below 1 the cosine between two states should be; the paper's rho. 0 is SFT."""
+    """The contrastive margin (the paper's rho): how far below 1 the cosine between two states should be. 0 is SFT."""
 
     def objective(self, model: Policy, batch: Batch) -> Terms:
         scores = model.score(batch)
-        contrast = [state_contrast(states, self.margin) for states in scores.hidden.split(batch.lengths.tolist())]
+        states_by_completion = scores.hidden.split(batch.lengths.tolist())
+        contrast = [state_contrast(states, self.margin) for states in states_by_completion]
         return {
             "nll_loss": Loss(-scores.token_logp, tokens),
             "contrastive_loss": Loss(torch.stack(contrast), answers, over=_token_pairs),
@@ -27,4 +35,5 @@ class SimCTG(SFT):
 
 
 def _token_pairs(group: Group) -> int:
-    return sum(len(answer.scored) * (len(answer.scored) - 1) for answer in group.answers)
+    lengths = [len(completion.scored) for completion in group.answers]
+    return sum(length * (length - 1) for length in lengths)

@@ -1,3 +1,5 @@
+"""The method `raml`."""
+
 import math
 from dataclasses import replace
 from random import Random
@@ -21,21 +23,26 @@ from alignkit.research.raml.edits import edited
 
 
 class RAML(Method):
-    """Reward Augmented Maximum Likelihood (Norouzi et al., 2016): cross-entropy on edited copies of the answers."""
+    """Reward Augmented Maximum Likelihood (Norouzi et al., 2016): cross-entropy on edited copies of the completions.
+
+    With y* the row's completion, and q(y) proportional to exp(-edits(y, y*) / temperature):
+
+        loss = -E_(y ~ q) log p(y | prompt)
+    """
 
     paper = "1609.00150"
     learning_rates = (2e-4, 2e-5)
 
     temperature: PositiveFloat = 0.85
-    """A copy is drawn in proportion to exp(-edits / temperature). Near 0, it is SFT."""
+    """A copy is drawn in proportion to exp(-edits / temperature). Near 0, the method is SFT."""
     scale_by_vocabulary: bool = True
-    """Divide the temperature by 1 + ln(vocabulary), without which nearly every token would be edited."""
+    """Divide the temperature by 1 + ln(vocabulary size). Without that, nearly every token would be edited."""
     distance: Literal["edit", "hamming"] = "edit"
-    """Substitutions, deletions and insertions, or substitutions alone."""
+    """Edit distance allows substitutions, deletions and insertions. Hamming distance allows substitutions alone."""
     num_samples: PositiveInt = 1
-    """Copies of each answer."""
+    """The number of copies that are drawn of each completion."""
     metric: Literal["bleu", "chrf", "rouge_l"] | None = None
-    """Weight a row's copies by importance, as if each had length x (1 - metric) edits."""
+    """Reweight a row's copies by importance sampling, as if each had length * (1 - metric) edits."""
 
     @property
     def rows(self) -> RowNeeds:
@@ -43,39 +50,49 @@ class RAML(Method):
 
     def updates(self, batch: Batch, run: Run) -> Updates:
         vocabulary = run.context.plain_tokens
-        cost = (1 + math.log(len(vocabulary)) if self.scale_by_vocabulary else 1) / self.temperature  # nats an edit
-        groups, weights = [], []
-        for i, group in enumerate(batch.groups):
-            random, copies = Random(run.seed("edits", i)), list[Answer]()
-            for answer in group.answers:
-                places = answer.content(run.stop_tokens)
-                drawn = [
-                    edited(answer, places, vocabulary, cost, self.distance == "hamming", random)
-                    for _ in range(self.num_samples)
+        scale = 1 + math.log(len(vocabulary)) if self.scale_by_vocabulary else 1
+        cost = scale / self.temperature  # in nats for each edit
+        hamming = self.distance == "hamming"
+
+        groups = []
+        weights = []
+        for index, group in enumerate(batch.groups):
+            random = Random(run.seed("edits", index))
+            token_limit = run.max_length - len(group.prompt)
+            copies = []
+            for completion in group.answers:
+                positions = completion.content(run.stop_tokens)
+                samples = [
+                    edited(completion, positions, vocabulary, cost, hamming, random) for _ in range(self.num_samples)
                 ]
-                copies += [copy.cut(run.max_length - len(group.prompt)) or answer for copy, _ in drawn]
-                weights.append(self.importance(answer, drawn, cost, run))
+                copies += [copy.cut(token_limit) or completion for copy, _ in samples]
+                weights.append(self.importance(completion, samples, cost, run))
             groups.append(replace(group, answers=tuple(copies)))
         yield Update(run.policy, Batch(groups).attach(answers, weight=torch.cat(weights)), self.objective)
 
-    def importance(self, answer: Answer, drawn: list[tuple[Answer, int]], cost: float, run: Run) -> Tensor:
-        """The wanted distribution over the one that was drawn from, scaled to a mean of 1. [samples]"""
+    def importance(self, completion: Answer, samples: list[tuple[Answer, int]], cost: float, run: Run) -> Tensor:
+        """The importance weights of a completion's copies, each given with its edits. Their mean is 1. [samples]"""
         if self.metric is None:
-            return torch.ones(len(drawn))
-        length = len(answer.content(run.stop_tokens))
-        reference, *texts = (
-            run.context.tokenizer.decode([a.tokens[i] for i in a.content(run.stop_tokens)])
-            for a in (answer, *(copy for copy, _ in drawn))
-        )
-        wanted = torch.tensor([length * (1 - sentence_score(self.metric, text, [reference])) for text in texts])
-        return len(drawn) * (cost * (torch.tensor([edits for _, edits in drawn]) - wanted)).softmax(0)
+            return torch.ones(len(samples))
+        length = len(completion.content(run.stop_tokens))
+        reference = _text(completion, run)
+        metric_edits = []
+        for copy, _ in samples:
+            metric_edits.append(length * (1 - sentence_score(self.metric, _text(copy, run), [reference])))
+        drawn_edits = torch.tensor([edits for _, edits in samples])
+        # target / proposal = exp(-cost * metric_edits) / exp(-cost * drawn_edits), normalised over the copies
+        log_ratios = cost * (drawn_edits - torch.tensor(metric_edits))
+        return len(samples) * log_ratios.softmax(0)
 
     def objective(self, model: Policy, batch: Batch) -> Terms:
-        return {"loss": Loss(-model.score(batch).token_logp * batch["weight"].repeat_interleave(batch.lengths), tokens)}
+        """Cross-entropy on each copy's tokens, times the copy's `weight`."""
+        nll = -model.score(batch).token_logp
+        return {"loss": Loss(nll * batch.spread(batch["weight"]), tokens)}
 
     def evaluate(self, batch: Batch, run: Run) -> tuple[Batch, Terms]:
-        """Cross-entropy on the answers as they are."""
-        return batch, run.policy.measure(batch.attach(answers, weight=torch.ones(len(batch.answers))), self.objective)
+        """Measure cross-entropy on the completions as they are, without edits."""
+        unweighted = batch.attach(answers, weight=torch.ones(len(batch.answers)))
+        return batch, run.policy.measure(unweighted, self.objective)
 
     @model_validator(mode="after")
     def _metric_can_weigh(self) -> Self:
@@ -84,3 +101,9 @@ class RAML(Method):
         if self.metric == "rouge_l":
             require_rouge()
         return self
+
+
+def _text(completion: Answer, run: Run) -> str:
+    content = [completion.tokens[index] for index in completion.content(run.stop_tokens)]
+    text: str = run.context.tokenizer.decode(content)
+    return text

@@ -1,3 +1,5 @@
+"""The decoder `cold`: constrained decoding with Langevin dynamics."""
+
 from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -15,34 +17,46 @@ from alignkit.decoding.session import Session
 from alignkit.models.policy import Policy
 from alignkit.research.search.constrained import Constrained, spellings
 
-#: The shares of the steps at which the noise falls, and its standard deviations.
-SWITCHES, NOISE = (0.025, 0.25, 0.5, 0.75), (1.0, 0.5, 0.1, 0.05, 0.01)
+#: The standard deviations of the noise, one after the other.
+NOISE_STDS = (1.0, 0.5, 0.1, 0.05, 0.01)
+#: The shares of the steps after which the noise falls to the next of those.
+NOISE_SWITCHES = (0.025, 0.25, 0.5, 0.75)
 
 
 @dataclass(frozen=True)
 class Task:
-    #: For each clause, its phrases' tokens.
+    """A row's constraints, as tokens."""
+
+    #: For each clause, the phrases of which one should appear.
     keywords: list[list[Tokens]]
     suffix: Tokens
 
 
 class COLD(Constrained):
-    """Langevin dynamics on soft tokens, towards the row's `constraints` and its `suffix` (Qin et al., 2022)."""
+    """Langevin dynamics on soft tokens, towards the row's `constraints` and its `suffix` (Qin et al., 2022).
+
+    The logits y of `length` tokens start as those of greedy decoding. Each step is one of Adam, plus Gaussian noise, on
+
+        energy = mean_t CE(p_LM(. | y_<t), softmax(y_t)) + constraint_weight * (keyword cost + NLL of the suffix)
+
+    Then each token is the one of the highest y_t, among the model's top-k and the keywords' tokens.
+    """
 
     random = True
 
     length: PositiveInt = 10
-    """Tokens that are optimised. They are the whole gap before a `suffix`; without one, the answer goes on greedily."""
+    """The number of tokens that are optimised. Before a `suffix` they are the whole gap. Without one, the completion
+    then goes on greedily."""
     num_steps: PositiveInt = 2000
-    """Steps of Adam, each followed by noise that falls over the run."""
+    """The number of Langevin steps: one of Adam, followed by noise that falls over the run."""
     learning_rate: PositiveFloat = 0.1
-    """Adam's, on the logits."""
+    """Adam's learning rate on the logits."""
     noise_scale: NonNegativeFloat = 1.0
-    """Multiplies the noise."""
+    """A factor on the standard deviation of the noise."""
     constraint_weight: NonNegativeFloat = 1.0
-    """The weight of keywords and suffix in the energy, against fluency."""
+    """The weight of the keywords and the suffix in the energy, against fluency."""
     top_k: PositiveInt = 5
-    """Fluency counts this many of the model's likeliest tokens, and the answer takes one of them or of a keyword."""
+    """Fluency counts this many of the model's likeliest tokens. The completion takes one of them, or a keyword's."""
 
     @property
     def width(self) -> int:
@@ -52,106 +66,171 @@ class COLD(Constrained):
         if self.clauses(request).forbids:
             raise UserError("`cold` cannot forbid a phrase. Use `neurologic`.")
         task = self.task(context, request)
-        if any(min(map(len, phrases)) > self._size for phrases in task.keywords):
-            raise UserError(f"has a phrase of more than {self._size} tokens. Raise decoder.length.")
-        if (needed := len(request.prompt) + self._size + len(task.suffix)) > (request.max_length or needed):
+        for phrases in task.keywords:
+            if min(map(len, phrases)) > self._soft_length:
+                raise UserError(f"has a phrase of more than {self._soft_length} tokens. Raise decoder.length.")
+        needed = len(request.prompt) + self._soft_length + len(task.suffix)
+        if request.max_length and needed > request.max_length:
             raise UserError(f"needs {needed} tokens, and the model's context has {request.max_length}. Shorten it.")
 
     def task(self, context: Context, request: Request) -> Task:
-        keywords = [[spellings(context, p.text)[0] for p in clause] for clause in self.clauses(request).clauses]
-        return Task(keywords, context.continuing(suffix_of(request)) if suffix_of(request) else ())
+        """Tokenise a row's keywords, each in its usual spelling, and its suffix."""
+        keywords = []
+        for clause in self.clauses(request).clauses:
+            keywords.append([spellings(context, phrase.text)[0] for phrase in clause])
+        suffix = suffix_of(request)
+        return Task(keywords, context.continuing(suffix) if suffix else ())
 
     def decode(self, policy: Policy, context: Context, requests: Sequence[Request]) -> list[Completion]:
         tasks = [self.task(context, request) for request in requests]
         session = Session(policy, [request.prompt for request in requests])
-        # An answer must not end before its keywords or its suffix.
-        barred = torch.zeros_like(session.logits, dtype=torch.bool)
-        barred[:, sorted(context.stop_tokens)] = barred.new_tensor([[bool(t.keywords or t.suffix)] for t in tasks])
-        soft = self._greedy_logits(session.copy(), barred).requires_grad_()
-        optimizer = torch.optim.Adam([soft], self.learning_rate, fused=True)
-        generators = [torch.Generator(policy.device).manual_seed(request.seed) for request in requests]
-        table = policy.embed(torch.arange(soft.shape[2], device=policy.device))
-        for step in range(self.num_steps):
-            with torch.enable_grad():
-                (soft.grad,) = torch.autograd.grad(self.energy(policy, session, table, soft, tasks, barred).sum(), soft)
-            optimizer.step()
-            spread = self.noise_scale * NOISE[bisect_right(SWITCHES, step / self.num_steps)]
-            for row, generator in zip(soft, generators, strict=True):
-                row += spread * torch.randn(row.shape, generator=generator, device=row.device)
-        answers = self._discretised(context, requests, session, soft, tasks, barred)
-        completions = [self.judged(context, *pair) for pair in zip(requests, answers, strict=True)]
-        return [replace(c, finished=c.finished or bool(t.suffix)) for c, t in zip(completions, tasks, strict=True)]
+        # A completion must not end before its keywords or its suffix.
+        is_constrained = [[bool(task.keywords or task.suffix)] for task in tasks]
+        forbidden = torch.zeros_like(session.logits, dtype=torch.bool)
+        forbidden[:, sorted(context.stop_tokens)] = forbidden.new_tensor(is_constrained)
+
+        soft_logits = self._langevin_dynamics(policy, requests, session, tasks, forbidden)
+        generated = self._discretise(context, requests, session, soft_logits, tasks, forbidden)
+        completions = []
+        for request, task, tokens in zip(requests, tasks, generated, strict=True):
+            completion = self.checked_completion(context, request, tokens)
+            completions.append(replace(completion, finished=True) if task.suffix else completion)
+        return completions
 
     def energy(
-        self, policy: Policy, session: Session, table: Tensor, soft: Tensor, tasks: list[Task], barred: Tensor
+        self,
+        policy: Policy,
+        session: Session,
+        embeddings: Tensor,
+        soft_logits: Tensor,
+        tasks: list[Task],
+        forbidden: Tensor,
     ) -> Tensor:
-        """[rows, length, vocabulary] -> [rows]"""
-        logq, head, size = soft.log_softmax(-1), policy.head(), soft.shape[1]
-        suffixes = pad_sequence([torch.tensor(t.suffix).long() for t in tasks], True, -1).to(soft.device)
-        real = F.pad(suffixes >= 0, (size, 0), value=True)
-        with torch.set_grad_enabled(bool(suffixes.numel())):  # fluency sends no gradient through the model
-            embedded = torch.cat([logq.exp().to(table.dtype) @ table, table[suffixes.clamp(min=0)]], 1)
-            states = session.states_after(embedded, real)
+        """The energy of each row's soft tokens. [rows]
+
+        Args:
+            session: Holds the prompts.
+            embeddings: The model's input embeddings. [vocabulary, hidden]
+            soft_logits: The logits that are optimised. [rows, length, vocabulary]
+            forbidden: The tokens that a row must not take. [rows, vocabulary]
+        """
+        head = policy.head()
+        length = soft_logits.shape[1]
+        soft_logp = soft_logits.log_softmax(-1)
+        suffixes = [torch.tensor(task.suffix).long() for task in tasks]
+        suffix_ids = pad_sequence(suffixes, batch_first=True, padding_value=-1).to(soft_logits.device)
+        has_suffixes = suffix_ids.numel() > 0
+        is_token = F.pad(suffix_ids >= 0, (length, 0), value=True)
+
+        with torch.set_grad_enabled(has_suffixes):  # fluency sends no gradient through the model
+            soft_embeddings = soft_logp.exp().to(embeddings.dtype) @ embeddings
+            inputs = torch.cat([soft_embeddings, embeddings[suffix_ids.clamp(min=0)]], 1)
+            states = session.states_after(inputs, is_token)
         with torch.no_grad():
-            logits = torch.cat([session.logits[:, None], head.logits(states[:, : size - 1])], 1)
-            values, tokens = logits.masked_fill_(barred[:, None], -torch.inf).topk(min(self.top_k, logits.shape[2]))
-        fluency = -(values.softmax(-1) * logq.gather(2, tokens)).sum(2).mean(1)
-        constraints = torch.stack([_keyword_cost(own, task.keywords) for own, task in zip(logq, tasks, strict=True)])
-        if suffixes.numel():
-            nll = F.cross_entropy(head.logits(states[:, size - 1 : -1]).mT, suffixes, ignore_index=-1, reduction="none")
-            constraints = constraints + nll.sum(1) / real[:, size:].sum(1).clamp(min=1)
-        return fluency + self.constraint_weight * constraints
+            logits = torch.cat([session.logits[:, None], head.logits(states[:, : length - 1])], 1)
+            logits.masked_fill_(forbidden[:, None], -torch.inf)
+            top_logits, top_tokens = logits.topk(min(self.top_k, logits.shape[2]))
+        # mean_t -sum_v p_LM(v | y_<t) log softmax(y_t)(v), over the model's top-k tokens v
+        fluency_cost = -(top_logits.softmax(-1) * soft_logp.gather(2, top_tokens)).sum(2).mean(1)
+
+        keyword_costs = [_keyword_cost(logp, task.keywords) for logp, task in zip(soft_logp, tasks, strict=True)]
+        constraint_cost = torch.stack(keyword_costs)
+        if has_suffixes:
+            suffix_logits = head.logits(states[:, length - 1 : -1])
+            suffix_nll = F.cross_entropy(suffix_logits.mT, suffix_ids, ignore_index=-1, reduction="none")
+            suffix_lengths = is_token[:, length:].sum(1).clamp(min=1)
+            constraint_cost = constraint_cost + suffix_nll.sum(1) / suffix_lengths
+        return fluency_cost + self.constraint_weight * constraint_cost
 
     @property
-    def _size(self) -> int:
+    def _soft_length(self) -> int:
         return min(self.length, self.max_new_tokens)
 
-    def _greedy_logits(self, session: Session, barred: Tensor) -> Tensor:
+    def _langevin_dynamics(
+        self, policy: Policy, requests: Sequence[Request], session: Session, tasks: list[Task], forbidden: Tensor
+    ) -> Tensor:
+        """Optimise the soft tokens' logits. [rows, length, vocabulary]"""
+        soft_logits = self._greedy_logits(session.copy(), forbidden).requires_grad_()
+        optimizer = torch.optim.Adam([soft_logits], self.learning_rate, fused=True)
+        generators = [torch.Generator(policy.device).manual_seed(request.seed) for request in requests]
+        embeddings = policy.embed(torch.arange(soft_logits.shape[2], device=policy.device))
+        for step in range(self.num_steps):
+            with torch.enable_grad():
+                energy = self.energy(policy, session, embeddings, soft_logits, tasks, forbidden).sum()
+                (soft_logits.grad,) = torch.autograd.grad(energy, soft_logits)
+            optimizer.step()
+            std = self.noise_scale * NOISE_STDS[bisect_right(NOISE_SWITCHES, step / self.num_steps)]
+            for row, generator in zip(soft_logits, generators, strict=True):
+                row += std * torch.randn(row.shape, generator=generator, device=row.device)
+        return soft_logits
+
+    def _greedy_logits(self, session: Session, forbidden: Tensor) -> Tensor:
         logits = [session.logits]
-        while len(logits) < self._size:
-            session.append(logits[-1].masked_fill(barred, -torch.inf).argmax(1).tolist())
+        while len(logits) < self._soft_length:
+            session.append(logits[-1].masked_fill(forbidden, -torch.inf).argmax(1).tolist())
             logits.append(session.logits)
         return torch.stack(logits, 1)
 
-    def _discretised(
+    def _discretise(
         self,
         context: Context,
         requests: Sequence[Request],
         session: Session,
-        soft: Tensor,
+        soft_logits: Tensor,
         tasks: list[Task],
-        barred: Tensor,
+        forbidden: Tensor,
     ) -> list[Tokens]:
-        answers: list[Tokens] = [() for _ in requests]
+        """Turn the soft tokens into tokens from left to right. A row without a suffix then goes on greedily."""
+        generated: list[Tokens] = [() for _ in requests]
         active = list(range(len(requests)))
         while active:
-            place = len(answers[active[0]])
-            logits = self.penalised(session.logits, (requests[i].prompt + answers[i] for i in active))
-            for i, own in zip(active, logits, strict=True):
-                if place < self._size:
-                    values, likeliest = own.masked_fill(barred[i], -torch.inf).topk(min(self.top_k, len(own)))
-                    keywords = [token for phrases in tasks[i].keywords for phrase in phrases for token in phrase]
-                    allowed = [*likeliest[values.isfinite()].tolist(), *keywords] or likeliest.tolist()
-                    answers[i] += (allowed[int(soft[i, place, allowed].argmax())],)
+            position = len(generated[active[0]])
+            logits = self.penalised(session.logits, (requests[index].prompt + generated[index] for index in active))
+            unfinished_rows = []
+            for row, index in enumerate(active):
+                if position < self._soft_length:
+                    allowed = self._allowed_tokens(logits[row], forbidden[index], tasks[index])
+                    token = allowed[int(soft_logits[index, position, allowed].argmax())]
                 else:
-                    answers[i] += (int(own.argmax()),)
-            over = [
-                self.ended(context, requests[i], answers[i]) or (tasks[i].suffix and place + 1 == self._size)
-                for i in active
-            ]
-            rows = [row for row, ended in enumerate(over) if not ended]
-            if active := [active[row] for row in rows]:
-                session.select(rows)
-                session.append([answers[i][-1] for i in active])
-        return answers
+                    token = int(logits[row].argmax())
+                generated[index] += (token,)
+                gap_is_filled = bool(tasks[index].suffix) and position + 1 == self._soft_length
+                if not (gap_is_filled or self.ended(context, requests[index], generated[index])):
+                    unfinished_rows.append(row)
+            active = [active[row] for row in unfinished_rows]
+            if active:
+                session.select(unfinished_rows)
+                session.append([generated[index][-1] for index in active])
+        return generated
+
+    def _allowed_tokens(self, logits: Tensor, forbidden: Tensor, task: Task) -> list[int]:
+        """The model's likeliest tokens and the keywords' tokens. Both tensors are [vocabulary]."""
+        top_logits, top_tokens = logits.masked_fill(forbidden, -torch.inf).topk(min(self.top_k, len(logits)))
+        allowed = top_tokens[top_logits.isfinite()].tolist() + _keyword_tokens(task.keywords)
+        return allowed or top_tokens.tolist()
 
 
-def _keyword_cost(logq: Tensor, keywords: list[list[Tokens]]) -> Tensor:
-    """For each clause, -log of how often its phrases are expected to appear, counted up to once."""
-    tokens = sorted({token for phrases in keywords for phrase in phrases for token in phrase})
-    cost, logq = logq.new_zeros(()), logq[:, tokens]  # once, since each lookup's gradient is a vocabulary wide
+def _keyword_tokens(keywords: list[list[Tokens]]) -> list[int]:
+    tokens: list[int] = []
     for phrases in keywords:
-        fitting = (list(map(tokens.index, phrase)) for phrase in phrases if len(phrase) <= len(logq))
-        starts = [logq[:, own].unfold(0, len(own), 1).diagonal(dim1=1, dim2=2).sum(1) for own in fitting]
-        cost = cost - torch.cat(starts).logsumexp(0).clamp(max=0) / len(keywords)
+        for phrase in phrases:
+            tokens += phrase
+    return tokens
+
+
+def _keyword_cost(soft_logp: Tensor, keywords: list[list[Tokens]]) -> Tensor:
+    """The mean over the clauses of -log min(1, the expected count of its phrases). [length, vocabulary] -> []"""
+    tokens = sorted(set(_keyword_tokens(keywords)))
+    cost = soft_logp.new_zeros(())
+    keyword_logp = soft_logp[:, tokens]  # one lookup for all, since each lookup's gradient is a vocabulary wide
+    for phrases in keywords:
+        start_logp = []
+        for phrase in phrases:
+            if len(phrase) > len(soft_logp):
+                continue
+            columns = [tokens.index(token) for token in phrase]
+            windows = keyword_logp[:, columns].unfold(0, len(phrase), 1)  # [starts, phrase tokens, offsets]
+            start_logp.append(windows.diagonal(dim1=1, dim2=2).sum(1))
+        log_expected_count = torch.cat(start_logp).logsumexp(0)
+        cost = cost - log_expected_count.clamp(max=0) / len(keywords)
     return cost

@@ -10,27 +10,35 @@ from alignkit.evaluation.constraints import Clauses, Constraints
 
 
 class Constrained(Decoder):
+    """The base class of the decoders that read a row's `constraints`, and report which of them were met."""
+
     trains = False
     reads = ("constraints", "suffix")
 
     constraints: Clauses = Field(default_factory=list)
-    """Clauses for all rows, after each row's own `constraints`."""
+    """Lexical constraints for all rows. They are added after each row's own `constraints`."""
 
     def clauses(self, request: Request) -> Constraints:
+        """The row's own constraints, and then those of the decoder."""
         return Constraints.of(request.row, self.constraints)
 
     def check_request(self, context: Context, request: Request) -> None:
         self.clauses(request).require_consistent()
 
-    def judged(self, context: Context, request: Request, answer: Tokens) -> Completion:
-        completion = self.completion(context, request, answer)
-        return replace(completion, columns={"satisfied": list(self.clauses(request).met(completion.text))})
+    def checked_completion(self, context: Context, request: Request, tokens: Tokens) -> Completion:
+        """The completion, with a column `satisfied` that says for each clause whether it is met."""
+        completion = self.completion(context, request, tokens)
+        satisfied = list(self.clauses(request).met(completion.text))
+        return replace(completion, columns={"satisfied": satisfied})
 
 
 def spellings(context: Context, phrase: str, unspaced: bool = True) -> list[Tokens]:
-    """A phrase's usual tokens: as given, after a space; then with a capital, and perhaps without the space."""
+    """The ways in which a phrase is commonly tokenised, the most usual first.
+
+    They are the phrase after a space, as given and with a capital; and, with `unspaced`, both without the space.
+    """
     forms = (phrase, phrase[0].upper() + phrase[1:])
-    found = [context.continuing(f" {form}") for form in forms] + [
-        context.continuing(form, "\n") for form in forms * unspaced
-    ]
-    return [tokens for tokens in dict.fromkeys(found) if tokens]
+    tokenised = [context.continuing(f" {form}") for form in forms]
+    if unspaced:
+        tokenised += [context.continuing(form, "\n") for form in forms]
+    return [tokens for tokens in dict.fromkeys(tokenised) if tokens]

@@ -1,3 +1,5 @@
+"""The decoder `gibbs`, which revises a given text by Gibbs sampling."""
+
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -20,62 +22,99 @@ from alignkit.models.prefix_cache import PrefixCache
 
 
 class Chains:
-    """A batch of texts under revision, and the density that they are drawn from."""
+    """The Markov chains of a batch: each row's current text, and the density that it is drawn from."""
 
     def __init__(self, options: "Gibbs", policy: Policy, context: Context, requests: Sequence[Request]) -> None:
-        self.requests, self.drafts = zip(*(options.drafted(context, request) for request in requests), strict=True)
-        self.texts: list[Tokens] = list(self.drafts)
-        self._options, self._policy, self._context = options, policy, context
+        self.requests: list[Request] = []
+        #: The texts as they were given.
+        self.originals: list[Tokens] = []
+        for request in requests:
+            revision_request, original = options.text_to_revise(context, request)
+            self.requests.append(revision_request)
+            self.originals.append(original)
+        self.texts = list(self.originals)
+        self._options = options
+        self._policy = policy
         self._cache = PrefixCache(policy, [request.prompt for request in self.requests])
-        self._guide, self._end = Guide(options, context, self.requests), min(context.stop_tokens)
-        self._plain = torch.tensor(context.plain_tokens, device=policy.device)
+        self._guide = Guide(options, context, self.requests)
+        self._end_token = min(context.stop_tokens)
+        self._plain_tokens = torch.tensor(context.plain_tokens, device=policy.device)
 
-    def weigh(self, texts: Sequence[Draft], place: int = 0) -> tuple[Tensor, Tensor, Tensor]:
-        """log p from `place` on, less the cost of the edits; the scorers' part; and whether they all accept. [texts]"""
-        options, weights = self._options, self._guide.weights
-        pairs = [(self.requests[i].prompt + text[:place], text[place:]) for i, text in texts]
-        edits = torch.tensor([sum(a != b for a, b in zip(text, self.drafts[i], strict=True)) for i, text in texts])
-        fluency = self._policy.continued(self._cache, pairs).cpu() - options.edit_penalty * edits
-        logits = self._guide.logits([(i, (*text, self._end)) for i, text in texts]) * weights.sign()
-        accepted = ((logits.sigmoid() >= options.threshold) | (weights == 0)).all(1)
-        return fluency, options.alpha * F.logsigmoid(logits) @ weights.abs(), accepted
+    def score(self, texts: Sequence[Draft], position: int = 0) -> tuple[Tensor, Tensor, Tensor]:
+        """Score texts, each given with its row. The sum of the first two results is the log-density.
 
-    def conditional(self, rows: list[int], place: int) -> list[tuple[list[Tokens], Tensor, Tensor]]:
-        """For each row: its text with each shortlisted token at `place`, their log-weights, and the verdicts."""
-        starts = [self.requests[i].prompt + self.texts[i][:place] for i in rows]
-        logits = self._policy.head().logits(self._cache.states(starts))[:, self._plain]
-        shortlists = self._plain[logits.topk(min(self._options.top_k, len(self._plain))).indices].tolist()
-        variants = []
-        for i, shortlist in zip(rows, shortlists, strict=True):
-            text, tokens = self.texts[i], sorted({*shortlist, self.texts[i][place], self.drafts[i][place]})
-            variants.append([(*text[:place], token, *text[place + 1 :]) for token in tokens])
-        fluency, verdict, accepted = self.weigh(
-            [(i, t) for i, own in zip(rows, variants, strict=True) for t in own], place
-        )
-        self._cache.keep([*starts, *(request.prompt for request in self.requests)])
-        sizes = list(map(len, variants))
-        return list(zip(variants, (fluency + verdict).split(sizes), accepted.split(sizes), strict=True))
+        Returns:
+            The model's log-probability from `position` on, less the edit penalty. [texts]
+            The reward sources' part of the log-density. [texts]
+            Whether every source accepts the text. [texts]
+        """
+        options = self._options
+        continuations = []
+        num_edits = []
+        for row, text in texts:
+            continuations.append((self.requests[row].prompt + text[:position], text[position:]))
+            num_edits.append(sum(new != old for new, old in zip(text, self.originals[row], strict=True)))
+        logp = self._policy.continued(self._cache, continuations).cpu()
+        fluency = logp - options.edit_penalty * torch.tensor(num_edits)
+
+        weights = self._guide.weights
+        ended_texts = [(row, (*text, self._end_token)) for row, text in texts]
+        logits = self._guide.logits(ended_texts) * weights.sign()  # [texts, sources]
+        guidance = options.alpha * F.logsigmoid(logits) @ weights.abs()
+        is_accepted = ((logits.sigmoid() >= options.threshold) | (weights == 0)).all(1)
+        return fluency, guidance, is_accepted
+
+    def conditional(self, rows: list[int], position: int) -> list[tuple[list[Tokens], Tensor, Tensor]]:
+        """The conditional distribution of the token at `position`, over a shortlist of tokens.
+
+        For each row it returns the text with each of those tokens, their log-weights, and whether each is accepted.
+        """
+        prefixes = [self.requests[row].prompt + self.texts[row][:position] for row in rows]
+        logits = self._policy.head().logits(self._cache.states(prefixes))[:, self._plain_tokens]
+        likeliest = logits.topk(min(self._options.top_k, len(self._plain_tokens))).indices
+        shortlists = self._plain_tokens[likeliest].tolist()
+
+        variants_by_row = []
+        all_variants = []
+        for row, shortlist in zip(rows, shortlists, strict=True):
+            text = self.texts[row]
+            tokens = sorted({*shortlist, text[position], self.originals[row][position]})
+            variants = [(*text[:position], token, *text[position + 1 :]) for token in tokens]
+            variants_by_row.append(variants)
+            all_variants += [(row, variant) for variant in variants]
+        fluency, guidance, is_accepted = self.score(all_variants, position)
+        self._cache.keep([*prefixes, *(request.prompt for request in self.requests)])
+        sizes = [len(variants) for variants in variants_by_row]
+        return list(zip(variants_by_row, (fluency + guidance).split(sizes), is_accepted.split(sizes), strict=True))
 
 
 class Gibbs(Decoder):
-    """Redraw a given text's tokens, one at a time, until every source of the `reward` accepts it (Su et al., 2018)."""
+    """Redraw a given text's tokens, one at a time, until every source of the `reward` accepts it (Su et al., 2018).
 
-    random = guided = True
+    With D_k the probability that source k gives, each token is redrawn from a shortlist in proportion to
+
+        p(text) * exp(-edit_penalty * changed tokens) * prod_k D_k(text)^(alpha * |weight_k|)
+    """
+
+    random = True
+    guided = True
     trains = False
     reads = ("completion", "text")
 
     num_sweeps: PositiveInt = 4
-    """The most passes over a text. It stops after the first in which it was accepted."""
+    """The most passes over a text. A text is finished after the first pass in which it was accepted."""
     burn_in: NonNegativeInt = 0
-    """Passes whose texts do not count. With 0, a text that is accepted already stays as it is."""
+    """The number of earlier passes whose texts do not count. With 0, a text that is accepted already stays as it is."""
     top_k: PositiveInt = 16
-    """The shortlist for a place: this many of the model's likeliest tokens, beside the present and the given one."""
+    """The shortlist for a position holds this many of the model's likeliest tokens, the current token and the
+    original one."""
     threshold: Share = 0.8
-    """The probability that each source must give. One with a negative `weight` must give it to the opposite."""
+    """The probability that each source must give to accept a text. One with a negative `weight` must give it to the
+    opposite."""
     alpha: NonNegativeFloat = 3.0
-    """The exponent of the sources' probabilities in the density, times each one's `weight`."""
+    """The exponent of the sources' probabilities in the density. It is multiplied by each source's `weight`."""
     edit_penalty: NonNegativeFloat = 6.0
-    """What each token that differs from the given text costs, in nats."""
+    """The cost of each token that differs from the given text, in nats."""
 
     @property
     def width(self) -> int:
@@ -91,48 +130,62 @@ class Gibbs(Decoder):
     def evaluation_notes(self, name: str, metrics: Collection[str]) -> list[str]:
         return [f"{name} revises the references, so likeness to them shows only how much it keeps."]
 
-    def drafted(self, context: Context, request: Request) -> tuple[Request, Tokens]:
-        """The text to revise is the row's `completion`; or else its prompt, which then has nothing before it."""
-        tokenizer, row = context.tokenizer, dict(request.row)
+    def text_to_revise(self, context: Context, request: Request) -> tuple[Request, Tokens]:
+        """The request with the prompt that comes before the text to revise, and that text.
+
+        The text is the row's `completion`. Or else it is its `text` or its prompt, with nothing before it.
+        """
+        row = dict(request.row)
         if "completion" in row:
             text = text_of(parse_row(row, ["prompt_completion"]).answers[0])
-        elif isinstance(text := row.get("text") or row["prompt"], str):
-            start = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
-            request = replace(request, prompt=(start,), row=row | {"prompt": ""})
         else:
-            raise UserError("has no text to revise. Give it a `completion`.")
+            text = row.get("text") or row["prompt"]
+            if not isinstance(text, str):
+                raise UserError("has no text to revise. Give it a `completion`.")
+            tokenizer = context.tokenizer
+            start_token = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
+            request = replace(request, prompt=(start_token,), row=row | {"prompt": ""})
         if not text.strip():
             raise UserError("has an empty text to revise. Fill or remove it.")
         return request, context.continuing(text, "\n")
 
     def check_request(self, context: Context, request: Request) -> None:
-        request, draft = self.drafted(context, request)
-        if len(draft) > self.token_limit(request):
+        request, original = self.text_to_revise(context, request)
+        token_limit = self.token_limit(request)
+        if len(original) > token_limit:
             raise UserError(
-                f"has {len(draft)} tokens to revise, and room for {self.token_limit(request)}. "
-                "Raise decoder.max_new_tokens, "
+                f"has {len(original)} tokens to revise, and room for {token_limit}. Raise decoder.max_new_tokens, "
                 "or shorten it."
             )
 
     def decode(self, policy: Policy, context: Context, requests: Sequence[Request]) -> list[Completion]:
         chains = Chains(self, policy, context, requests)
         generators = [torch.Generator().manual_seed(request.seed) for request in requests]
-        verdicts = [False] * len(requests) if self.burn_in else chains.weigh(list(enumerate(chains.drafts)))[2].tolist()
-        accepted = [{draft} if verdict else set() for draft, verdict in zip(chains.drafts, verdicts, strict=True)]
+        accepted: list[set[Tokens]] = [set() for _ in requests]
+        if not self.burn_in:
+            _, _, is_accepted = chains.score(list(enumerate(chains.originals)))
+            for row in is_accepted.nonzero()[:, 0].tolist():
+                accepted[row].add(chains.originals[row])
+
         for sweep in range(self.burn_in + self.num_sweeps):
-            active = [i for i, texts in enumerate(accepted) if not texts]
-            for place in range(max((len(chains.texts[i]) for i in active), default=0)):
-                rows = [i for i in active if place < len(chains.texts[i])]
-                for i, (variants, weights, passes) in zip(rows, chains.conditional(rows, place), strict=True):
-                    pick = int(draw(weights[None], [generators[i]]))
-                    chains.texts[i] = variants[pick]
-                    accepted[i] |= {variants[pick]} if passes[pick] and sweep >= self.burn_in else set()
-        return [self._result(context, chains, i, sorted(texts)) for i, texts in enumerate(accepted)]
+            active = [row for row, texts in enumerate(accepted) if not texts]
+            longest = max((len(chains.texts[row]) for row in active), default=0)
+            for position in range(longest):
+                rows = [row for row in active if position < len(chains.texts[row])]
+                conditionals = chains.conditional(rows, position)
+                for row, (variants, log_weights, is_accepted) in zip(rows, conditionals, strict=True):
+                    choice = int(draw(log_weights[None], [generators[row]]))
+                    chains.texts[row] = variants[choice]
+                    if is_accepted[choice] and sweep >= self.burn_in:
+                        accepted[row].add(variants[choice])
+        return [self._result(context, chains, row, sorted(texts)) for row, texts in enumerate(accepted)]
 
     def _result(self, context: Context, chains: Chains, row: int, accepted: list[Tokens]) -> Completion:
-        """The likeliest text that was accepted, or else the last."""
-        prompt, text = chains.requests[row].prompt, chains.texts[row]
+        """The likeliest text that was accepted, or else the chain's last."""
+        prompt = chains.requests[row].prompt
+        text = chains.texts[row]
         if accepted:
-            text = accepted[int(chains.weigh([(row, own) for own in accepted])[0].argmax())]
-        columns = {"draft": context.text(prompt, chains.drafts[row]), "accepted": bool(accepted)}
-        return Completion(text, context.text(prompt, text), True, columns=columns)
+            fluency, _, _ = chains.score([(row, candidate) for candidate in accepted])
+            text = accepted[int(fluency.argmax())]
+        columns = {"draft": context.text(prompt, chains.originals[row]), "accepted": bool(accepted)}
+        return Completion(text, context.text(prompt, text), finished=True, columns=columns)

@@ -1,8 +1,9 @@
+"""The decoder `neurologic`: beam search under lexical constraints in conjunctive normal form."""
+
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
-from itertools import groupby
+from functools import cache
 
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 from torch import Tensor
@@ -14,150 +15,218 @@ from alignkit.models.policy import Policy
 from alignkit.models.prefix_cache import PrefixCache
 from alignkit.research.search.constrained import Constrained, spellings
 
+#: The ways in which one phrase is tokenised. The usual one is first, and the others may only open a completion.
+Spellings = list[Tokens]
+
 
 @dataclass(frozen=True)
 class Goal:
+    """A request with its constraints."""
+
     request: Request
     constraints: Constraints
-    #: For each clause, its wanted phrases' tokens: one list for each phrase, the usual spelling first. The
-    #: others may only open the answer.
-    wanted: list[list[list[Tokens]]]
+    #: For each clause, the phrases that would meet it by appearing.
+    wanted: list[list[Spellings]]
     #: Tokens that end a word.
-    closers: Tokens
+    word_ends: Tokens
 
 
 @dataclass(frozen=True)
-class Hypothesis:
+class ConstrainedHypothesis:
+    """A completion so far, with the clauses that it meets."""
+
     goal: Goal
+    #: For each clause, whether it is met.
     met: tuple[bool, ...]
     tokens: Tokens = ()
     text: str = ""
     logp: float = 0.0
     ended: bool = False
-    #: What it is chosen by, among those that meet the same clauses.
-    rank: float = 0.0
+    #: What it is chosen by, among those that meet the same clauses. Higher is better.
+    score: float = 0.0
     #: Whether it ends in a forbidden word, and so survives only if that word grows into another.
     at_risk: bool = False
 
     @property
-    def whole(self) -> Tokens:
+    def sequence(self) -> Tokens:
+        """The prompt and the completion so far."""
         return self.goal.request.prompt + self.tokens
 
     @property
-    def missing(self) -> list[list[Tokens]]:
-        """The phrases that would meet another clause."""
-        return [
-            phrase for met, phrases in zip(self.met, self.goal.wanted, strict=True) if not met for phrase in phrases
-        ]
+    def num_met(self) -> int:
+        """The number of clauses that it meets."""
+        return sum(self.met)
 
-    def begun(self) -> Iterator[tuple[Tokens, int]]:
-        """Their spellings, each with every number of its tokens that the answer ends in, from 0."""
+    @property
+    def missing(self) -> list[Spellings]:
+        """The phrases that would meet another clause."""
+        missing = []
+        for is_met, phrases in zip(self.met, self.goal.wanted, strict=True):
+            if not is_met:
+                missing += phrases
+        return missing
+
+    def partial_matches(self) -> Iterator[tuple[Tokens, int]]:
+        """The missing phrases' spellings, each with every number of its first tokens that the completion ends in."""
+        length = len(self.tokens)
         for usual, *openings in filter(None, self.missing):
-            yield from ((usual, n) for n in range(len(usual)) if not n or self.tokens[-n:] == usual[:n])
-            size = len(self.tokens)
-            yield from ((own, size) for own in openings if size < len(own) and own[:size] == self.tokens)
+            yield usual, 0
+            for num_matched in range(1, len(usual)):
+                if self.tokens[-num_matched:] == usual[:num_matched]:
+                    yield usual, num_matched
+            for opening in openings:
+                if length < len(opening) and opening[:length] == self.tokens:
+                    yield opening, length
 
     @property
     def progress(self) -> float:
-        """The largest share of such a phrase."""
-        return 0 if self.ended else max((n / len(spelling) for spelling, n in self.begun()), default=0)
+        """The largest share of a missing phrase that the completion ends in."""
+        if self.ended:
+            return 0
+        return max((num_matched / len(spelling) for spelling, num_matched in self.partial_matches()), default=0)
+
+
+#: The candidates of one request at one step.
+Pool = list[ConstrainedHypothesis]
 
 
 class NeuroLogic(Constrained):
-    """Beam search that keeps answers at every stage of meeting the row's `constraints` (Lu et al., 2021)."""
+    """Beam search that keeps completions at every stage of meeting the row's `constraints` (Lu et al., 2021).
+
+    A candidate scores log p / length^length_penalty. Candidates are grouped by the clauses that they meet, and the
+    beam is filled from the groups in turn. The result is the best-scoring of those that meet the most clauses.
+    """
 
     num_beams: PositiveInt = 20
-    """Continuations kept at each step."""
+    """The beam width: the number of continuations that are kept at each step."""
     length_penalty: NonNegativeFloat = 1.0
-    """Answers are compared by log-probability over length to this power."""
+    """Completions are compared by their log-probability, divided by their length to this power."""
     num_candidates: PositiveInt | None = None
-    """Consider only this many of a step's likeliest candidates; by default, all."""
+    """Consider only this many of a step's likeliest candidates. By default all are considered."""
     tolerance: NonNegativeInt = 2
-    """Drop a candidate that meets more than this many clauses fewer than the best."""
+    """Drop a candidate that trails the best by more than this many met clauses."""
 
     @property
     def width(self) -> int:
         return self.num_beams
 
     def decode(self, policy: Policy, context: Context, requests: Sequence[Request]) -> list[Completion]:
-        memory, head = PrefixCache(policy, [request.prompt for request in requests]), policy.head()
-        stop = context.continuing(".")
-        piece = cache(lambda token: context.text(stop, (token,)))
-        goals = [self._goal(context, request) for request in requests]
-        live = [Hypothesis(goal, goal.constraints.met("")) for goal in goals]
-        done: dict[int, list[Hypothesis]] = {id(goal): [] for goal in goals}
-        while live:
-            texts = [hypothesis.whole for hypothesis in live]
-            logp = self.penalised(head.logits(memory.states(texts)).log_softmax(-1), texts).cpu()
-            memory.keep(texts)
-            rows = groupby(zip(live, logp, strict=True), key=lambda row: id(row[0].goal))
-            pools = [self._pruned([c for row in own for c in self._extended(context, piece, *row)]) for _, own in rows]
-            live = []
-            for pool in filter(None, self.ranked(policy, context, memory, pools)):
-                beam, finished = in_turns(pool)[: self.num_beams], done[id(pool[0].goal)]
-                finished += [hypothesis for hypothesis in beam if hypothesis.ended]
-                if sum(all(hypothesis.met) for hypothesis in finished) < self.num_beams:
-                    live += [hypothesis for hypothesis in beam if not hypothesis.ended]
-        return [self._best(context, goal.request, done[id(goal)]) for goal in goals]
+        prefix_cache = PrefixCache(policy, [request.prompt for request in requests])
+        head = policy.head()
+        # A token is decoded after a full stop, since at the start some tokenizers would drop its space.
+        full_stop = context.continuing(".")
+        token_text = cache(lambda token: context.text(full_stop, (token,)))
 
-    def ranked(
-        self, policy: Policy, context: Context, memory: PrefixCache, pools: list[list[Hypothesis]]
-    ) -> list[list[Hypothesis]]:
-        """Each request's candidates, with their final rank."""
+        goals = [self._goal(context, request) for request in requests]
+        live = [ConstrainedHypothesis(goal, goal.constraints.met("")) for goal in goals]
+        finished_by_goal: dict[int, Pool] = {id(goal): [] for goal in goals}
+        while live:
+            sequences = [hypothesis.sequence for hypothesis in live]
+            logp = head.logits(prefix_cache.states(sequences)).log_softmax(-1)
+            logp = self.penalised(logp, sequences).cpu()
+            prefix_cache.keep(sequences)
+
+            candidates_by_goal: dict[int, Pool] = {}
+            for parent, parent_logp in zip(live, logp, strict=True):
+                candidates = candidates_by_goal.setdefault(id(parent.goal), [])
+                candidates += self._extensions(context, token_text, parent, parent_logp)
+            pools = [self._pruned(candidates) for candidates in candidates_by_goal.values()]
+
+            live = []
+            for pool in self.rescored(policy, context, prefix_cache, pools):
+                if not pool:
+                    continue
+                beam = round_robin(pool)[: self.num_beams]
+                finished = finished_by_goal[id(pool[0].goal)]
+                finished += [hypothesis for hypothesis in beam if hypothesis.ended]
+                num_satisfying = sum(all(hypothesis.met) for hypothesis in finished)
+                if num_satisfying < self.num_beams:
+                    live += [hypothesis for hypothesis in beam if not hypothesis.ended]
+        return [self._best(context, goal.request, finished_by_goal[id(goal)]) for goal in goals]
+
+    def rescored(self, policy: Policy, context: Context, prefix_cache: PrefixCache, pools: list[Pool]) -> list[Pool]:
+        """Each request's candidates with their final scores. A subclass may change the scores, or drop candidates."""
         return pools
 
     def _goal(self, context: Context, request: Request) -> Goal:
         constraints = self.clauses(request)
-        spelt = partial(spellings, context, unspaced=not constraints.after_word)
-        wanted = [[spelt(phrase.text) for phrase in clause if phrase.wanted] for clause in constraints.clauses]
-        return Goal(request, constraints, wanted, context.continuing(".")[:1] * any(wanted))
+        unspaced = not constraints.after_word
+        wanted = []
+        for clause in constraints.clauses:
+            wanted.append([spellings(context, phrase.text, unspaced) for phrase in clause if phrase.wanted])
+        word_ends = context.continuing(".")[:1] if any(wanted) else ()
+        return Goal(request, constraints, wanted, word_ends)
 
-    def _extended(
-        self, context: Context, piece: Callable[[int], str], parent: Hypothesis, logp: Tensor
-    ) -> Iterator[Hypothesis]:
-        """By the likeliest tokens, and by those that advance a wanted phrase. None breaks a clause for good."""
-        request, constraints = parent.goal.request, parent.goal.constraints
-        # Each forbidden phrase may take the place of a few likely tokens.
-        likeliest = logp.topk(min(self.num_beams + 2 * sum(parent.met), len(logp))).indices.tolist()
-        advancing = (spelling[n] for spelling, n in parent.begun())
-        # A phrase at the end counts only if the next token does not lengthen its last word.
-        proposed = list(dict.fromkeys([*likeliest, *advancing, *parent.goal.closers]))
-        for token, gain in zip(proposed, logp[proposed].tolist(), strict=True):
-            tokens, text = (*parent.tokens, token), parent.text + piece(token)
-            if (ended := self.ended(context, request, tokens)) or "\ufffd" in text:  # a character may span tokens
+    def _extensions(
+        self, context: Context, token_text: Callable[[int], str], parent: ConstrainedHypothesis, logp: Tensor
+    ) -> Iterator[ConstrainedHypothesis]:
+        """Extend by the likeliest tokens, and by those that advance a wanted phrase. None breaks a clause for good."""
+        request = parent.goal.request
+        constraints = parent.goal.constraints
+        # Each forbidden phrase may rule out a few of the likeliest tokens.
+        likeliest = logp.topk(min(self.num_beams + 2 * parent.num_met, len(logp))).indices.tolist()
+        advancing = [spelling[num_matched] for spelling, num_matched in parent.partial_matches()]
+        # A phrase at the end counts only once the next token shows that its last word is over.
+        proposed = list(dict.fromkeys([*likeliest, *advancing, *parent.goal.word_ends]))
+
+        for token, token_logp in zip(proposed, logp[proposed].tolist(), strict=True):
+            if not token_logp > -float("inf"):
+                continue
+            tokens = (*parent.tokens, token)
+            text = parent.text + token_text(token)
+            ended = self.ended(context, request, tokens)
+            if ended or "\ufffd" in text:  # a character may span tokens
                 text = self.completion(context, request, tokens).text
-            if gain > -float("inf") and not constraints.broken(met := constraints.met(text, ended)):
-                total = parent.logp + gain
-                likelihood = total / len(tokens) ** self.length_penalty
-                at_risk = constraints.forbids and constraints.broken(constraints.met(text))
-                yield Hypothesis(parent.goal, met, tokens, text, total, ended, likelihood, at_risk)
+            met = constraints.met(text, ended)
+            if constraints.broken(met):
+                continue
+            total_logp = parent.logp + token_logp
+            score = self._length_normalised(total_logp, tokens)
+            at_risk = constraints.forbids and constraints.broken(constraints.met(text))
+            yield ConstrainedHypothesis(parent.goal, met, tokens, text, total_logp, ended, score, at_risk)
 
-    def _pruned(self, pool: list[Hypothesis]) -> list[Hypothesis]:
+    def _pruned(self, pool: Pool) -> Pool:
         pool = sorted(pool, key=lambda hypothesis: -hypothesis.logp)[: self.num_candidates]
-        most = max((sum(hypothesis.met) for hypothesis in pool), default=0)
-        return [hypothesis for hypothesis in pool if sum(hypothesis.met) >= most - self.tolerance]
+        most_met = max((hypothesis.num_met for hypothesis in pool), default=0)
+        return [hypothesis for hypothesis in pool if hypothesis.num_met >= most_met - self.tolerance]
 
-    def _likelihood(self, hypothesis: Hypothesis) -> float:
-        return float(hypothesis.logp / len(hypothesis.tokens) ** self.length_penalty)
+    def _length_normalised(self, logp: float, tokens: Tokens) -> float:
+        return float(logp / len(tokens) ** self.length_penalty)
 
-    def _best(self, context: Context, request: Request, finished: list[Hypothesis]) -> Completion:
-        """If every way ran into a forbidden phrase, the answer is empty."""
-        best = max(finished, key=lambda hypothesis: (sum(hypothesis.met), self._likelihood(hypothesis)), default=None)
-        return self.judged(context, request, best.tokens if best else (min(context.stop_tokens),))
+    def _best(self, context: Context, request: Request, finished: Pool) -> Completion:
+        """The likeliest of those that meet the most clauses. It is empty if all ran into a forbidden phrase."""
+        if not finished:
+            return self.checked_completion(context, request, (min(context.stop_tokens),))
+
+        def merit(hypothesis: ConstrainedHypothesis) -> tuple[int, float]:
+            return hypothesis.num_met, self._length_normalised(hypothesis.logp, hypothesis.tokens)
+
+        return self.checked_completion(context, request, max(finished, key=merit).tokens)
 
 
-def in_turns(pool: list[Hypothesis]) -> list[Hypothesis]:
-    """The best for each set of met clauses, then the second best for each, and so on.
+def round_robin(pool: Pool) -> Pool:
+    """Order candidates for the beam: the best for each set of met clauses, then the second best for each, and so on.
 
     Before them all comes the one that is furthest into another phrase, among those that meet the most clauses. So
     even a narrow beam finishes a phrase of many unlikely tokens. After them all come those at risk.
     """
-    pool = sorted(pool, key=lambda hypothesis: (-sum(hypothesis.met), -hypothesis.rank))
-    leaders = (hypothesis for hypothesis in pool if sum(hypothesis.met) == sum(pool[0].met))
-    furthest = max(leaders, key=lambda hypothesis: hypothesis.progress, default=None)
-    taken, turns = Counter[tuple[bool, ...]](), []
+    if not pool:
+        return []
+    pool = sorted(pool, key=lambda hypothesis: (-hypothesis.num_met, -hypothesis.score))
+    most_met = pool[0].num_met
+    leaders = [hypothesis for hypothesis in pool if hypothesis.num_met == most_met]
+    furthest = max(leaders, key=lambda hypothesis: hypothesis.progress)
+
+    turns_taken: Counter[tuple[bool, ...]] = Counter()
+    turns = []
     for hypothesis in pool:
-        leads = hypothesis is furthest and hypothesis.progress > 0
-        turns.append((-1 if leads else len(pool) if hypothesis.at_risk else taken[hypothesis.met], hypothesis))
-        taken[hypothesis.met] += not (leads or hypothesis.at_risk)
-    return [hypothesis for _, hypothesis in sorted(turns, key=lambda turn: turn[0])]
+        if hypothesis is furthest and hypothesis.progress > 0:
+            turn = -1
+        elif hypothesis.at_risk:
+            turn = len(pool)
+        else:
+            turn = turns_taken[hypothesis.met]
+            turns_taken[hypothesis.met] += 1
+        turns.append((turn, hypothesis))
+    turns.sort(key=lambda entry: entry[0])
+    return [hypothesis for _, hypothesis in turns]

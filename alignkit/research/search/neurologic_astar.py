@@ -1,4 +1,7 @@
+"""The decoder `neurologic_astar`: NeuroLogic with a lookahead heuristic."""
+
 from dataclasses import replace
+from typing import NamedTuple
 
 from pydantic import NonNegativeFloat, PositiveInt
 
@@ -6,63 +9,99 @@ from alignkit.core.groups import Tokens
 from alignkit.decoding.decoder import Context
 from alignkit.models.policy import Policy
 from alignkit.models.prefix_cache import PrefixCache
-from alignkit.research.search.neurologic import Hypothesis, NeuroLogic, in_turns
+from alignkit.research.search.neurologic import (
+    ConstrainedHypothesis,
+    NeuroLogic,
+    Pool,
+    round_robin,
+)
 
-#: The log-probability of a phrase for which an answer has no room left.
+#: The log-probability of a phrase that no longer fits into a completion's token limit.
 OUT_OF_REACH = -30.0
 
 
+class BegunPhrase(NamedTuple):
+    """A phrase of several tokens, of which only the first has been scored."""
+
+    #: The index of the candidate whose lookahead it belongs to.
+    candidate: int
+    #: The text up to and including its first token.
+    prefix: Tokens
+    rest: Tokens
+    first_logp: float
+
+
 class NeuroLogicAStar(NeuroLogic):
-    """NeuroLogic that looks ahead to how soon a candidate could meet another clause (Lu et al., 2022)."""
+    """NeuroLogic that looks ahead to how soon a candidate could meet another clause (Lu et al., 2022).
+
+    With h the highest log-probability of a missing phrase at any of the next `lookahead` positions:
+
+        score = (log p + lookahead_weight * h) / length^length_penalty
+    """
 
     lookahead: PositiveInt = 5
-    """Places at which a wanted phrase might begin: after the candidate, and along its greedy continuation."""
+    """The number of positions at which a wanted phrase might begin: after the candidate, and along its greedy
+    continuation."""
     lookahead_weight: NonNegativeFloat = 0.25
-    """The factor of the highest log-probability that a wanted phrase has at any of them."""
+    """The weight of the lookahead heuristic, which is the highest log-probability of a wanted phrase at any of those
+    positions. At 0 the scores are NeuroLogic's."""
     shortlist: PositiveInt = 2
-    """Candidates that are looked ahead from, for each beam."""
+    """The number of candidates, for each beam, that get a lookahead."""
 
     @property
     def width(self) -> int:
         return self.num_beams * self.shortlist
 
-    def ranked(
-        self, policy: Policy, context: Context, memory: PrefixCache, pools: list[list[Hypothesis]]
-    ) -> list[list[Hypothesis]]:
-        pools = [in_turns(pool)[: self.width] for pool in pools]
-        prospects = iter(self.prospects(policy, context, memory, [hypothesis for pool in pools for hypothesis in pool]))
-        return [[self._raised(hypothesis, next(prospects)) for hypothesis in pool] for pool in pools]
+    def rescored(self, policy: Policy, context: Context, prefix_cache: PrefixCache, pools: list[Pool]) -> list[Pool]:
+        shortlists = [round_robin(pool)[: self.width] for pool in pools]
+        candidates = []
+        for shortlist in shortlists:
+            candidates += shortlist
+        heuristics = iter(self.heuristics(policy, context, prefix_cache, candidates))
+        rescored = []
+        for shortlist in shortlists:
+            rescored.append([self._with_heuristic(hypothesis, next(heuristics)) for hypothesis in shortlist])
+        return rescored
 
-    def prospects(self, policy: Policy, context: Context, memory: PrefixCache, pool: list[Hypothesis]) -> list[float]:
-        """For each candidate, that highest log-probability; 0 if it lacks no phrase."""
+    def heuristics(self, policy: Policy, context: Context, prefix_cache: PrefixCache, pool: Pool) -> list[float]:
+        """For each candidate, the highest log-probability of a missing phrase in its lookahead; 0 if it misses none."""
         best = [OUT_OF_REACH if hypothesis.missing else 0.0 for hypothesis in pool]
-        rolling = {i: h.tokens for i, h in enumerate(pool) if h.missing and not h.ended}
-        #: Phrases of several tokens: the candidate, the text with their first token, the rest, and log p so far.
-        begun: list[tuple[int, Tokens, Tokens, float]] = []
+        # The greedy continuations that are still going on, by the index of their candidate.
+        rollouts = {}
+        for index, hypothesis in enumerate(pool):
+            if hypothesis.missing and not hypothesis.ended:
+                rollouts[index] = hypothesis.tokens
+
+        begun = []
         for _ in range(self.lookahead):
-            if not rolling:
+            if not rollouts:
                 break
-            texts = [pool[i].goal.request.prompt + tokens for i, tokens in rolling.items()]
-            logp = policy.head().logits(memory.states(texts)).log_softmax(-1).cpu()
-            for (i, tokens), text, own in zip(list(rolling.items()), texts, logp, strict=True):
-                request = pool[i].goal.request
-                phrases = [p[0] for p in pool[i].missing if p and len(tokens) + len(p[0]) <= self.token_limit(request)]
-                for phrase, value in zip(phrases, own[[phrase[0] for phrase in phrases]].tolist(), strict=True):
-                    if phrase[1:]:
-                        begun.append((i, text + phrase[:1], phrase[1:], value))
+            sequences = [pool[index].goal.request.prompt + tokens for index, tokens in rollouts.items()]
+            logp = policy.head().logits(prefix_cache.states(sequences)).log_softmax(-1).cpu()
+            for index, sequence, next_logp in zip(list(rollouts), sequences, logp, strict=True):
+                request = pool[index].goal.request
+                tokens_left = self.token_limit(request) - len(rollouts[index])
+                usual_spellings = [spellings[0] for spellings in pool[index].missing if spellings]
+                phrases = [phrase for phrase in usual_spellings if len(phrase) <= tokens_left]
+                first_logps = next_logp[[phrase[0] for phrase in phrases]].tolist()
+                for phrase, first_logp in zip(phrases, first_logps, strict=True):
+                    if len(phrase) == 1:
+                        best[index] = max(best[index], first_logp)
                     else:
-                        best[i] = max(best[i], value)
-                rolling[i] = (*tokens, int(own.argmax()))
-                if self.ended(context, request, rolling[i]):
-                    del rolling[i]
-        # The rest of a phrase can only lower its log-probability, so most need not be read.
-        if begun := [entry for entry in begun if entry[3] > best[entry[0]]]:
-            rests = policy.continued(memory, [(text, rest) for _, text, rest, _ in begun]).tolist()
-            for (i, *_, value), rest_value in zip(begun, rests, strict=True):
-                best[i] = max(best[i], value + rest_value)
+                        begun.append(BegunPhrase(index, sequence + phrase[:1], phrase[1:], first_logp))
+                rollouts[index] = (*rollouts[index], int(next_logp.argmax()))
+                if self.ended(context, request, rollouts[index]):
+                    del rollouts[index]
+
+        # The rest of a phrase can only lower its log-probability, so most need not be scored.
+        promising = [entry for entry in begun if entry.first_logp > best[entry.candidate]]
+        if promising:
+            rest_logps = policy.continued(prefix_cache, [(entry.prefix, entry.rest) for entry in promising]).tolist()
+            for entry, rest_logp in zip(promising, rest_logps, strict=True):
+                best[entry.candidate] = max(best[entry.candidate], entry.first_logp + rest_logp)
         return best
 
-    def _raised(self, hypothesis: Hypothesis, prospect: float) -> Hypothesis:
-        """The prospect is added to the answer's log-probability, and so is scaled like it."""
+    def _with_heuristic(self, hypothesis: ConstrainedHypothesis, heuristic: float) -> ConstrainedHypothesis:
+        """The heuristic is added to the completion's log-probability, and so is normalised by length like it."""
         scale = self.lookahead_weight / len(hypothesis.tokens) ** self.length_penalty
-        return replace(hypothesis, rank=hypothesis.rank + scale * prospect)
+        return replace(hypothesis, score=hypothesis.score + scale * heuristic)
