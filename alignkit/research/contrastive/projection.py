@@ -1,9 +1,10 @@
 """CoNT's projection, an auxiliary module of the policy, in whose space a completion is compared with its prompt."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import ClassVar
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from peft.utils.integrations import gather_params_ctx
@@ -55,7 +56,7 @@ def similarities(policy: Network, batch: Batch) -> tuple[Tensor, States]:
     projection = policy.auxiliary[PROJECTION]
     features = projection(hidden.to(next(projection.parameters()).dtype)).relu().float()
 
-    def mean_feature(indices: Sequence[int]) -> Tensor:
+    def mean_feature(indices: np.ndarray) -> Tensor:
         mean: Tensor = features[policy.tensor(indices)].mean(0)
         return mean
 
