@@ -27,4 +27,7 @@ def from_columns(content: str, row: Mapping[str, Any]) -> Message:
     """The assistant's turn with this content, and with the row's reasoning and tool calls."""
     reasoning = as_text(row.get("reasoning_content"), "reasoning_content")
     calls = read_tool_calls(row.get("tool_calls"), "tool_calls")
-    return Message("assistant", content, reasoning, tuple(calls))
+    raw_text = as_text(row.get("raw_completion"), "raw_completion")
+    # If someone has edited the content since it was generated, the raw text no longer stands for it.
+    is_current = bool(raw_text) and all(word in raw_text for word in content.split())
+    return Message("assistant", content, reasoning, tuple(calls), raw_text=raw_text if is_current else None)
