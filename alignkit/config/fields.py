@@ -1,4 +1,4 @@
-"""The kinds of value that options share."""
+"""Annotated types that several options share."""
 
 import os
 import re
@@ -12,20 +12,29 @@ from pydantic import (
     WrapValidator,
 )
 
+
+def _path_as_text(value: Any) -> Any:
+    return str(value) if isinstance(value, os.PathLike) else value
+
+
+#: A number in [0, 1].
 Share = Annotated[float, Field(ge=0, le=1)]
+#: A number in [0, 1), such as a decay rate.
 Decay = Annotated[float, Field(ge=0, lt=1)]
-Location = Annotated[str, Field(min_length=1), BeforeValidator(lambda v: str(v) if isinstance(v, os.PathLike) else v)]
+#: A local path or a Hub id.
+Location = Annotated[str, Field(min_length=1), BeforeValidator(_path_as_text)]
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 #: Stands in a saved recipe for something that was passed as a Python object.
 IN_MEMORY = "<passed in Python>"
 
 
 def as_list(value: Any) -> Any:
+    """Wrap a single value in a list. A list or tuple is returned as it is."""
     return value if isinstance(value, list | tuple) else [value]
 
 
 def either(description: str) -> WrapValidator:
-    """Report a union's failure once, instead of once for each member."""
+    """Return a validator for a union type that reports one error, instead of one for each member of the union."""
 
     def validate(value: Any, handler: ValidatorFunctionWrapHandler) -> Any:
         try:
@@ -36,5 +45,6 @@ def either(description: str) -> WrapValidator:
     return WrapValidator(validate)
 
 
+#: Lets a recipe give a single value where a list is expected.
 OneOrMore = BeforeValidator(as_list)
 TokenBudget = Annotated[PositiveInt | Literal["auto"], either("a positive whole number or `auto`")]

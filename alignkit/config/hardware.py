@@ -8,18 +8,26 @@ from alignkit.config.options import Options
 
 
 class Hardware(Options):
+    """The strategy, process count and GPU size that are given to `alignkit check`."""
+
     backend: Literal["single", "ddp", "zero1", "zero2", "zero3"] | None = None
     num_processes: PositiveInt = 1
-    #: Of one GPU, in GiB. Without it, the device is this machine's.
+    #: The memory of one GPU, in GiB. Without it, the estimate is for this machine's device.
     gpu_memory: PositiveFloat | None = None
 
     @property
     def name(self) -> str:
-        return self.backend or ("ddp" if self.num_processes > 1 else "single")
+        """The strategy's name. The default depends on the number of processes."""
+        if self.backend:
+            return self.backend
+        return "ddp" if self.num_processes > 1 else "single"
 
     @property
     def zero_stage(self) -> int:
-        return int(self.name[-1]) if self.name.startswith("zero") else 0
+        """The DeepSpeed ZeRO stage, or 0 without DeepSpeed."""
+        if not self.name.startswith("zero"):
+            return 0
+        return int(self.name.removeprefix("zero"))
 
     @model_validator(mode="after")
     def _single_is_one(self) -> Self:

@@ -25,16 +25,24 @@ CODE_KEYS = re.compile(r"(method|(eval\.|label\.)?decoder)(\.name)?|eval\.metric
 
 
 def is_path(key: str, value: Any) -> bool:
-    return bool(PATH_KEYS.fullmatch(key) or (CODE_KEYS.fullmatch(key) and ".py:" in str(value)))
+    """Whether `value`, under the dotted recipe key `key`, may be a local path."""
+    if PATH_KEYS.fullmatch(key):
+        return True
+    return CODE_KEYS.fullmatch(key) is not None and ".py:" in str(value)
 
 
 def child_key(key: str, name: object) -> str:
-    """The dotted key of an entry. A pipeline's stage is a recipe of its own, so its keys start afresh."""
-    return "" if key == "stages" else f"{key}.{name}".lstrip(".")
+    """Return the dotted key of the entry `name` under `key`."""
+    if key == "stages":  # a pipeline's stage is a recipe of its own, so its keys start afresh
+        return ""
+    return f"{key}.{name}".lstrip(".")
 
 
 def anchor_paths(values: Any, folder: Path, key: str = "") -> Any:
-    """Paths that exist under `folder` become absolute. Others stay as typed: they may be Hub ids."""
+    """Return `values` with every path that exists under `folder` made absolute.
+
+    Other paths stay as typed, because they may be Hub ids. `key` is the dotted key under which `values` stands.
+    """
     if isinstance(values, Mapping):
         return {name: anchor_paths(value, folder, child_key(key, name)) for name, value in values.items()}
     if not is_path(key, values) or (key == "model.chat_template" and values == "training"):
@@ -44,21 +52,25 @@ def anchor_paths(values: Any, folder: Path, key: str = "") -> Any:
     if not isinstance(values, str | os.PathLike) or not values:
         return values
     file, separator, function = str(values).rpartition(".py:")
-    return (
-        f"{_anchor(f'{file}.py', folder.resolve())}:{function}" if separator else _anchor(str(values), folder.resolve())
-    )
+    if separator:
+        python_file = _anchor(f"{file}.py", folder.resolve())
+        return f"{python_file}:{function}"
+    return _anchor(str(values), folder.resolve())
 
 
 def matching_files(pattern: str) -> list[Path]:
-    """The file of that name or, failing that, the files that match it as a glob."""
+    """Return the file named `pattern` or, if there is none, the files that match it as a glob."""
     names = [pattern] if os.path.isfile(pattern) else sorted(iglob(pattern, recursive=True))  # noqa: PTH113, PTH207
     return [path for path in map(Path, names) if path.is_file()]
 
 
 def _anchor(text: str, folder: Path) -> str:
+    """Make `text` absolute if it names a file, folder or matching glob under `folder`."""
     # os.path, unlike pathlib, takes any text for a name that does not exist: a template is no error.
     name = os.path.expanduser(text)  # noqa: PTH111
     if os.path.exists(folder / name):  # noqa: PTH110
         return os.path.normpath(folder / name)
     pattern = os.path.normpath(Path(escape(str(folder))) / name)
-    return pattern if "{" not in text and matching_files(pattern) else text
+    if "{" not in text and matching_files(pattern):
+        return pattern
+    return text

@@ -10,7 +10,10 @@ from alignkit.core.errors import UserError, suggest
 
 
 class Options(BaseModel):
-    """Immutable, and strict about keys. A field's docstring is its entry in the recipe reference."""
+    """A validated, immutable section of a recipe that refuses unknown keys.
+
+    A field's docstring is its description in the recipe reference, `docs/options.md`.
+    """
 
     model_config = ConfigDict(
         extra="forbid",
@@ -22,11 +25,12 @@ class Options(BaseModel):
 
     @classmethod
     def parse(cls, values: Mapping[str, Any], section: str = "") -> Self:
-        """Validate `values`, which stand under the key `section` of a recipe."""
+        """Validate `values`, which stand under the key `section` of a recipe. Mistakes raise `UserError`."""
         try:
             return cls.model_validate(values)
         except ValidationError as error:
-            raise UserError("\n".join(_describe(detail, section) for detail in error.errors())) from None
+            problems = [_describe(detail, section) for detail in error.errors()]
+            raise UserError("\n".join(problems)) from None
 
     @model_validator(mode="before")
     @classmethod
@@ -37,16 +41,21 @@ class Options(BaseModel):
             field = cls.model_fields.get(key)
             if field is None and cls.model_config["extra"] == "forbid":
                 advice = suggest(str(key), cls.model_fields) if cls.model_fields else "This section takes no options."
-                raise PydanticCustomError("key", "{problem}", {"key": key, "problem": f"unknown key. {advice}"})
+                raise _key_error(key, f"unknown key. {advice}")
             # YAML reads `yes` and `on` as true, which would pass for the number 1.
             if field and isinstance(value, bool) and "bool" not in str(field.annotation):
                 advice = " If the word itself is meant, put it in quotes." if "str" in str(field.annotation) else ""
-                problem = f"takes no true or false.{advice}"
-                raise PydanticCustomError("key", "{problem}", {"key": key, "problem": problem})
+                raise _key_error(key, f"takes no true or false.{advice}")
         return values
 
 
+def _key_error(key: object, problem: str) -> PydanticCustomError:
+    """An error about one key of a section. Pydantic itself would name only the section."""
+    return PydanticCustomError("key", "{problem}", {"key": key, "problem": problem})
+
+
 def _describe(error: ErrorDetails, section: str) -> str:
+    """Word one of pydantic's errors as `dotted.key: problem`."""
     path = [section, *map(str, error["loc"])]
     match error["type"]:
         case "key":

@@ -1,4 +1,4 @@
-"""Unfold a recipe with `stages` into a flat list of steps, and resolve the `stage:NAME` references between them."""
+"""Unfold a recipe with `stages` into a flat list of stages, and resolve the `stage:NAME` references between them."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -13,7 +13,7 @@ from alignkit.config.recipes import apply_overrides, merge
 from alignkit.core.errors import UserError, suggest
 
 PREFIX = "stage:"
-#: A labelling's keys, and the top-level keys that it inherits them from.
+#: The keys of a `label` stage, and the top-level keys that it inherits them from.
 LABEL_INHERITS = {
     **{f"model.{key}": f"model.{key}" for key in ("dtype", "quantization", "trust_remote_code")},
     "decoder": "decoder",
@@ -24,112 +24,165 @@ LABEL_INHERITS = {
 
 
 class Repeat(Options):
+    """A block of stages that runs `repeat` times."""
+
     repeat: PositiveInt
     stages: dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Stage:
-    #: Also its folder's name. In a repeated block, NAME-ROUND.
+    """One stage of a pipeline: a training run, a labelling or a data preparation."""
+
+    #: The name of the stage and of its folder. In a repeated block, it ends in the iteration, as in `dpo-2`.
     name: str
     #: A recipe with the inherited keys merged in, or the options of another kind. References name one stage each.
     values: dict[str, Any]
     kind: Literal["train", "label", "prepare"]
-    #: Keys that it has only by inheritance.
+    #: The keys that come only from the pipeline's top level.
     inherited: frozenset[str] = frozenset()
 
     def with_outputs(self, outputs: Mapping[str, str]) -> dict[str, Any]:
-        """The values, with each reference replaced by that stage's folder."""
+        """Return the stage's values, with each `stage:NAME` replaced by that stage's folder in `outputs`."""
 
         def folder(reference: str) -> list[str]:
-            name, slash, inner = reference.partition("/")
-            return [f"{outputs[name]}{slash}{inner}"]
+            name, slash, subfolder = reference.partition("/")
+            return [f"{outputs[name]}{slash}{subfolder}"]
 
         values: dict[str, Any] = _replace(self.values, folder)
         return values
 
 
 def unfold(pipeline: Mapping[str, Any]) -> list[Stage]:
+    """Return a pipeline's stages in the order in which they run, with repeated blocks written out."""
     shared = {key: value for key, value in pipeline.items() if key not in ("stages", "output_dir")}
     stages: list[Stage] = []
-    history: dict[str, list[str]] = {}  # a name, and the stages so far that go by it
+    history: dict[str, list[str]] = {}  # for each name in the recipe, the stages so far that go by it
 
-    def add(name: str, values: Any, flat_name: str, round_: int) -> None:
-        if not re.fullmatch(r"\w[\w-]*", name) or flat_name in (stage.name for stage in stages):
+    def add(name: str, values: Any, flat_name: str, iteration: int) -> None:
+        is_taken = any(stage.name == flat_name for stage in stages)
+        if is_taken or not re.fullmatch(r"\w[\w-]*", name):
             raise UserError(f"stages.{name}: a stage needs a name of its own, of letters, digits, _ and -.")
         if not isinstance(values, Mapping) or "output_dir" in values or "stages" in values:
             raise UserError(
                 f"stages.{name}: a stage is a recipe without `output_dir` and `stages`, or a `label` or `prepare`."
             )
-        stages.append(_stage(flat_name, values, shared, round_, history))
+        stages.append(_create_stage(flat_name, values, shared, iteration, history))
         history.setdefault(name, []).append(flat_name)
 
-    for name, values in _named(pipeline["stages"], "stages").items():
+    for name, values in _stages_by_name(pipeline["stages"], "stages").items():
         if isinstance(values, Mapping) and "repeat" in values:
             block = Repeat.parse(values, f"stages.{name}")
-            for round_ in range(block.repeat):
-                for inner, inner_values in _named(block.stages, f"stages.{name}.stages").items():
-                    add(inner, inner_values, f"{inner}-{round_ + 1}", round_)
+            inner_stages = _stages_by_name(block.stages, f"stages.{name}.stages")
+            for iteration in range(block.repeat):
+                for inner_name, inner_values in inner_stages.items():
+                    add(inner_name, inner_values, flat_name=f"{inner_name}-{iteration + 1}", iteration=iteration)
         else:
-            add(name, values, name, 0)
+            add(name, values, flat_name=name, iteration=0)
+
+    # This raises if a top-level key refers to a stage that does not exist.
     _replace(shared, partial(_resolve, "the top level", history))
     return stages
 
 
-def _named(stages: Any, key: str) -> dict[str, Any]:
+def _stages_by_name(stages: Any, key: str) -> dict[str, Any]:
     if not isinstance(stages, Mapping) or not stages:
         raise UserError(f"{key}: should be a mapping of names to recipes, in the order in which they run.")
     return {str(name): values for name, values in stages.items()}
 
 
-def _stage(
-    name: str, own: Mapping[str, Any], shared: Mapping[str, Any], round_: int, history: Mapping[str, list[str]]
+def _create_stage(
+    name: str,
+    stage_values: Mapping[str, Any],
+    shared: Mapping[str, Any],
+    iteration: int,
+    history: Mapping[str, list[str]],
 ) -> Stage:
+    """Merge a stage's keys with the pipeline's top-level keys, `shared`, and resolve its references."""
     resolve = partial(_resolve, f"stages.{name}", history)
     try:
         _replace(shared.get("reward"), resolve)
     except UserError:  # a top-level reward is for the stages after the one that trains it
         shared = {key: value for key, value in shared.items() if key != "reward"}
-    kind: Any = next((key for key in ("label", "prepare") if key in own), "train")
-    if kind != "train" and (len(own) > 1 or not isinstance(own[kind], Mapping)):
+
+    kind = _stage_kind(stage_values)
+    if kind != "train" and (len(stage_values) > 1 or not isinstance(stage_values[kind], Mapping)):
         raise UserError(f"stages.{name}: such a stage has the key `{kind}` alone, with its options inside.")
-    if kind == "prepare":  # its seed stays from round to round, or rows would change sides
-        return Stage(name, _replace(own[kind], resolve), kind)
+    if kind == "prepare":  # its seed is the same in every iteration, or rows would move between train and test
+        return Stage(name, _replace(stage_values["prepare"], resolve), kind)
+
     if kind == "label":
-        found = {key: value for key, path in LABEL_INHERITS.items() if (value := _lookup(shared, path)) is not None}
-        values = seeded = merge(apply_overrides({}, found), own["label"])
+        values = merge(_inherited_by_label(shared), stage_values["label"])
+        _advance_seed(values, iteration)
     else:
-        values = merge(shared, own)
-        seeded = values["train"] = (
-            dict(values.get("train") or {}) if isinstance(values.get("train") or {}, Mapping) else values["train"]
-        )
-    if round_ and isinstance(seeded, dict) and isinstance(seeded.get("seed", 0), int):
-        seeded["seed"] = seeded.get("seed", 0) + round_  # or every round would draw the same samples
-    return Stage(name, _replace(values, resolve), kind, frozenset(shared) - frozenset(own))
+        values = merge(shared, stage_values)
+        train_section = values.get("train") or {}
+        if isinstance(train_section, Mapping):
+            values["train"] = dict(train_section)  # a copy, because other stages share it
+            _advance_seed(values["train"], iteration)
+    inherited_keys = frozenset(shared) - frozenset(stage_values)
+    return Stage(name, _replace(values, resolve), kind, inherited_keys)
+
+
+def _stage_kind(stage_values: Mapping[str, Any]) -> Literal["train", "label", "prepare"]:
+    if "label" in stage_values:
+        return "label"
+    if "prepare" in stage_values:
+        return "prepare"
+    return "train"
+
+
+def _inherited_by_label(shared: Mapping[str, Any]) -> dict[str, Any]:
+    """The options that a `label` stage takes from the pipeline's top-level keys."""
+    inherited = {}
+    for label_key, recipe_key in LABEL_INHERITS.items():
+        value = _lookup(shared, recipe_key)
+        if value is not None:
+            inherited[label_key] = value
+    return apply_overrides({}, inherited)
+
+
+def _advance_seed(section: dict[str, Any], iteration: int) -> None:
+    """Add the iteration to the section's seed. Otherwise every iteration would draw the same samples."""
+    seed = section.get("seed", 0)
+    if iteration > 0 and isinstance(seed, int):
+        section["seed"] = seed + iteration
 
 
 def _lookup(values: Any, path: str) -> Any:
+    """Return the value under a dotted key, or None."""
     for key in path.split("."):
         values = values.get(key) if isinstance(values, Mapping) else None
     return values
 
 
 def _resolve(where: str, history: Mapping[str, list[str]], reference: str) -> list[str]:
-    """`NAME` is the newest stage of that name, `NAME*` all of them, and `NAME-2` one round's.
+    """Expand the text after `stage:` into references that name exactly one stage each.
 
-    `NAME/discriminator` is a folder in that stage's.
+    `NAME` is the newest stage of that name, `NAME*` all of them, and `NAME-2` that of the second iteration.
+    `NAME/adapter` is a folder inside that stage's folder. `where` names the referring key in errors.
     """
-    reference, slash, inner = reference.partition("/")
-    known = {flat: [flat] for names in history.values() for flat in names} | dict(history)
-    if (wanted := reference.removesuffix("*")) not in known:
-        advice = suggest(wanted, known) if known else "It is the first."
-        raise UserError(f"{where}: no stage `{wanted}` runs before it. {advice}")
-    stages = known[wanted] if reference.endswith("*") else known[wanted][-1:]
-    return [f"{PREFIX}{flat}{slash}{inner}" for flat in stages]
+    known: dict[str, list[str]] = {}
+    for flat_names in history.values():
+        for flat_name in flat_names:
+            known[flat_name] = [flat_name]
+    known.update(history)
+
+    pattern, slash, subfolder = reference.partition("/")
+    name = pattern.removesuffix("*")
+    if name not in known:
+        advice = suggest(name, known) if known else "It is the first."
+        raise UserError(f"{where}: no stage `{name}` runs before it. {advice}")
+    matches = known[name] if pattern.endswith("*") else known[name][-1:]
+    return [f"{PREFIX}{flat_name}{slash}{subfolder}" for flat_name in matches]
 
 
 def _replace(value: Any, resolve: Callable[[str], list[str]]) -> Any:
-    """A reference to several stages becomes a list, or several items of the list that it stands in."""
+    """Replace every `stage:` reference inside `value` by what `resolve` returns for it.
+
+    A reference to several stages becomes a list, or several items of the list that it stands in. A source or reward
+    whose `path` or `source` is such a reference is repeated for each stage.
+    """
     if isinstance(value, str) and value.startswith(PREFIX):
         resolved = resolve(value.removeprefix(PREFIX))
         return resolved[0] if len(resolved) == 1 else resolved
@@ -137,11 +190,15 @@ def _replace(value: Any, resolve: Callable[[str], list[str]]) -> Any:
         replaced = {key: _replace(item, resolve) for key, item in value.items()}
         for key in ("path", "source"):
             if isinstance(value.get(key), str) and isinstance(replaced[key], list):
-                return [replaced | {key: one} for one in replaced[key]]
+                return [replaced | {key: location} for location in replaced[key]]
         return replaced
     if isinstance(value, list):
-        pairs = ((item, _replace(item, resolve)) for item in value)
-        return [
-            x for old, new in pairs for x in (new if isinstance(new, list) and not isinstance(old, list) else [new])
-        ]
+        items = []
+        for item in value:
+            replacement = _replace(item, resolve)
+            if isinstance(replacement, list) and not isinstance(item, list):
+                items.extend(replacement)
+            else:
+                items.append(replacement)
+        return items
     return value

@@ -35,35 +35,47 @@ SHIPPED = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE.
 
 
 def shipped_recipes() -> dict[str, Path]:
-    paths = sorted(path for path in SHIPPED.rglob("*.yaml") if path.parent.name != "accelerate")
-    return {path.relative_to(SHIPPED).with_suffix("").as_posix(): path for path in paths}
+    """Return the files of the recipes that come with alignkit, by names such as `cpu/dpo`."""
+    recipes = {}
+    for path in sorted(SHIPPED.rglob("*.yaml")):
+        if path.parent.name != "accelerate":  # those are launch configs
+            name = path.relative_to(SHIPPED).with_suffix("").as_posix()
+            recipes[name] = path
+    return recipes
 
 
 def read_recipe(recipe: RecipeLike, overrides: Overrides = ()) -> dict[str, Any]:
-    """The recipe's keys and values, not yet validated."""
+    """Return a recipe's keys and values with `extends` and the overrides applied, not yet validated."""
+    run_name = None
     if isinstance(recipe, Mapping):
-        values, name = _inherit(recipe, Path(), ()), None
+        values = _inherit(recipe, Path(), children=())
     else:
         path = _locate(str(recipe), Path())
-        values, name = _read(path, ()), path.stem
+        values = _read(path, children=())
+        run_name = path.stem
         if path.parent == Path(recipe):  # a run folder continues where it lies now
             values["output_dir"] = str(recipe)
     values = apply_overrides(values, overrides)
-    method = values.get("method")
-    name = name or (method.get("name") if isinstance(method, Mapping) else method)
-    return {"output_dir": f"runs/{str(name).rpartition(':')[2]}"} | anchor_paths(values, Path())
+
+    if not run_name:
+        method = values.get("method")
+        run_name = method.get("name") if isinstance(method, Mapping) else method
+    folder_name = str(run_name).rpartition(":")[2]  # a user's method is named `file.py:Class`
+    return {"output_dir": f"runs/{folder_name}"} | anchor_paths(values, Path())
 
 
 @contextmanager
 def blamed_on(recipe: RecipeLike) -> Iterator[None]:
-    """Name the recipe in errors about its keys."""
+    """Put the recipe's name in front of every `UserError` that the block raises."""
     try:
         yield
     except UserError as error:
-        raise UserError(f"{'recipe' if isinstance(recipe, Mapping) else recipe}: {error}") from None
+        name = "recipe" if isinstance(recipe, Mapping) else recipe
+        raise UserError(f"{name}: {error}") from None
 
 
 def apply_overrides(values: Mapping[str, Any], overrides: Overrides) -> dict[str, Any]:
+    """Return a copy of `values` with overrides such as `train.learning_rate=1e-5` applied in order."""
     if isinstance(overrides, str):
         overrides = [overrides]
     settings = overrides.items() if isinstance(overrides, Mapping) else map(_parse_override, overrides)
@@ -76,37 +88,64 @@ def apply_overrides(values: Mapping[str, Any], overrides: Overrides) -> dict[str
 
 
 def merge(base: Any, change: Any, key: str = "", adjusting: bool = False) -> Any:
-    """Mappings merge key by key, a number among the keys picks a list's item, and all else is replaced.
+    """Return `base` with `change` applied. Both stand under the dotted key `key` of a recipe.
 
-    Another source or reward starts afresh, unless an override is `adjusting` the one that is there.
+    Mappings merge key by key, a number as a key picks an item of a list, and all else is replaced. Another source or
+    reward drops the options of the old one, unless an override is `adjusting` the one that is there.
     """
     if not isinstance(change, Mapping):
         return change
     if isinstance(base, list) and change and all(str(index).isdigit() for index in change):
-        if max(map(int, change)) >= len(base):
-            raise UserError(f"{key} has {len(base)} items, numbered from 0. Choose one of them.")
-        changes = {int(index): value for index, value in change.items()}
-        return [merge(item, changes[i], key, adjusting) if i in changes else item for i, item in enumerate(base)]
+        return _merge_items(base, change, key, adjusting)
     if key in SHORTHANDS:
-        if isinstance(base, list) and len(base) == 1:
-            base = base[0]
-        if isinstance(base, list) and SHORTHANDS[key] not in change:
-            raise UserError(f"{key} is a list. Say which item is meant, as in {key}.0.{next(iter(change), '')}.")
-        if base is not None and not isinstance(base, Mapping | list):
-            base = {SHORTHANDS[key]: base}
-    merged = dict(base) if isinstance(base, Mapping) else {}
-    identity = SHORTHANDS.get(key, "name")
-    if identity in merged and identity in change and change[identity] != merged[identity]:
-        if key == "model":
-            merged = {name: value for name, value in merged.items() if name not in ("revision", "from_config")}
-        elif key in SHORTHANDS and (identity == "name" or not adjusting):
-            merged = {}  # another method's options mean something else
+        base = _expand_shorthand(base, change, key)
+
+    merged = _entries_that_carry_over(base, change, key, adjusting)
     for name, value in change.items():
         merged[name] = merge(merged.get(name), value, child_key(key, name), adjusting)
     return merged
 
 
+def _merge_items(base: list[Any], change: Mapping[Any, Any], key: str, adjusting: bool) -> list[Any]:
+    """Apply a change whose keys are indices, such as `data.train.1.fraction=0.5`."""
+    changes = {int(index): value for index, value in change.items()}
+    if max(changes) >= len(base):
+        raise UserError(f"{key} has {len(base)} items, numbered from 0. Choose one of them.")
+    merged = list(base)
+    for index in sorted(changes):
+        merged[index] = merge(base[index], changes[index], key, adjusting)
+    return merged
+
+
+def _expand_shorthand(base: Any, change: Mapping[Any, Any], key: str) -> Any:
+    """Turn a bare value, or a list of one item, into the mapping that it is short for."""
+    if isinstance(base, list) and len(base) == 1:
+        base = base[0]
+    if isinstance(base, list) and SHORTHANDS[key] not in change:
+        changed_key = next(iter(change), "")
+        raise UserError(f"{key} is a list. Say which item is meant, as in {key}.0.{changed_key}.")
+    if base is None or isinstance(base, Mapping | list):
+        return base
+    return {SHORTHANDS[key]: base}
+
+
+def _entries_that_carry_over(base: Any, change: Mapping[Any, Any], key: str, adjusting: bool) -> dict[Any, Any]:
+    """Copy `base`, without the options that lose their meaning when `change` names another model, method or source."""
+    if not isinstance(base, Mapping):
+        return {}
+    identity = SHORTHANDS.get(key, "name")
+    names_another = identity in base and identity in change and change[identity] != base[identity]
+    if not names_another:
+        return dict(base)
+    if key == "model":
+        return {name: value for name, value in base.items() if name not in ("revision", "from_config")}
+    if key in SHORTHANDS and (identity == "name" or not adjusting):
+        return {}
+    return dict(base)
+
+
 def _locate(name: str, folder: Path) -> Path:
+    """Find the file of a recipe that is named by a path, a run folder or the name of a shipped recipe."""
     path = folder / Path(name).expanduser()
     for candidate in (path, path / "recipe.yaml", SHIPPED / f"{name}.yaml"):
         if candidate.is_file():
@@ -115,12 +154,14 @@ def _locate(name: str, folder: Path) -> Path:
 
 
 def _read(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
+    """Read a recipe file and those that it extends. `children` are the files that led here, to detect a cycle."""
     if path.resolve() in children:
         raise UserError(f"{path}: `extends` leads back to this file. Remove the cycle.")
     text = _read_text(path)
     values = _parse_yaml(text, str(path))
     warn_of_pitfalls(text, file=str(path))
-    return _inherit(anchor_paths(values, path.parent), path.parent, (*children, path.resolve()))
+    values = anchor_paths(values, path.parent)
+    return _inherit(values, path.parent, (*children, path.resolve()))
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
@@ -142,26 +183,33 @@ def _read_text(path: Path) -> str:
 def _inherit(
     values: Mapping[str, Any], folder: Path, children: tuple[Path, ...], is_stage: bool = False
 ) -> dict[str, Any]:
-    own = dict(values)
-    parent = own.pop("extends", None)
-    if isinstance(stages := own.get("stages"), Mapping):
-        own["stages"] = {
-            name: _inherit(s, folder, children, is_stage=True) if isinstance(s, Mapping) else s
-            for name, s in stages.items()
-        }
-    inherited = {} if parent is None else _read(_locate(str(parent), folder), children)
-    merged: dict[str, Any] = merge({k: v for k, v in inherited.items() if not (is_stage and k == "output_dir")}, own)
+    """Merge `values`, and each of its stages, into the recipe that it `extends`."""
+    changes = dict(values)
+    parent = changes.pop("extends", None)
+    if isinstance(changes.get("stages"), Mapping):
+        stages = dict(changes["stages"])
+        for name, stage in stages.items():
+            if isinstance(stage, Mapping):
+                stages[name] = _inherit(stage, folder, children, is_stage=True)
+        changes["stages"] = stages
+
+    inherited: dict[str, Any] = {}
+    if parent is not None:
+        inherited = _read(_locate(str(parent), folder), children)
+    if is_stage:  # the pipeline chooses a stage's folder
+        inherited.pop("output_dir", None)
+    merged: dict[str, Any] = merge(inherited, changes)
     return merged
 
 
 def _parse_yaml(text: str, where: str) -> dict[str, Any]:
-    """OmegaConf's loader reads `2e-5` as a number and refuses repeated keys. `${...}` stays text."""
+    """Parse with OmegaConf, which reads `2e-5` as a number and refuses repeated keys. `${...}` stays text."""
     try:
-        _require_modest(text, where)
+        _check_size_and_nesting(text, where)
         values = OmegaConf.to_container(OmegaConf.load(io.StringIO(text)), resolve=False)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise UserError(f"{where}{line}: {error.problem}. Mend the YAML there.") from None
+        raise UserError(f"{where}{line}: {error.problem}. Fix the YAML there.") from None
     except (yaml.YAMLError, OmegaConfBaseException, OSError, RecursionError, ValueError) as error:
         raise UserError(f"{where}: this is no recipe ({first_line(error)}).") from None
     if not isinstance(values, dict):
@@ -169,27 +217,34 @@ def _parse_yaml(text: str, where: str) -> dict[str, Any]:
     return {str(key): value for key, value in values.items()}
 
 
-def _require_modest(text: str, where: str) -> None:
-    """Measure it from the parser's events, before any alias is expanded."""
-    size, anchors, opened = 0, dict[str | None, int](), list[tuple[str | None, int]]()
+def _check_size_and_nesting(text: str, where: str) -> None:
+    """Refuse YAML that is too large or too deep. It reads the parser's events, so no alias is expanded."""
+    size = 0
+    anchor_sizes: dict[str | None, int] = {}
+    open_collections: list[tuple[str | None, int]] = []  # the anchor of each, and the size at its start
     for event in yaml.parse(text, yaml.SafeLoader):
         if isinstance(event, yaml.CollectionStartEvent):
-            opened.append((event.anchor, size))
+            open_collections.append((event.anchor, size))
             size += 1
         elif isinstance(event, yaml.CollectionEndEvent):
-            anchor, start = opened.pop()
-            anchors[anchor] = size - start
+            anchor, size_at_start = open_collections.pop()
+            anchor_sizes[anchor] = size - size_at_start
         elif isinstance(event, yaml.ScalarEvent):
-            size += anchors.setdefault(event.anchor, len(event.value) + 1) if event.anchor else len(event.value) + 1
+            scalar_size = len(event.value) + 1
+            if event.anchor:
+                scalar_size = anchor_sizes.setdefault(event.anchor, scalar_size)
+            size += scalar_size
         elif isinstance(event, yaml.AliasEvent):
-            size += anchors.get(event.anchor, 0)
-        if len(opened) > MAX_NESTING:
+            size += anchor_sizes.get(event.anchor, 0)
+
+        if len(open_collections) > MAX_NESTING:
             raise UserError(f"{where}: a recipe may nest {MAX_NESTING} levels at most.")
         if size > MAX_BYTES:
             raise UserError(f"{where}: a recipe may have 1 MB at most, with its aliases expanded.")
 
 
 def _parse_override(text: str) -> tuple[str, Any]:
+    """Split `key=value`, and parse the value as YAML."""
     key, equals, value = text.partition("=")
     if not equals or not key or key.startswith("-"):
         raise UserError(f"`{text}` is no override. Write key=value, as in train.learning_rate=1e-5.")

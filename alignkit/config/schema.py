@@ -1,4 +1,4 @@
-"""The keys that all recipes share. A method's and a decoder's own options sit in their files."""
+"""The keys that all recipes share. The options of a method or a decoder are fields of its own class."""
 
 import os
 from collections.abc import Mapping
@@ -24,7 +24,7 @@ from alignkit.core.errors import UserError
 
 
 class ComponentConfig(Options):
-    """A method or decoder with its options, which its own class validates."""
+    """The name of a method or decoder together with its options, which its own class validates."""
 
     model_config = ConfigDict(extra="allow")
 
@@ -37,46 +37,54 @@ class ComponentConfig(Options):
 
     @property
     def options(self) -> dict[str, Any]:
+        """All keys other than `name`."""
         return dict(self.model_extra or {})
 
 
 class Lora(Options):
-    """PEFT's `LoraConfig`, under its names."""
+    """The recipe's `model.lora`: the LoRA adapter, under the names of PEFT's `LoraConfig`."""
 
     r: PositiveInt = 16
-    """The adapter's rank."""
+    """The rank of the LoRA adapter."""
     lora_alpha: PositiveInt = 32
-    """The adapter's output is scaled by `lora_alpha / r`."""
+    """The LoRA scaling factor: the adapter's output is multiplied by `lora_alpha / r`."""
     target_modules: Annotated[str | list[str], either("a name or a list of names")] = "all-linear"
-    """Module names, a regular expression, or `all-linear` for every linear layer but the head."""
+    """The modules that get an adapter: a list of names, a regular expression, or `all-linear` for every linear layer
+    but the output head."""
     lora_dropout: Decay = 0.0
-    """Dropout on the adapter's input. Above 0, the result depends on micro-batches and processes."""
+    """The dropout probability on the adapter's input. Above 0, the result depends on the micro-batches and the number
+    of processes."""
     use_rslora: bool = False
-    """Scale by `lora_alpha / sqrt(r)` instead."""
+    """Use rank-stabilised LoRA (rsLoRA), which scales by `lora_alpha / sqrt(r)` instead of `lora_alpha / r`."""
     use_dora: bool = False
-    """Learn each weight's magnitude apart from its direction (DoRA)."""
+    """Use DoRA, which learns the magnitude of each weight separately from its direction."""
     modules_to_save: list[str] | None = None
     """Modules that are trained in full and saved with the adapter."""
 
 
 class Model(Options):
+    """The recipe's `model`: which model is trained, in which precision, and with which adapter."""
+
     name: Location
-    """A Hub id, a model folder, an adapter folder or a run folder. An adapter is trained further."""
+    """The model to train (`model_name_or_path` in TRL): a Hub id, or a model, adapter or run folder. An adapter is
+    trained further."""
     revision: str | None = None
-    """The Hub branch, tag or commit."""
+    """The branch, tag or commit of the model on the Hub."""
     from_config: dict[str, Any] | None = None
-    """In a recipe: start from random weights, with these changes to the named model's config. With `vocab_size`, its
-    tokenizer is trained anew on `data.train`."""
+    """Train from scratch: start from random weights, with these changes to the named model's config. With `vocab_size`,
+    its tokenizer is trained anew on `data.train`. Only a recipe takes this key."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
-    """`auto` is bfloat16 on a GPU that has it, and float32 elsewhere. Trained weights stay in float32."""
+    """The precision of frozen weights and of arithmetic; `bfloat16` is bf16 mixed precision. `auto` is bfloat16 on a
+    GPU that supports it, and float32 elsewhere. Trained weights stay in float32."""
     quantization: Literal["nf4", "int8"] | None = None
-    """Quantise the frozen weights with bitsandbytes (QLoRA)."""
+    """Quantise the frozen weights with bitsandbytes (QLoRA): `nf4` is `load_in_4bit`, and `int8` is `load_in_8bit`."""
     lora: Lora | None = Lora()
-    """The adapter; `null` trains all weights."""
+    """The LoRA adapter (`peft_config` in TRL). `null` means full fine-tuning, which trains all weights."""
     chat_template: str | None = None
-    """Jinja text, a `.jinja` file, a model to copy it from, or `training` for TRL's variant of the model's own."""
+    """Replaces the model's chat template: Jinja text, a `.jinja` file, a model to copy it from, or `training` for TRL's
+    variant of the model's own."""
     trust_remote_code: bool = False
-    """Run code from the model's repository."""
+    """Allow code from the model's repository to run."""
 
     @model_validator(mode="after")
     def _lora_suits_the_weights(self) -> Self:
@@ -88,26 +96,33 @@ class Model(Options):
 
 
 class Data(Options):
+    """The recipe's `data`: the training and evaluation datasets, and how they are tokenised."""
+
     train: Sources
-    """A source, or a list of sources that are mixed."""
+    """The training dataset: one source, or a list of sources that are mixed."""
     eval: Sources | None = None
-    """Held-out rows, evaluated at the end and every `train.eval_steps`."""
+    """The evaluation dataset. It is evaluated at the end of training and every `train.eval_steps`."""
     max_length: Annotated[int, Field(ge=2)] = 1024
-    """Tokens of prompt plus answer; a longer answer is cut. The default shrinks to the model's context."""
+    """The maximum sequence length, in tokens of prompt plus completion. A longer completion is truncated. The default
+    shrinks to the model's context length."""
     long_prompts: Literal["drop", "cut"] = "drop"
-    """When the prompt alone fills `max_length`: drop the row, or cut the oldest turns of its conversation."""
+    """What happens when the prompt alone fills `max_length`: `drop` drops the row, and `cut` truncates the oldest turns
+    of its conversation."""
     max_dropped: Share = 0.5
-    """Refuse to train if a larger share of the rows is dropped."""
+    """Training is refused if more than this share of the rows is dropped."""
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
-    """Passed to the chat template; a row's own `chat_template_kwargs` win. A template that writes today's date gets
-    `template_date`, by default the day on which the run began."""
+    """Keyword arguments for the chat template. A row's own `chat_template_kwargs` take precedence. A template that
+    writes today's date gets `template_date`, by default the day on which the run began."""
     allow_changed_tokens: bool = False
     """Resume a run although its rows now give other tokens than when it began, as they may after an upgrade."""
     num_proc: PositiveInt | None = None
-    """Processes that tokenise: by default one a core, up to 16."""
+    """The number of processes that tokenise (`dataset_num_proc` in TRL). The default is one for each core, up to 16."""
 
     def max_length_within(self, context_length: int | None) -> int:
-        """`max_length` for a model with this context: the default shrinks to fit, and a larger value is refused."""
+        """Return `max_length` for a model with this context length.
+
+        The default shrinks to fit. A larger value that the user has set is refused.
+        """
         if not context_length or self.max_length <= context_length:
             return self.max_length
         if "max_length" in self.model_fields_set:
@@ -118,50 +133,58 @@ class Data(Options):
 
 
 class Train(Options):
-    """Names and meanings are `TrainingArguments`', except that every `*_steps` counts rounds."""
+    """The recipe's `train`: the optimizer, the schedule, the batch size, checkpoints and logging.
+
+    Names and meanings are those of `TrainingArguments`. Every `*_steps` counts steps of one global batch each, however
+    many optimizer steps the method makes within one.
+    """
 
     learning_rate: NonNegativeFloat | None = None
-    """The peak rate. The default depends on the method and on LoRA."""
+    """The peak learning rate. The default depends on the method and on whether LoRA is used."""
     global_batch_size: PositiveInt = 16
-    """Rows a round, over all processes; for online methods, prompts."""
+    """The effective batch size: rows in one step, over all processes. Online methods count prompts. It replaces
+    `per_device_train_batch_size` times `gradient_accumulation_steps` times the number of processes."""
     micro_batch_tokens: TokenBudget = "auto"
-    """Tokens a forward pass; a larger row goes alone. It changes speed and memory only."""
+    """The number of tokens in one forward pass. Gradient accumulation is automatic: each step is split into
+    micro-batches of this size, and a longer row runs alone. It changes only speed and memory, so lower it when you run
+    out of memory."""
     num_train_epochs: PositiveFloat = 1.0
-    """Passes over the data."""
+    """The number of epochs, or passes over the training data."""
     max_steps: PositiveInt | None = None
-    """Rounds to train; it takes the place of `num_train_epochs`."""
+    """The number of steps to train. It overrides `num_train_epochs`."""
     optim: Literal["adamw_torch", "sgd"] = "adamw_torch"
-    """The optimizer."""
+    """The optimizer: PyTorch's AdamW, or plain stochastic gradient descent."""
     weight_decay: NonNegativeFloat = 0.0
-    """Applied to matrices, not to biases and norms."""
+    """The weight decay. It applies to weight matrices, not to biases and normalisation layers."""
     adam_beta1: Decay = 0.9
-    """Decay of AdamW's first moment."""
+    """AdamW's beta1, the decay rate of its first moment."""
     adam_beta2: Decay = 0.999
-    """Decay of AdamW's second moment."""
+    """AdamW's beta2, the decay rate of its second moment."""
     adam_epsilon: PositiveFloat = 1e-8
-    """Added to AdamW's denominator."""
+    """AdamW's epsilon, which is added to the denominator of its update."""
     max_grad_norm: NonNegativeFloat = 1.0
-    """Clip the gradient to this norm; 0 turns clipping off."""
+    """Gradient clipping: the gradient is scaled down to this norm. 0 turns clipping off."""
     lr_scheduler_type: Literal["linear", "cosine", "constant", "constant_with_warmup", "inverse_sqrt"] = "linear"
-    """The learning rate's schedule."""
+    """The learning rate schedule."""
     warmup_steps: NonNegativeFloat = 0
-    """Rounds of warm-up or, below 1, their share of the run."""
+    """The number of learning rate warmup steps. A value below 1 is a share of all steps, like `warmup_ratio`."""
     activation_checkpointing: bool = False
-    """Recompute each layer in the backward pass: far less memory for more time."""
+    """Gradient checkpointing (`gradient_checkpointing` in TRL): each layer is recomputed in the backward pass, which
+    takes far less memory and more time."""
     eval_steps: PositiveInt | None = None
-    """Rounds between evaluations."""
+    """The number of steps between two evaluations."""
     eval_on_start: bool = False
-    """Evaluate before the first round too."""
+    """Also evaluate before the first step."""
     save_steps: PositiveInt = 100
-    """Rounds between checkpoints. The last round always has one."""
+    """The number of steps between two checkpoints. The last step always saves one."""
     save_minutes: PositiveFloat | None = None
-    """Also save after the first round that ends this long after the last checkpoint."""
+    """Also save a checkpoint after the first step that ends this many minutes after the last checkpoint."""
     save_total_limit: PositiveInt | None = 2
-    """Checkpoints to keep; `null` keeps all."""
+    """The number of checkpoints to keep. `null` keeps all."""
     report_to: Annotated[list[str], OneOrMore] = Field(default_factory=list)
-    """Accelerate's trackers, such as `tensorboard` or `wandb`."""
+    """The experiment trackers that metrics are logged to, by Accelerate's names, such as `tensorboard` or `wandb`."""
     seed: int = 0
-    """Decides the order of the rows, the adapter's start and every sample."""
+    """The random seed. It decides the order of the rows, the adapter's initial weights and every sampled completion."""
 
     @field_validator("report_to")
     @classmethod
@@ -176,10 +199,13 @@ class Train(Options):
 
 
 class Hub(Options):
+    """The recipe's `hub`: where and how the finished run is pushed to the Hugging Face Hub."""
+
     repo_id: str | None = None
-    """The repository, as `owner/name`, to which the finished run is pushed."""
+    """The repository to which the finished run is pushed, as `owner/name`. It replaces `push_to_hub` and
+    `hub_model_id`."""
     private: bool = True
-    """Whether a new repository is private. One that is public already is refused unless this is false."""
+    """Whether a new repository is private. A repository that is already public is refused unless this is false."""
     merged: bool = False
     """Push a plain model with the adapter merged into it."""
     base_model: str | None = None
@@ -196,20 +222,25 @@ class Hub(Options):
 
 
 class Reward(Options):
+    """One entry of a recipe's `reward`: a reward model or a reward function, with its weight."""
+
     source: Any
-    """A reward model's run, folder or Hub id; `file.py:function`; or `module:function`. In Python, also a callable."""
+    """A reward model (a run, a folder or a Hub id), or a reward function (`file.py:function` or `module:function`). In
+    Python, it may also be a callable."""
     weight: float = 1.0
-    """Its factor in the sum of the sources."""
+    """The weight of this reward in the sum of all rewards (`reward_weights` in TRL)."""
     label: str | None = None
-    """Which of a classifier's outputs is the reward: its name or number. Put `yes` or `true` in quotes."""
+    """The output of a classifier that is the reward, by its name or index. Put `yes` or `true` in quotes."""
     probability: bool = False
     """Take the label's probability instead of its logit."""
     normalize: bool = False
-    """Shift and scale it to mean 0 and standard deviation 1 on 256 answers of the starting policy."""
+    """Normalise this reward to mean 0 and standard deviation 1, as measured on 256 completions of the policy before
+    training."""
     name: str | None = None
-    """What the metrics call it; by default, the function's or the model's name."""
+    """The name of this reward in the metrics. The default is the function's or the model's name."""
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
-    """Passed to a model's chat template. A run's reward model has those of its training by default."""
+    """Keyword arguments for a reward model's chat template. A reward model from a run defaults to those of its
+    training."""
 
     @model_validator(mode="before")
     @classmethod
@@ -221,9 +252,11 @@ class Reward(Options):
     def _text_or_callable(cls, source: Any) -> Any:
         if source == IN_MEMORY:
             raise ValueError("this function was passed in Python, and a recipe file cannot hold it. Name its file.")
-        if not (callable(source) or (isinstance(source, str | os.PathLike) and source)):
+        if callable(source):
+            return source
+        if not isinstance(source, str | os.PathLike) or not source:
             raise ValueError(f"should be a model or file.py:function, not {source!r:.80}.")
-        return source if callable(source) else str(source)
+        return str(source)
 
     @field_serializer("source")
     def _source_as_text(self, source: Any) -> str:
@@ -234,76 +267,89 @@ Rewards = Annotated[list[Reward], OneOrMore, Field(min_length=1)]
 
 
 class UnnamedConfig(ComponentConfig):
-    """A decoder whose name is only the default."""
+    """A decoder whose name the user has not set, so that the model may choose another default."""
 
 
 def decoder_named(default: str) -> BeforeValidator:
-    """Lets a recipe set a decoder's options without naming it."""
+    """Return a validator that lets a recipe set a decoder's options without naming the decoder."""
 
-    def named(value: Any) -> Any:
-        unnamed = isinstance(value, Mapping) and "name" not in value
-        return UnnamedConfig.model_validate({"name": default, **value}) if unnamed else value
+    def add_default_name(value: Any) -> Any:
+        if isinstance(value, Mapping) and "name" not in value:
+            return UnnamedConfig.model_validate({"name": default, **value})
+        return value
 
-    return BeforeValidator(named)
+    return BeforeValidator(add_default_name)
 
 
 class MethodDecoder(ComponentConfig):
-    """Without a name, it is the method's own decoder."""
+    """The recipe's `decoder`. An empty name stands for the method's default decoder."""
 
     name: str = ""
 
 
 class Eval(Options):
+    """The recipe's `eval`: the metrics that are computed on held-out rows, and the models that they need."""
+
     metrics: Annotated[list[str], OneOrMore] | None = None
-    """See `alignkit list metrics`. In a run, they stand beside the method's loss, and default to the method's own."""
+    """The metrics to compute: see `alignkit list metrics`. In a run, they are reported beside the method's loss, and
+    default to the method's own."""
     decoder: Annotated[ComponentConfig, decoder_named("greedy")] = UnnamedConfig(name="greedy")
-    """Writes the answers that the metrics read; by default `greedy`, or `diffusion` for such a model."""
+    """The decoder that generates the completions for the metrics. The default is `greedy`, or `diffusion` for a
+    diffusion model."""
     prefix_tokens: NonNegativeInt = 50
-    """Tokens of a `text` row that are the prompt; of a shorter row, half. What follows is the reference."""
+    """The number of tokens of a `text` row that form the prompt; a shorter row gives half of its tokens. The rest is
+    the reference text."""
     reward: Rewards | None = None
-    """For the metric `reward`: a reward, as in a recipe."""
+    """The reward for the metric `reward`, written like a recipe's `reward`."""
     judge: Rewards | None = None
-    """For `win_rate`: a reward, or a language model that is asked which answer is better."""
+    """The judge for the metric `win_rate`: a reward, or a language model that is asked which completion is better (LLM
+    as a judge)."""
     coherence_model: Location = "sentence-transformers/all-MiniLM-L6-v2"
-    """The encoder whose mean state is a text's embedding, for `coherence`."""
+    """The embedding model for the metric `coherence`. A text's embedding is its mean hidden state."""
     fluency_model: Location = "openai-community/gpt2"
-    """The language model that reads the answers, for `sample_perplexity`."""
+    """The language model that scores the completions for the metric `sample_perplexity`."""
     mauve_model: Location = "openai-community/gpt2-large"
-    """The language model whose last state is a text's features, for `mauve`."""
+    """The language model for the metric `mauve`. A text's features are its last hidden state."""
 
 
 class Label(Options):
+    """The options of `alignkit data label`, which generates completions and has them compared in pairs."""
+
     models: dict[str, Location] = Field(min_length=1)
-    """The models that answer: a list, or a mapping from the names under which they are rated."""
+    """The models that generate completions: a list, or a mapping from the names under which they are rated."""
     prompts: Source
     """A source of prompts."""
     judge: Rewards | None = None
-    """A reward, as in a recipe. Without one, a person votes at the terminal."""
+    """The judge, written like a recipe's `reward`. Without one, a person votes at the terminal."""
     annotator: str | None = None
-    """The person's name in the votes; by default, the login name."""
+    """The person's name in the votes. The default is the login name."""
     tie_margin: NonNegativeFloat = 0.0
-    """Scores at most this far apart are a tie."""
+    """Two scores that differ by this much or less are a tie."""
     pairs_per_prompt: PositiveInt = 1
-    """Comparisons for each prompt. With several models, the pairs of models take turns."""
+    """The number of comparisons for each prompt. With several models, the pairs of models take turns."""
     decoder: Annotated[ComponentConfig, decoder_named("sample")] = UnnamedConfig(name="sample")
     reward: Rewards | None = None
-    """What guides the decoder, as in a recipe."""
+    """The reward that guides the decoder, written like a recipe's `reward`."""
     seed: int = 0
-    """Decides the samples, and which answer is shown first."""
+    """The random seed. It decides the sampled completions, and which one is shown first."""
     model: dict[str, Any] = Field(default_factory=dict)
     """A recipe's `model` keys, such as `quantization`, for all models."""
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
-    """Passed to the chat templates."""
+    """Keyword arguments for the chat templates."""
     micro_batch_tokens: TokenBudget = "auto"
-    """Tokens a forward pass. It changes speed and memory only."""
+    """The number of tokens in one forward pass. It changes only speed and memory."""
 
     @field_validator("models", mode="before")
     @classmethod
-    def _named_by_themselves(cls, models: Any) -> Any:
-        return models if isinstance(models, Mapping) else {os.path.normpath(str(m)): m for m in as_list(models)}
+    def _name_models_by_location(cls, models: Any) -> Any:
+        if isinstance(models, Mapping):
+            return models
+        return {os.path.normpath(str(location)): location for location in as_list(models)}
 
 
 class Recipe(Options):
+    """A whole recipe: all that decides the result of one training run."""
+
     method: ComponentConfig
     model: Model
     data: Data

@@ -19,13 +19,20 @@ OCTAL = re.compile(r"[-+]?0[0-7_]+")
 BASE_60 = re.compile(r"[-+]?\d[\d_]*(:[0-5]?\d)+(\.[\d_]*)?")
 #: Short text that YAML might read as a number.
 NUMBER_LIKE = re.compile(r"[-+.]?\d[\w.:+-]{0,63}", re.ASCII)
+
+
+def _text_option_names() -> set[str]:
+    names = set()
+    for section in (Recipe, Model, Source, Join, Hub, Reward, Label, Prepare, Card):
+        for name, field in section.model_fields.items():
+            annotation = str(field.annotation)
+            if re.search(r"\bstr\b", annotation) and "Any" not in annotation:
+                names.add(name)
+    return names
+
+
 #: Names of the options that take text. A number given to one becomes text again, but perhaps in another spelling.
-TEXT_OPTIONS = {
-    name
-    for section in (Recipe, Model, Source, Join, Hub, Reward, Label, Prepare, Card)
-    for name, field in section.model_fields.items()
-    if re.search(r"\bstr\b", str(field.annotation)) and "Any" not in str(field.annotation)
-}
+TEXT_OPTIONS = _text_option_names()
 #: What null does to the sections for which it is not the same as a section without options.
 EMPTY_SECTIONS = {
     "lora": "all weights are trained. Write `{}` for an adapter with the default options",
@@ -48,6 +55,7 @@ def warn_of_pitfalls(text: str, file: str | None = None, key: str = "") -> None:
 
 
 def _problems(node: yaml.Node, key: str, visited: set[int]) -> Iterator[tuple[yaml.Node, str]]:
+    """Yield each unquoted scalar under `node` that YAML may misread, with the warning for it."""
     if id(node) in visited:  # an alias
         return
     visited.add(id(node))
@@ -74,6 +82,7 @@ def _empty_value(key: str) -> str:
 
 
 def _misread_number(key: str, text: str) -> str | None:
+    """Return a warning if YAML reads `text` as another number than it seems to be, or changes its spelling."""
     if not NUMBER_LIKE.fullmatch(text):
         return None
     takes_text = key.rpartition(".")[2] in TEXT_OPTIONS

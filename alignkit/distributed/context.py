@@ -27,10 +27,16 @@ PATIENCE = timedelta(hours=6)
 
 
 def default_device() -> torch.device:
+    """Return the GPU if there is one, and otherwise the CPU."""
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
 class DistributedContext(Ranks):
+    """This process's rank and device, and the exchange of Python objects with the other ranks.
+
+    Creating it joins the launch's process group, and refuses a launch that would not train as one.
+    """
+
     def __init__(self) -> None:
         launch.refuse_other_backends()
         if launch.is_set("ACCELERATE_USE_DEEPSPEED"):
@@ -50,7 +56,7 @@ class DistributedContext(Ranks):
 
     @contextmanager
     def accelerator(self, recipe: Recipe, dtype: torch.dtype, folder: Path) -> Iterator[Accelerator]:
-        """One run's. Afterwards the process can train another."""
+        """Create the `Accelerator` for one run, and free it afterwards so that the process can train another."""
         deepspeed = launch.is_set("ACCELERATE_USE_DEEPSPEED")
         launch.warn_of_other_precision(dtype)
         if deepspeed:  # an earlier stage's precision would stay in the config
@@ -76,13 +82,15 @@ class DistributedContext(Ranks):
         accelerator.free_memory()
 
     def gather(self, value: T) -> list[T]:
+        """Return every rank's `value`, in the order of the ranks."""
         values: list[T] = gather_object([value]) if self.size > 1 else [value]
         return values
 
     def on_main(self, work: Callable[[], T]) -> T:
+        """Run `work` on the main rank only. Every rank gets its result, or its `UserError` or `OSError`."""
         if self.size == 1:
             return work()
-        outcome: list[Any] = [None, None]
+        outcome: list[Any] = [None, None]  # the result and the error
         if self.is_main:
             try:
                 outcome[0] = work()
@@ -94,23 +102,25 @@ class DistributedContext(Ranks):
         return result
 
     def on_each(self, work: Callable[[], object]) -> None:
-        """Run `work` on every rank, and wait for all. Any rank's error is everyone's."""
+        """Run `work` on every rank, and wait for all. If one raises `UserError` or `OSError`, all do."""
         failure = None
         try:
             work()
         except (UserError, OSError) as error:
             failure = error
-        for failed in filter(None, self.gather(failure)):
-            raise failed
+        for rank_failure in self.gather(failure):
+            if rank_failure is not None:
+                raise rank_failure
 
     def main_first(self, work: Callable[[], T]) -> T:
-        """For work that fills a cache: the other ranks find it filled, or fill their own node's."""
+        """Run `work` on the main rank and then on the others, which find a cache filled or fill their own node's."""
         results: list[T] = []
         self.on_main(lambda: results.append(work()))
         return results[0] if results else work()
 
 
 def strategy_name(accelerator: Accelerator) -> str:
+    """Return `single`, `ddp`, `zero1`, `zero2` or `zero3`. Commands and summaries call this the `backend`."""
     if accelerator.distributed_type == DistributedType.DEEPSPEED:
         return f"zero{accelerator.state.deepspeed_plugin.zero_stage}"
     return "ddp" if accelerator.num_processes > 1 else "single"
@@ -118,7 +128,10 @@ def strategy_name(accelerator: Accelerator) -> str:
 
 @contextmanager
 def sharded_loading(accelerator: Accelerator, possible: bool) -> Iterator[None]:
-    """Only inside does ZeRO-3 shard models as transformers loads them. Any other model stays whole, and can run."""
+    """Inside this block, and if `possible`, ZeRO-3 shards a model while transformers loads it.
+
+    A model that is loaded outside stays whole, and can run without the other ranks.
+    """
     unset_hf_deepspeed_config()
     if possible and accelerator.distributed_type == DistributedType.DEEPSPEED:
         plugin = accelerator.state.deepspeed_plugin
@@ -131,7 +144,9 @@ def sharded_loading(accelerator: Accelerator, possible: bool) -> Iterator[None]:
 
 
 def peak_memory_mb(device: torch.device) -> int:
-    """Of this process, since its start."""
+    """Return this process's peak memory since its start, in MiB: allocated on a GPU, and resident on a CPU."""
     if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device) >> 20
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> (20 if sys.platform == "darwin" else 10)
+        return torch.cuda.max_memory_allocated(device) // 2**20
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    units_per_mib = 2**20 if sys.platform == "darwin" else 2**10  # macOS counts bytes, and Linux KiB
+    return peak // units_per_mib

@@ -20,31 +20,44 @@ GRACE = 3
 
 @contextmanager
 def failing_together() -> Iterator[None]:
-    """For the command line only: it ends the process."""
-    rank, node = DistributedContext().rank, os.environ.get("GROUP_RANK")
-    alarm, done, ending = StoreSignal("failure"), Event(), Lock()
+    """End the processes of all ranks when the block raises on any of them.
 
-    def end(report: str) -> NoReturn:
-        ending.acquire()  # by one thread only
-        failed, its_node, message, code = json.loads(report)
-        if rank == failed or (node != its_node and os.environ.get("LOCAL_RANK") == "0"):  # once in each node's log
-            print(f"error: rank {failed}: {visible(message)}", file=sys.stderr, flush=True)
-        alarm.acknowledge(3 * GRACE)  # the first to leave would break the others' collectives
-        os._exit(code)
+    A thread watches for the others' failures, because this rank may be stuck in a collective operation. Only the
+    command line may use this, since it exits the process.
+    """
+    rank = DistributedContext().rank
+    node = os.environ.get("GROUP_RANK")
+    failure_signal = StoreSignal("failure")
+    done = Event()
+    exit_lock = Lock()
+
+    def exit_with(report: str) -> NoReturn:
+        exit_lock.acquire()  # never released, so that only one thread goes on
+        failed_rank, failed_node, message, exit_code = json.loads(report)
+        leads_another_node = node != failed_node and os.environ.get("LOCAL_RANK") == "0"
+        if rank == failed_rank or leads_another_node:  # once in each node's log
+            print(f"error: rank {failed_rank}: {visible(message)}", file=sys.stderr, flush=True)
+        failure_signal.acknowledge(3 * GRACE)  # the first to leave would break the others' collectives
+        os._exit(exit_code)
+
+    def fail(message: str, exit_code: int) -> NoReturn:
+        first_report = failure_signal.sound(json.dumps([rank, node, message, exit_code]))
+        exit_with(first_report)
 
     def watch() -> None:
         while not done.wait(POLL):
-            if (report := alarm.heard()) and not done.wait(GRACE):
-                end(report)
+            report = failure_signal.heard()
+            if report and not done.wait(GRACE):
+                exit_with(report)
 
     watcher = Thread(target=watch, daemon=True)
     watcher.start()
     try:
         yield
     except (UserError, OSError) as error:
-        end(alarm.sound(json.dumps([rank, node, explain(error), 2])))
+        fail(explain(error), exit_code=2)
     except Exception:
-        end(alarm.sound(json.dumps([rank, node, traceback.format_exc(), 1])))
+        fail(traceback.format_exc(), exit_code=1)
     finally:
         done.set()
         watcher.join()

@@ -1,4 +1,4 @@
-"""What the launcher's environment says, and the launches that would not do what they seem to."""
+"""Read the launcher's environment variables, and refuse launches that would not do what they seem to."""
 
 import logging
 import os
@@ -16,15 +16,17 @@ LAUNCHER = os.getppid() if {"ACCELERATE_DYNAMO_BACKEND", "TORCHELASTIC_RUN_ID"} 
 
 
 def is_set(variable: str) -> bool:
+    """Whether an environment variable is `true` or `1`."""
     return os.environ.get(variable, "").lower() in ("true", "1")
 
 
 def launcher_is_gone() -> bool:
-    """Launchers die of some signals without passing them on, and leave their workers running."""
+    """Whether the launcher has died. Some signals kill it without being passed on, and its workers keep running."""
     return LAUNCHER not in (None, os.getppid())
 
 
 def refuse_other_backends() -> None:
+    """Refuse a launch config that asks for FSDP, Megatron-LM or a dynamo backend."""
     for variable, name in (("ACCELERATE_USE_FSDP", "FSDP"), ("ACCELERATE_USE_MEGATRON_LM", "Megatron-LM")):
         if is_set(variable):
             raise UserError(f"alignkit does not run under {name}. Launch with a DDP or DeepSpeed config.")
@@ -33,7 +35,7 @@ def refuse_other_backends() -> None:
 
 
 def require_one_group(size: int) -> None:
-    """`size` processes have found each other. Refuse if more were asked for."""
+    """Refuse the launch if more processes were asked for than the `size` that have found each other."""
     environment = os.environ
     if int(environment.get("WORLD_SIZE", size)) != size:
         raise UserError(
@@ -48,7 +50,8 @@ def require_one_group(size: int) -> None:
         )
     joined = int(environment.get("GROUP_WORLD_SIZE", size))  # the launchers, if the tasks are launchers
     for variable in TASK_COUNTS:
-        if (tasks := int(environment.get(variable, 1))) > joined:
+        tasks = int(environment.get(variable, 1))
+        if tasks > joined:
             raise UserError(
                 f"{tasks} tasks were started, and they would train apart. Start one `accelerate launch` a node with "
                 f"--num_machines and --machine_rank, as recipes/slurm/train.sbatch does. If they are separate jobs, "
@@ -57,6 +60,8 @@ def require_one_group(size: int) -> None:
 
 
 def warn_of_other_precision(dtype: torch.dtype) -> None:
+    """Warn if the launch config asks for another mixed precision than `dtype`, which the recipe has decided."""
     asked = os.environ.get("ACCELERATE_MIXED_PRECISION", "no")
-    if asked not in ("no", "bf16" if dtype == torch.bfloat16 else "no"):
+    used = "bf16" if dtype == torch.bfloat16 else "no"
+    if asked not in ("no", used):
         logger.warning("The launch config asks for %s, but model.dtype decides: this run is in %s.", asked, dtype)

@@ -6,12 +6,15 @@ from contextlib import suppress
 
 import torch.distributed as dist
 
-#: Seconds between two looks at an alarm.
+#: Seconds between two checks for a message.
 POLL = 0.25
 
 
 class StoreSignal:
-    """It has a connection of its own, for use from another thread. In a process that is alone, it stays silent."""
+    """A message that any rank can send to all, through the key-value store of the process group.
+
+    It has its own connection to the store, so another thread may use it. In a single process, no message ever arrives.
+    """
 
     def __init__(self, name: str) -> None:
         world = dist.group.WORLD if dist.is_initialized() and dist.get_world_size() > 1 else None
@@ -21,13 +24,14 @@ class StoreSignal:
         self.cut_off = False
 
     def sound(self, message: str) -> str:
-        """Returns the first message of any rank, which is the one that all hear."""
+        """Send `message`, and return the first message that any rank has sent. That is the one that all receive."""
         with suppress(dist.DistError):
             if self._store and not self.cut_off:
                 return str(self._store.compare_set(self._key, "", message).decode())
         return message
 
     def heard(self) -> str | None:
+        """Return the message if a rank has sent one, and otherwise None."""
         try:
             if self._store and not self.cut_off and self._store.check([self._key]):
                 return str(self._store.get(self._key).decode())
@@ -36,8 +40,9 @@ class StoreSignal:
         return None
 
     def acknowledge(self, seconds: float) -> None:
-        """Wait until all ranks have, for this long at most."""
-        deadline, key = time.monotonic() + seconds, f"{self._key}/acknowledged"
+        """Confirm the message, and wait up to `seconds` until all ranks have confirmed it."""
+        deadline = time.monotonic() + seconds
+        key = f"{self._key}/acknowledged"
         with suppress(dist.DistError):
             count = self._store.add(key, 1) if self._store else 0
             while self._store and count < dist.get_world_size() and time.monotonic() < deadline:

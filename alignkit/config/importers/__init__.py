@@ -25,7 +25,7 @@ def translate(config: Mapping[str, Any], path: Path, method: str | None) -> tupl
         READERS[toolkit](translation)
         read_remaining(translation)
     except (TypeError, AttributeError, LookupError, ValueError) as error:  # any value may be of any kind
-        raise UserError(f"{path} is not laid out as a config of {toolkit} is ({error!r:.80}). Mend it.") from None
+        raise UserError(f"{path} is not laid out as a config of {toolkit} is ({error!r:.80}). Fix it.") from None
     return toolkit, translation
 
 

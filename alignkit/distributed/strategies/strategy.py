@@ -1,4 +1,4 @@
-"""Gradients and optimizer steps for replicated weights: on one process, or under DDP."""
+"""The base strategy: backward passes and optimizer steps on one process, or under DDP."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
@@ -18,81 +18,127 @@ WEIGHTS = "weights"
 
 
 class Strategy(Host):
+    """Owns a network's optimizer, and decides how its gradients are exchanged between the ranks.
+
+    This class keeps all weights on every rank. Subclasses shard them or exchange gradients in another way.
+
+    For one optimizer step, the caller runs each micro-batch inside `accumulating`, with a forward pass through `module`
+    and a call of `backward`. Then it calls `step` once.
+    """
+
     #: Whether each rank holds only a part of the trained state.
     sharded = False
 
     def __init__(self, network: Network, options: Train, accelerator: Accelerator) -> None:
         super().__init__(network)
-        self._options, self._accelerator = options, accelerator
+        self._options = options
+        self._accelerator = accelerator
         assert options.learning_rate is not None, "the method's default is filled in before the run"
         self.peak_learning_rate = options.learning_rate
-        self.trainable = {name: p for name, p in network.named_parameters() if p.requires_grad}
+        #: The parameters that the optimizer updates, by name.
+        self.trainable = {name: parameter for name, parameter in network.named_parameters() if parameter.requires_grad}
+        #: What a checkpoint holds for each parameter: its weights, then the optimizer's moments.
         self.state_kinds = (WEIGHTS, "exp_avg", "exp_avg_sq") if options.optim == "adamw_torch" else (WEIGHTS,)
+        #: The number of optimizer steps so far.
         self.steps = 0
-        #: `module` is what wraps the network: only a forward pass through it exchanges gradients.
+        #: `module` is the network in its DDP or DeepSpeed wrapper. Only a pass through it exchanges gradients.
         self.module, self._optimizer = self._prepare()
 
     @property
     def pending_bytes(self) -> int:
-        """What the first step will take on this device, for gradients and moments."""
-        return 4 * len(self.state_kinds) * sum(p.numel() for p in self.trainable.values())
+        """The memory that the first optimizer step will allocate on this device, for gradients and moments."""
+        num_parameters = sum(parameter.numel() for parameter in self.trainable.values())
+        # A gradient is as large as the weights, so there is one float32 tensor for each of `state_kinds`.
+        return 4 * len(self.state_kinds) * num_parameters
 
     def accumulating(self, last: bool) -> AbstractContextManager[Any]:
-        """Surrounds a micro-batch's forward and backward pass."""
-        return nullcontext() if last else self._accelerator.no_sync(self.module)
+        """Return the context for one micro-batch's forward and backward pass.
+
+        This is gradient accumulation: the ranks exchange gradients only in the `last` micro-batch of an optimizer step.
+        """
+        if last:
+            return nullcontext()
+        return self._accelerator.no_sync(self.module)
 
     def backward(self, loss: Tensor) -> None:
-        """`loss` is this micro-batch's share of the whole update's loss."""
-        (loss * self._accelerator.num_processes).backward()  # the ranks' gradients are averaged
+        """Accumulate the gradient of `loss`, a scalar: this micro-batch's share of the optimizer step's whole loss."""
+        # The shares of all ranks must be summed, but DDP averages gradients. This factor cancels its division.
+        scaled_loss = loss * self._accelerator.num_processes
+        scaled_loss.backward()
 
     def step(self, learning_rate: float) -> float:
-        """Apply the gradients, and return their norm before clipping."""
+        """Clip the accumulated gradient, make one optimizer step, and return the gradient norm before clipping."""
         for parameter in self.trainable.values():
-            if parameter.grad is None:  # under ZeRO its moments would decay, so here too
+            if parameter.grad is None:  # ZeRO decays the moments of an unused parameter, and results must agree
                 parameter.grad = torch.zeros_like(parameter)
-        norm = nn.utils.clip_grad_norm_(self.trainable.values(), self._options.max_grad_norm or float("inf"))
+        max_norm = self._options.max_grad_norm or float("inf")
+        grad_norm = nn.utils.clip_grad_norm_(self.trainable.values(), max_norm)
+
         self._set_learning_rate(learning_rate)
         self._optimizer.step()
         self._optimizer.zero_grad()
         self.steps += 1
-        return float(norm)
+        return float(grad_norm)
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
-        """Every trained parameter, whole and by name. All ranks must read it to the end."""
+        """Yield every trained parameter, unsharded, with its name. All ranks must read it to the end."""
         return ((name, parameter.detach()) for name, parameter in self.trainable.items())
 
     def own_state(self, kind: str) -> dict[str, Tensor]:
-        """One of `state_kinds` by name, as views that the next step changes. It asks no other rank.
+        """Return this rank's tensors for one of `state_kinds`, by parameter name, without asking any other rank.
 
-        If `sharded`, they are flat pieces, which in the ranks' order make up the whole and perhaps some padding.
+        They are views, which the next optimizer step changes. If `sharded`, they are flat pieces: joined in the order
+        of the ranks, they make up the whole tensor and perhaps some padding.
         """
-        return {name: p.detach() if kind == WEIGHTS else self._moments(p)[kind] for name, p in self.trainable.items()}
+        if kind == WEIGHTS:
+            return {name: parameter.detach() for name, parameter in self.trainable.items()}
+        return {name: self._moments(parameter)[kind] for name, parameter in self.trainable.items()}
 
     def load_state(self, state: Mapping[str, Mapping[str, Tensor]], steps: int) -> None:
-        """The values are flat, and may end in padding."""
+        """Restore the weights and moments after `steps` optimizer steps.
+
+        `state[kind][name]` is the whole tensor, flattened, and may end in padding.
+        """
         for kind in self.state_kinds:
             for name, tensor in self.own_state(kind).items():
-                tensor.copy_(state[kind][name][: tensor.numel()].view(tensor.shape))
+                unpadded = state[kind][name][: tensor.numel()]
+                tensor.copy_(unpadded.view(tensor.shape))
         self._set_steps(steps)
 
     def _prepare(self) -> tuple[Any, Optimizer]:
+        """Return the wrapped network and its optimizer."""
         module = self._accelerator.prepare_model(self.network)
         return module, self._new_optimizer()
 
     def _new_optimizer(self) -> Optimizer:
+        """Create the optimizer. Its learning rate is set at every step."""
         options = self._options
-        is_matrix = {p: len(getattr(p, "ds_shape", p.shape)) > 1 for p in self.trainable.values()}
-        groups = [
-            {"params": parameters, "weight_decay": options.weight_decay if decayed else 0.0}
-            for decayed in (True, False)
-            if (parameters := [p for p, matrix in is_matrix.items() if matrix == decayed])
-        ]
+        groups = self._parameter_groups()
         if options.optim == "sgd":
             return torch.optim.SGD(groups, lr=0.0)
         betas = (options.adam_beta1, options.adam_beta2)
         return torch.optim.AdamW(groups, lr=0.0, betas=betas, eps=options.adam_epsilon, fused=True)
 
+    def _parameter_groups(self) -> list[dict[str, Any]]:
+        """Group the parameters: matrices get weight decay, and biases and norms do not."""
+        matrices = []
+        vectors = []
+        for parameter in self.trainable.values():
+            shape = getattr(parameter, "ds_shape", parameter.shape)  # ZeRO-3 keeps the unsharded shape there
+            if len(shape) > 1:
+                matrices.append(parameter)
+            else:
+                vectors.append(parameter)
+
+        groups: list[dict[str, Any]] = []
+        if matrices:
+            groups.append({"params": matrices, "weight_decay": self._options.weight_decay})
+        if vectors:
+            groups.append({"params": vectors, "weight_decay": 0.0})
+        return groups
+
     def _moments(self, parameter: Tensor) -> dict[str, Tensor]:
+        """Return the optimizer's state for a parameter, and create it if there is none yet."""
         state: dict[str, Any] = self._optimizer.state[parameter]
         if not state:  # the optimizer makes them at its first step
             state.update({kind: torch.zeros_like(parameter) for kind in self.state_kinds[1:]})

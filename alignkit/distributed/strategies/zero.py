@@ -1,4 +1,4 @@
-"""The same under DeepSpeed ZeRO, where optimizer state, gradients or the weights too are sharded."""
+"""The strategy for DeepSpeed ZeRO."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -17,56 +17,80 @@ from alignkit.models.network import Network
 
 
 class ZeroStrategy(Strategy):
-    lockstep = sharded = True
+    """Shards the optimizer state (stage 1), also the gradients (2), and also the weights (3) with DeepSpeed ZeRO.
+
+    `module` is the DeepSpeed engine. A parameter that ZeRO-3 has sharded has the attributes `ds_id`, `ds_shape` and
+    `ds_numel`.
+    """
+
+    lockstep = True
+    sharded = True
 
     @property
     def pending_bytes(self) -> int:
-        stage, ranks = self.module.zero_optimization_stage(), self._accelerator.num_processes
-        size: int = 4 * sum(getattr(p, "ds_numel", p.numel()) for p in self.trainable.values())
-        makes_moments = stage == 3 and not self.module.zero_use_cpu_optimizer()  # the others have theirs
-        return size if stage == 1 else size * (len(self.state_kinds) if makes_moments else 2) // ranks
+        """The memory that the first optimizer step will allocate on this device, for gradients and moments."""
+        stage = self.module.zero_optimization_stage()
+        sizes = [getattr(parameter, "ds_numel", parameter.numel()) for parameter in self.trainable.values()]
+        gradient_bytes: int = 4 * sum(sizes)
+        if stage == 1:
+            return gradient_bytes
+        # In the other cases, the moments exist already or are on the host.
+        creates_moments = stage == 3 and not self.module.zero_use_cpu_optimizer()
+        num_copies = len(self.state_kinds) if creates_moments else 2
+        return gradient_bytes * num_copies // self._accelerator.num_processes
 
     def accumulating(self, last: bool) -> AbstractContextManager[Any]:
+        """Tell DeepSpeed whether the next micro-batch is the last of its optimizer step."""
         self.module.set_gradient_accumulation_boundary(last)
         return nullcontext()
 
     def backward(self, loss: Tensor) -> None:
+        """Accumulate the gradient of `loss`. The factor cancels DeepSpeed's average over the ranks."""
         self.module.backward(loss * self._accelerator.num_processes)
 
     def step(self, learning_rate: float) -> float:
+        """Let DeepSpeed clip the gradient and make one optimizer step. Return the gradient norm before clipping."""
         self._set_learning_rate(learning_rate)
         self.module.step()
         self.steps += 1
-        # DeepSpeed skips a step whose gradient is not finite, and keeps the last norm.
-        return float(self.module.get_global_grad_norm() or 0) if self.module.was_step_applied() else math.nan
+        if not self.module.was_step_applied():
+            return math.nan  # DeepSpeed skips a step whose gradient is not finite, and keeps the last norm
+        return float(self.module.get_global_grad_norm() or 0)
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
+        """Gather and yield each trained parameter in float32. All ranks must read it to the end."""
         for name, parameter in self.trainable.items():
             yield name, utils.safe_get_full_fp32_param(parameter)
 
     def own_state(self, kind: str) -> dict[str, Tensor]:
+        """Return this rank's flat pieces of one of `state_kinds`, by parameter name, without communication."""
         if kind != WEIGHTS and not self.steps:  # the optimizer makes its moments at the first step
             return {name: torch.zeros_like(piece) for name, piece in self.own_state(WEIGHTS).items()}
-        key, pieces = None if kind == WEIGHTS else kind, {}
+        key = None if kind == WEIGHTS else kind
+        pieces = {}
         for name, parameter in self.trainable.items():
             # DeepSpeed's public getters communicate, or copy offloaded state to the GPU.
             if hasattr(parameter, "ds_id"):
                 pieces[name] = self.module.optimizer._get_fp32_opt_state_partition(parameter, True, key)[0].detach()
-            elif (mapping := vars(parameter)["_hp_mapping"]) is not None:
-                pieces[name] = mapping.get_hp_fragment(key).detach()
+            else:
+                mapping = vars(parameter)["_hp_mapping"]
+                if mapping is not None:  # this rank holds a part of the parameter
+                    pieces[name] = mapping.get_hp_fragment(key).detach()
         return pieces
 
     def load_state(self, state: Mapping[str, Mapping[str, Tensor]], steps: int) -> None:
+        """Restore this rank's shards from whole, flattened tensors. All ranks must call it together."""
         self._write(WEIGHTS, state[WEIGHTS])
         # A step of size zero makes the optimizer's moments exist, and copies the master weights into the model.
         with self.accumulating(last=True):
-            self.backward(self.module(self._nothing))
+            self.backward(self.module(self._zero_loss))
         self.step(0.0)
         for kind in self.state_kinds[1:]:
             self._write(kind, state[kind])
         self._set_steps(steps)
 
     def independent(self, network: Network) -> AbstractContextManager[Any]:
+        """Return a context in which the ranks may make different numbers of forward passes, as in generation."""
         if self.module.zero_optimization_stage() < 3:
             return nullcontext()
         self.module.empty_partition_cache()
@@ -74,33 +98,43 @@ class ZeroStrategy(Strategy):
 
     def _prepare(self) -> tuple[Any, Optimizer]:
         # Beside weights that were sharded as they loaded, DeepSpeed casts none, and wants all in one type.
-        for dtype in {p.dtype for p in self.trainable.values() if hasattr(p, "ds_id")}:
-            for parameter in (p for p in self.trainable.values() if not hasattr(p, "ds_id")):
-                parameter.data = parameter.data.to(dtype)
+        sharded_dtypes = {parameter.dtype for parameter in self.trainable.values() if hasattr(parameter, "ds_id")}
+        for dtype in sharded_dtypes:
+            for parameter in self.trainable.values():
+                if not hasattr(parameter, "ds_id"):
+                    parameter.data = parameter.data.to(dtype)
         optimizer = self._new_optimizer()
         module, _ = self._accelerator.prepare(self.network, optimizer)
         self._optimizer = module.basic_optimizer
-        if self.state_kinds[1:] and module.zero_optimization_stage() < 3:
+        has_moments = len(self.state_kinds) > 1
+        if has_moments and module.zero_optimization_stage() < 3:
             # ZeRO-1 and -2 look for the moments of all groups after the first group's first step.
-            for shard in (p for group in self._optimizer.param_groups for p in group["params"]):
-                self._moments(shard)
+            for group in self._optimizer.param_groups:
+                for shard in group["params"]:
+                    self._moments(shard)
         return module, self._optimizer
 
     def _write(self, kind: str, values: Mapping[str, Tensor]) -> None:
+        """Set the float32 weights, or one of the optimizer's moments, from whole tensors."""
         for name, parameter in self.trainable.items():
-            value = values[name].flatten()[: getattr(parameter, "ds_numel", None)].to(self._accelerator.device)
+            unpadded_size = getattr(parameter, "ds_numel", None)
+            value = values[name].flatten()[:unpadded_size].to(self._accelerator.device)
             if hasattr(parameter, "ds_id"):
                 # ZeRO-3's setter for whole values fails on a size that the ranks do not divide.
-                ranks = self._accelerator.num_processes
-                value = F.pad(value, (0, -len(value) % ranks)).chunk(ranks)[self._accelerator.process_index]
-                set_weights, set_moment = utils.safe_set_local_fp32_param, utils.safe_set_local_optimizer_state
+                world_size = self._accelerator.num_processes
+                value = F.pad(value, (0, -len(value) % world_size))
+                value = value.chunk(world_size)[self._accelerator.process_index]
+                set_weights = utils.safe_set_local_fp32_param
+                set_moment = utils.safe_set_local_optimizer_state
             else:
-                set_weights, set_moment = utils.safe_set_full_fp32_param, utils.safe_set_full_optimizer_state
+                set_weights = utils.safe_set_full_fp32_param
+                set_moment = utils.safe_set_full_optimizer_state
             if kind == WEIGHTS:
                 set_weights(parameter, value)
             else:
                 set_moment(parameter, value, kind)
 
     @staticmethod
-    def _nothing(network: Network) -> Tensor:
+    def _zero_loss(network: Network) -> Tensor:
+        """A loss that passes through the network and has a gradient of zero."""
         return torch.sum(network.hidden_states([(0, 0)])[0]) * 0
