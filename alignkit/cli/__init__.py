@@ -1,1 +1,1 @@
-"""Arguments in, one call, output out."""
+"""The command line: each command parses its arguments, calls one API function and prints the result."""

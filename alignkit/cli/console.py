@@ -1,4 +1,4 @@
-"""Logs and errors go to stderr, from one rank."""
+"""Send logs and error messages to stderr. In a distributed launch, only the main rank logs."""
 
 import logging
 import os
@@ -13,10 +13,12 @@ from alignkit.core.escaping import visible
 
 
 def is_main_process() -> bool:
+    """Whether this is rank 0, or the only process."""
     return os.environ.get("RANK", "0") == "0"
 
 
 def all_ranks_together() -> AbstractContextManager[None]:
+    """Return a context in which an error on one rank ends all ranks. In a single process, it does nothing."""
     if int(os.environ.get("WORLD_SIZE", 1)) == 1:
         return nullcontext()
     from alignkit.distributed.failures import failing_together
@@ -24,8 +26,8 @@ def all_ranks_together() -> AbstractContextManager[None]:
     return failing_together()
 
 
-class _Stderr(logging.Handler):
-    """Looks `sys.stderr` up for each line, because a live progress bar replaces it."""
+class _StderrHandler(logging.Handler):
+    """Prints log records to `sys.stderr`, which it looks up for each line because a live progress bar replaces it."""
 
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "warning: " if record.levelno >= logging.WARNING else ""
@@ -34,12 +36,13 @@ class _Stderr(logging.Handler):
 
 @contextmanager
 def reporting() -> Iterator[None]:
-    """Show the log, and turn a fault that the user can cure into a message and exit code 2."""
-    logger, handler = logging.getLogger("alignkit"), _Stderr()
+    """Show the log, and turn an error that the user can fix into a message and exit code 2."""
+    logger = logging.getLogger("alignkit")
+    handler = _StderrHandler()
     logger.addHandler(handler)
     logger.setLevel(logging.INFO if is_main_process() else logging.ERROR)
     logging.getLogger("bitsandbytes").setLevel(logging.ERROR)  # it warns on import of optional kernels
-    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated")  # DeepSpeed's calls, on every round
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated")  # DeepSpeed's calls, in every step
     if not (is_main_process() and sys.stderr.isatty()):
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:

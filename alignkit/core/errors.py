@@ -6,7 +6,7 @@ from importlib.util import find_spec
 
 
 class UserError(Exception):
-    """A fault that the user can cure. The message names the file, the row or key, and the cure."""
+    """An error that the user can fix. The message names the file, the row or key, and the fix."""
 
 
 class DifferentRun(UserError):
@@ -18,19 +18,25 @@ class DamagedFile(UserError):
 
 
 def explain(error: UserError | OSError) -> str:
-    return f"{error} Check the path, its permissions and the free space." if isinstance(error, OSError) else str(error)
+    """Return an error's message for the user. An `OSError` has no advice of its own, so it gets some."""
+    if isinstance(error, OSError):
+        return f"{error} Check the path, its permissions and the free space."
+    return str(error)
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
     """A sentence that offers the nearest of `choices`, or all of them when none is near."""
     names = sorted(choices)
     nearest = get_close_matches(word, names, n=1)
-    return f"Did you mean `{nearest[0]}`?" if nearest else f"Choose from: {', '.join(names)}."
+    if nearest:
+        return f"Did you mean `{nearest[0]}`?"
+    return f"Choose from: {', '.join(names)}."
 
 
 def first_line(error: BaseException) -> str:
-    """The gist of a library's error, whose full text is often a page long."""
-    return next(iter(str(error).strip().splitlines()), type(error).__name__)
+    """Return the first line of an error's message, or the name of its type. A library's message is often very long."""
+    lines = str(error).strip().splitlines()
+    return lines[0] if lines else type(error).__name__
 
 
 def require(module: str, extra: str, purpose: str) -> None:

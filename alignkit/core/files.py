@@ -1,4 +1,4 @@
-"""Writes that either happen whole or not at all, and the cache's place."""
+"""Atomic writes, file locks, alignkit's own JSON and JSON Lines files, and the cache folder."""
 
 import errno
 import fcntl
@@ -19,6 +19,7 @@ from alignkit.core.errors import DamagedFile, UserError
 
 
 def cache_folder(name: str) -> Path:
+    """Return the subfolder `name` of alignkit's cache, and create it if it is missing."""
     folder = Path(os.environ.get("ALIGNKIT_CACHE") or user_cache_path("alignkit")) / name
     folder.mkdir(parents=True, exist_ok=True)
     return folder
@@ -67,6 +68,7 @@ def exclusive(target: Path, *, wait: bool = False) -> Iterator[None]:
 
 
 def _is_named(file: BinaryIO, path: Path) -> bool:
+    """Whether `path` still names the open `file`."""
     try:
         return os.path.samestat(os.fstat(file.fileno()), path.stat())
     except FileNotFoundError:
@@ -75,7 +77,10 @@ def _is_named(file: BinaryIO, path: Path) -> bool:
 
 @contextmanager
 def staged(target: Path) -> Iterator[Path]:
-    """`atomic` without its lock and its checks, for a caller that is the only writer of `target`."""
+    """Yield a scratch path that replaces `target` once the block has succeeded.
+
+    Unlike `atomic`, it takes no lock and makes no checks, so the caller must be the only writer of `target`.
+    """
     scratch = target.with_name(f".{target.name}.partial")
     target.parent.mkdir(parents=True, exist_ok=True)
     remove(scratch)  # left by a process that was killed
@@ -104,22 +109,29 @@ def disk_errors(target: Path) -> Iterator[None]:
 
 
 def rename(source: Path, target: Path) -> None:
-    """Returns once the new name is on the disk."""
+    """Rename a file or folder, and return once the new name is on the disk."""
     source.replace(target)
     _flush(target.parent)
 
 
 def appear(paths: list[Path], seconds: float) -> bool:
-    """Wait for what other processes write. Listing a folder gets past NFS's memory of missing names."""
+    """Wait up to `seconds` for files that other processes write, and return whether all of them exist."""
     deadline = time.monotonic() + seconds
-    while not set(paths) <= {found for folder in {path.parent for path in paths} for found in folder.glob("*")}:
+    folders = {path.parent for path in paths}
+    while True:
+        # NFS remembers that a name was missing. Listing the folder gets past that.
+        found: set[Path] = set()
+        for folder in folders:
+            found.update(folder.glob("*"))
+        if found.issuperset(paths):
+            return True
         if time.monotonic() > deadline:
             return False
         time.sleep(0.05)
-    return True
 
 
 def remove(path: Path) -> None:
+    """Delete a file or a folder, if it exists."""
     if path.is_dir():
         shutil.rmtree(path)
     else:
@@ -133,16 +145,22 @@ def write_text(path: Path, text: str) -> None:
 
 
 def write_json(path: Path, value: object) -> None:
+    """Replace a JSON file atomically."""
     write_text(path, json.dumps(value, indent=2) + "\n")
 
 
 def read_versioned(path: Path, newest: int, **needed: Any) -> dict[str, Any]:
-    """Read one of alignkit's own JSON files, unless a later release wrote it. `needed` are keys with their types."""
+    """Read one of alignkit's own JSON files, and refuse it if its format version is above `newest`.
+
+    `needed` are the keys that the file must have, with their types. Without them, it counts as damaged.
+    """
     try:
         content: dict[str, Any] = json.loads(path.read_text(encoding="utf-8"))
         version = index(content["format_version"])
-        if version <= newest and not all(isinstance(content[key], kind) for key, kind in needed.items()):
-            raise TypeError(needed)
+        if version <= newest:
+            for key, expected_type in needed.items():
+                if not isinstance(content[key], expected_type):
+                    raise TypeError(key)
     except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise DamagedFile(f"{path} is damaged. Restore it from a copy, or choose another output_dir.") from error
     if version > newest:
@@ -161,28 +179,33 @@ def append_lines(path: Path, rows: Iterable[object]) -> None:
 def read_lines(path: Path) -> list[dict[str, Any]]:
     """The rows that `append_lines` wrote. A last line that a kill cut short is removed from the file."""
     content = path.read_bytes() if path.exists() else b""
-    whole = content[: content.rfind(b"\n") + 1]
-    if whole != content:
-        os.truncate(path, len(whole))
+    complete_lines = content[: content.rfind(b"\n") + 1]
+    if complete_lines != content:
+        os.truncate(path, len(complete_lines))
     try:
-        return [json.loads(line) for line in whole.splitlines() if line.strip()]
+        return [json.loads(line) for line in complete_lines.splitlines() if line.strip()]
     except ValueError as error:
-        raise UserError(f"{path} is damaged ({error}). Mend or remove the line.") from None
+        raise UserError(f"{path} is damaged ({error}). Fix or remove the line.") from None
 
 
 def json_line(row: object) -> str:
+    """Return `row` as one line of a JSON Lines file."""
     line = json.dumps(row, ensure_ascii=False, default=str)
     return line.replace("\u2028", "\\u2028").replace("\u2029", "\\u2029") + "\n"  # some readers split lines there
 
 
 def require_unused(folder: Path) -> None:
-    if folder.exists() and (folder.is_file() or any(folder.glob("[!.]*"))):
+    """Refuse an output folder that is a file, or that holds anything but hidden files."""
+    if folder.is_file() or any(folder.glob("[!.]*")):
         raise UserError(f"{folder} holds files that are not an alignkit run of this kind. Choose another folder.")
 
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """The system releases the lock when its process dies, so a killed job never blocks its successor."""
+    """Hold the lock of an output folder, or refuse if another job holds it.
+
+    The system releases the lock when its process dies, so a killed job never blocks its successor.
+    """
     folder.mkdir(parents=True, exist_ok=True)
     try:
         lock = FileLock(folder / ".lock").acquire(blocking=False)

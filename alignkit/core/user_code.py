@@ -12,11 +12,12 @@ from typing import Any
 from alignkit.core.errors import UserError, suggest
 from alignkit.core.hashing import file_fingerprint, fingerprint
 
-#: Files that have been run, by their place and content.
+#: Files that have been run, by a fingerprint of their path and content.
 _MODULES: dict[str, dict[str, Any]] = {}
 
 
 def is_named(name: object) -> bool:
+    """Whether `name` refers to a user's code, as `file.py:name` or `module:name`, rather than to a built-in."""
     return isinstance(name, str) and (":" in name or name.endswith(".py"))
 
 
@@ -46,35 +47,50 @@ def _ended_early(error: BaseException) -> UserError:
 
 
 def load(source: str, key: str, modules: dict[str, Any] | None = None) -> Any:
-    """A function or class. A file is run once for each of `modules`, or else once for each of its versions."""
-    place, _, name = source.rpartition(":")
-    if not place:
+    """Import the function or class that `source` names. Errors name the recipe key `key`.
+
+    A file runs once for each `modules`, a cache that the caller owns. Without one, it runs once for each version of
+    its text.
+    """
+    location, _, name = source.rpartition(":")
+    if not location:
         raise UserError(f"{key}: {source} names no function or class. Write {source}:NAME.")
-    if place.endswith(".py") and not Path(place).is_file():
-        raise UserError(f"{key}: {place}: no such file. Check the path.")
+    is_file = location.endswith(".py")
+    if is_file and not Path(location).is_file():
+        raise UserError(f"{key}: {location}: no such file. Check the path.")
     if modules is None:
-        modules = _MODULES.setdefault(fingerprint(Path(place).resolve(), version_of(source)), {})
-    try:
-        if place not in modules:
-            modules[place] = _run_file(Path(place)) if place.endswith(".py") else pkgutil.resolve_name(place)
-    except (Exception, SystemExit) as error:
-        raise UserError(f"{key}: importing {place} raised {error!r}. Mend it.") from error
-    if not callable(found := getattr(modules[place], name, None)):
-        defined = [own for own, value in vars(modules[place]).items() if callable(value) and not own.startswith("_")]
-        raise UserError(f"{key}: {place} has no function or class `{name}`. {suggest(name, defined)}")
+        version_key = fingerprint(Path(location).resolve(), version_of(source))
+        modules = _MODULES.setdefault(version_key, {})
+
+    if location not in modules:
+        try:
+            modules[location] = _run_file(Path(location)) if is_file else pkgutil.resolve_name(location)
+        except (Exception, SystemExit) as error:
+            raise UserError(f"{key}: importing {location} raised {error!r}. Fix it.") from error
+    module = modules[location]
+    found = getattr(module, name, None)
+    if not callable(found):
+        raise UserError(f"{key}: {location} has no function or class `{name}`. {suggest(name, _callables(module))}")
     return found
 
 
 def version_of(source: str) -> str | None:
-    """Stands for a named file's text."""
+    """Return a fingerprint of the file that `file.py:name` refers to, or None for a module or a missing file."""
     path = Path(source.rpartition(":")[0])
-    return file_fingerprint(path) if path.suffix == ".py" and path.is_file() else None
+    if path.suffix == ".py" and path.is_file():
+        return file_fingerprint(path)
+    return None
+
+
+def _callables(module: Any) -> list[str]:
+    return [name for name, value in vars(module).items() if callable(value) and not name.startswith("_")]
 
 
 def _run_file(path: Path) -> Any:
     spec = spec_from_file_location(f"alignkit_user_{fingerprint(path)}", path)
     assert spec is not None and spec.loader is not None
-    module = sys.modules[spec.name] = module_from_spec(spec)
+    module = module_from_spec(spec)
+    sys.modules[spec.name] = module
     if str(path.parent) not in sys.path:
         sys.path.append(str(path.parent))  # it may import its neighbours
     spec.loader.exec_module(module)

@@ -1,11 +1,11 @@
-"""The model card that a run's output carries. It names nothing on the machine that trained it."""
+"""The model card of a run's output. It names nothing on the machine that trained the model."""
 
 import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from huggingface_hub import ModelCardData, hf_hub_download, metadata_load
 
@@ -14,6 +14,9 @@ from alignkit.core.escaping import visible
 from alignkit.core.registry import describe_entry
 from alignkit.methods import METHODS
 
+if TYPE_CHECKING:
+    from alignkit.engine.method import Method
+
 #: Stands for the model in the snippet of a card that has not been pushed.
 THIS_FOLDER = "path/to/this/folder"
 LICENCE_KEYS = ("license", "license_name", "license_link")
@@ -21,21 +24,27 @@ LICENCE_KEYS = ("license", "license_name", "license_link")
 
 @dataclass(frozen=True)
 class Base:
-    """The model that was trained further, as the Hub knows it."""
+    """The base model, by its Hub id and commit."""
 
     name: str
     commit: str
 
     @classmethod
     def of(cls, name: str, commit: str | None) -> "Base | None":
-        """None for a local folder, unless that lies in the Hub's cache."""
-        if cached := re.search(r"/models--([^/]+)/snapshots/([0-9a-f]{40})$", name):
-            return cls(cached[1].replace("--", "/"), cached[2])
-        return cls(name, commit) if commit else None
+        """Identify a model on the Hub. Return None for a local folder, unless that lies in the Hub's cache."""
+        in_cache = re.search(r"/models--([^/]+)/snapshots/([0-9a-f]{40})$", name)
+        if in_cache:
+            folder_name, cached_commit = in_cache.groups()
+            return cls(folder_name.replace("--", "/"), cached_commit)
+        if commit:
+            return cls(name, commit)
+        return None
 
     def licence(self) -> dict[str, Any]:
+        """Return the licence keys of the base model's card, or none if the card cannot be read."""
         with suppress(Exception):  # it may have no card, or a malformed one, or be out of reach
-            metadata = metadata_load(hf_hub_download(self.name, "README.md", revision=self.commit)) or {}
+            card_file = hf_hub_download(self.name, "README.md", revision=self.commit)
+            metadata = metadata_load(card_file) or {}
             licence = {key: metadata[key] for key in LICENCE_KEYS if key in metadata}
             if not str(licence.get("license_link", "http")).startswith("http"):  # a file beside the base model
                 licence["license_link"] = f"https://huggingface.co/{self.name}/blob/main/{licence['license_link']}"
@@ -44,88 +53,147 @@ class Base:
 
 
 def model_card(
-    recipe: Mapping[str, Any], summary: Mapping[str, Any], base: Base | None, is_adapter: bool, place: str = THIS_FOLDER
+    recipe: Mapping[str, Any],
+    summary: Mapping[str, Any],
+    base: Base | None,
+    is_adapter: bool,
+    location: str = THIS_FOLDER,
 ) -> str:
-    """`summary` needs `examples`, `steps` and `eval`. The snippet loads from `place`."""
-    name, chosen = recipe["method"]["name"], recipe["hub"].get("license")
-    sources, is_own = [source["path"] for source in recipe["data"]["train"]], name not in METHODS
-    # A user's own method is not imported for a card.
-    method = METHODS[("reward_model" if summary.get("scores_text") else "sft") if is_own else name]
-    name = re.sub(r"\W", "_", name.rpartition(":")[2])
-    on_hub = list(dict.fromkeys(path for path in sources if HUB_ID.fullmatch(path)))
-    licence = {"license": chosen} if chosen else {"license": "unknown"} | (base.licence() if base else {})
+    """Return the Markdown of a model card.
+
+    `summary` needs the keys `examples`, `steps` and `eval`. The card's code loads the model from `location`.
+    """
+    method_name = recipe["method"]["name"]
+    is_builtin = method_name in METHODS
+    if is_builtin:
+        method = METHODS[method_name]
+    else:  # a user's own method is not imported for a card, so a built-in one with the same output stands in
+        method = METHODS["reward_model" if summary.get("scores_text") else "sft"]
+    method_tag = re.sub(r"\W", "_", method_name.rpartition(":")[2])
+
+    data_paths = list(dict.fromkeys(source["path"] for source in recipe["data"]["train"]))
+    hub_datasets = [path for path in data_paths if HUB_ID.fullmatch(path)]
+    licence, licence_text = _licence(recipe["hub"].get("license"), base)
+    tags = ["alignkit", method_tag]
+    if is_adapter:
+        tags.append("lora")
     metadata = ModelCardData(
         base_model=base.name if base else None,
-        datasets=on_hub or None,
+        datasets=hub_datasets or None,
         library_name="peft" if is_adapter else "transformers",
         pipeline_tag=method.trained_kind.pipeline_tag,
-        tags=["alignkit", name, *(["lora"] if is_adapter else [])],
+        tags=tags,
         **licence,
     )
-    data = [f"`{path}`" for path in on_hub] + ["data that is not published here"] * (set(sources) != set(on_hub))
-    paper = f" [arXiv:{method.paper}](https://arxiv.org/abs/{method.paper})" if method.paper else ""
-    quantization = recipe["model"]["quantization"]
+
     facts = {
         "Base model": f"`{base.name}`, commit `{base.commit}`" if base else "a local model, which is not on the Hub",
-        "Licence": f"{licence.get('license_name', licence['license'])}"
-        + (", as the base model's" if not chosen and licence["license"] != "unknown" else ""),
-        "Method": "One of the author's own." if is_own else f"{describe_entry(method)}{paper}",
-        "Data": f"{summary['examples']:,} rows of {' and '.join(data)}",
-        "Training": f"{summary['steps']:,} rounds of {recipe['train']['global_batch_size']} rows with alignkit"
-        + (f", on base weights quantised to {quantization}" if quantization else ""),
+        "Licence": licence_text,
+        "Method": _describe_method(method) if is_builtin else "One of the author's own.",
+        "Data": _describe_data(summary["examples"], hub_datasets, has_local_data=hub_datasets != data_paths),
+        "Training": _describe_training(recipe, summary["steps"]),
     }
-    trust_remote_code = recipe["model"]["trust_remote_code"]
-    code = method.usage_example(place, trust_remote_code)
-    if code is None:
-        code = _snippet(is_adapter, method.trained_kind.gives_scores, base is not None, place)
-        if trust_remote_code:
-            code = re.sub(r"(Auto\w+\.from_pretrained\(.*)\)", r"\1, trust_remote_code=True)", code)
-    lines = [
-        f"---\n{metadata.to_yaml()}\n---\n",
-        f"# {'LoRA adapter' if is_adapter else 'Model'} trained with `{name}`\n",
-        *(f"- **{title}:** {text}" for title, text in facts.items()),
-        f"\n```python\n{code}\n```",
-    ]
-    if figures := summary["eval"]:
+    code = _usage_code(method, is_adapter, base is not None, location, recipe["model"]["trust_remote_code"])
+    title = "LoRA adapter" if is_adapter else "Model"
+
+    lines = [f"---\n{metadata.to_yaml()}\n---\n", f"# {title} trained with `{method_tag}`\n"]
+    lines += [f"- **{subject}:** {text}" for subject, text in facts.items()]
+    lines.append(f"\n```python\n{code}\n```")
+    if summary["eval"]:
         lines += ["\n## Evaluation on held-out rows\n", "| Metric | Value |", "|---|---|"]
-        lines += [f"| {_inert(metric)} | {describe(value)} |" for metric, value in figures.items()]
+        lines += [f"| {_inert(metric)} | {describe(value)} |" for metric, value in summary["eval"].items()]
     return visible("\n".join(lines) + "\n")
 
 
 def write_card(folder: Path, card: str) -> None:
+    """Save a model card as the folder's `README.md`."""
     (folder / "README.md").write_text(card, encoding="utf-8")
 
 
 def describe(figure: Any) -> str:
-    """A number, or an estimate with its interval."""
+    """Format a metric's value: a number, or an estimate with its confidence interval."""
     if isinstance(figure, Mapping):
         return "{value:.3f} (95% interval {low:.3f} to {high:.3f}, n = {count})".format(**figure)
     return f"{figure:.4g}"
 
 
-def _snippet(is_adapter: bool, scores_text: bool, base_on_hub: bool, place: str) -> str:
-    loader = "AutoModelForSequenceClassification" if scores_text else "AutoModelForCausalLM"
-    # The adapter's head takes the place of any that the base model has.
+def _licence(chosen: str | None, base: Base | None) -> tuple[dict[str, Any], str]:
+    """Return the card's licence keys and its words for them: the user's choice, or else the base model's licence."""
+    if chosen:
+        return {"license": chosen}, chosen
+    licence: dict[str, Any] = {"license": "unknown"}
+    if base:
+        licence |= base.licence()
+    text = str(licence.get("license_name", licence["license"]))
+    if licence["license"] != "unknown":
+        text += ", as the base model's"
+    return licence, text
+
+
+def _describe_method(method: "type[Method]") -> str:
+    text = describe_entry(method)
+    if method.paper:
+        text += f" [arXiv:{method.paper}](https://arxiv.org/abs/{method.paper})"
+    return text
+
+
+def _describe_data(num_rows: int, hub_datasets: list[str], has_local_data: bool) -> str:
+    names = [f"`{name}`" for name in hub_datasets]
+    if has_local_data:
+        names.append("data that is not published here")
+    return f"{num_rows:,} rows of {' and '.join(names)}"
+
+
+def _describe_training(recipe: Mapping[str, Any], num_steps: int) -> str:
+    text = f"{num_steps:,} steps of {recipe['train']['global_batch_size']} rows with alignkit"
+    quantization = recipe["model"]["quantization"]
+    if quantization:
+        text += f", on base weights quantised to {quantization}"
+    return text
+
+
+def _usage_code(
+    method: "type[Method]", is_adapter: bool, base_on_hub: bool, location: str, trust_remote_code: bool
+) -> str:
+    """Return code that loads the model: the method's own example, or else one with transformers and PEFT."""
+    code = method.usage_example(location, trust_remote_code)
+    if code is not None:
+        return code
+    code = _transformers_code(is_adapter, method.trained_kind.gives_scores, base_on_hub, location)
+    if trust_remote_code:
+        code = re.sub(r"(Auto\w+\.from_pretrained\(.*)\)", r"\1, trust_remote_code=True)", code)
+    return code
+
+
+def _transformers_code(is_adapter: bool, scores_text: bool, base_on_hub: bool, location: str) -> str:
+    auto_class = "AutoModelForSequenceClassification" if scores_text else "AutoModelForCausalLM"
+    # The adapter's head replaces any that the base model has.
     options = ", num_labels=1, ignore_mismatched_sizes=True" if scores_text and is_adapter else ""
     imports = {"transformers": ["AutoTokenizer"]}
-    steps = [f'name = "{place}"', "tokenizer = AutoTokenizer.from_pretrained(name)"]
+    statements = [f'name = "{location}"', "tokenizer = AutoTokenizer.from_pretrained(name)"]
     if not is_adapter:
-        imports["transformers"].append(loader)
-        steps.append(f"model = {loader}.from_pretrained(name)")
+        imports["transformers"].append(auto_class)
+        statements.append(f"model = {auto_class}.from_pretrained(name)")
     elif base_on_hub:
-        imports["peft"] = [loader.replace("Auto", "AutoPeft")]
-        steps.append(f"model = {imports['peft'][0]}.from_pretrained(name{options})")
+        peft_class = auto_class.replace("Auto", "AutoPeft")
+        imports["peft"] = [peft_class]
+        statements.append(f"model = {peft_class}.from_pretrained(name{options})")
     else:
-        imports |= {"peft": ["PeftModel"], "transformers": [loader, "AutoTokenizer"]}
-        steps.append(f'base = {loader}.from_pretrained("path/to/the/base/model"{options})')
-        steps.append("model = PeftModel.from_pretrained(base, name)")
+        imports["transformers"].append(auto_class)
+        imports["peft"] = ["PeftModel"]
+        statements.append(f'base = {auto_class}.from_pretrained("path/to/the/base/model"{options})')
+        statements.append("model = PeftModel.from_pretrained(base, name)")
     if is_adapter and not scores_text:
         imports["transformers"].append("GenerationConfig")
-        steps.append("model.generation_config = GenerationConfig.from_pretrained(name)  # where answers end")
-    header = [f"from {library} import {', '.join(sorted(imports[library]))}" for library in sorted(imports)]
-    return "\n".join([*header, "", *steps])
+        statements.append("model.generation_config = GenerationConfig.from_pretrained(name)  # the stop tokens")
+
+    import_lines = []
+    for library in sorted(imports):
+        names = ", ".join(sorted(imports[library]))
+        import_lines.append(f"from {library} import {names}")
+    return "\n".join([*import_lines, "", *statements])
 
 
 def _inert(text: str) -> str:
-    """A metric may carry the name that a user gave to a reward."""
+    """Wrap a metric's name in backticks for a table cell. It may hold the name that a user gave to a reward."""
     return "`" + re.sub(r"[`|\s]+", " ", text) + "`"

@@ -14,30 +14,38 @@ from alignkit.models.locate import RUN_FORMAT, ModelSource, locate
 
 @dataclass(frozen=True)
 class FinishedRun:
+    """A model that a run has exported, with that run's recipe and summary."""
+
     source: ModelSource
     recipe: dict[str, Any]
     summary: dict[str, Any]
 
     @classmethod
-    def of(cls, files: ModelSource) -> "FinishedRun | None":
-        """None for a model that lies in no run's folder."""
-        summary = Path(str(files)).parent / "summary.json"
-        if files.recipe is None or not summary.is_file():
+    def of(cls, source: ModelSource) -> "FinishedRun | None":
+        """Return the run that exported the model `source`, or None if the model lies in no run's folder."""
+        model_folder = Path(str(source))
+        run_folder = model_folder.parent
+        summary_file = run_folder / "summary.json"
+        if source.recipe is None or not summary_file.is_file():
             return None
-        require_intact(Path(str(files)))
-        record = read_versioned(summary, RUN_FORMAT, **SUMMARY_KEYS)
-        name = Path(str(files)).name
-        if own_entries := further_exports(summary.parent).get(name):
-            return cls(files, recipe_of_further_model(files.recipe, name), record | own_entries)
-        return cls(files, files.recipe, record)
+        require_intact(model_folder)
+        summary = read_versioned(summary_file, RUN_FORMAT, **SUMMARY_KEYS)
+
+        # A further model of the run has summary entries of its own.
+        further_entries = further_exports(run_folder).get(model_folder.name)
+        if further_entries:
+            recipe = recipe_of_further_model(source.recipe, model_folder.name)
+            return cls(source, recipe, summary | further_entries)
+        return cls(source, source.recipe, summary)
 
     @property
     def output(self) -> Path:
-        """Its `adapter` or `model` folder."""
+        """The exported folder, such as the run's `adapter` or `model`."""
         return Path(str(self.source))
 
     @property
     def base(self) -> Base | None:
+        """The base model on the Hub, or None if it is a local folder."""
         return Base.of(self.summary["base_model"], self.summary["model_revision"])
 
 
@@ -47,8 +55,11 @@ def recipe_of_further_model(recipe: dict[str, Any], name: str) -> dict[str, Any]
 
 
 def open_run(name: str, trust_remote_code: bool) -> FinishedRun:
-    require_intact(Path(name))
-    run = FinishedRun.of(locate(name, trust_remote_code=trust_remote_code)) if Path(name).is_dir() else None
-    if run is None:
-        raise UserError(f"{name} is no folder of a finished run or pipeline, or of prepared data. Name one.")
-    return run
+    """Open the folder of a finished run or pipeline, and refuse anything else."""
+    folder = Path(name)
+    require_intact(folder)
+    if folder.is_dir():
+        run = FinishedRun.of(locate(name, trust_remote_code=trust_remote_code))
+        if run is not None:
+            return run
+    raise UserError(f"{name} is no folder of a finished run or pipeline, or of prepared data. Name one.")

@@ -1,4 +1,4 @@
-"""Add an adapter into its base weights, and measure how far that moves the outputs."""
+"""Merge an adapter into its base weights, and measure how far that moves the outputs."""
 
 import gc
 import shutil
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from alignkit.config.schema import Model
 from alignkit.core.errors import UserError
-from alignkit.core.files import disk_errors
+from alignkit.core.source import disk_errors
 from alignkit.core.groups import Tokens
 from alignkit.distributed.context import default_device
 from alignkit.hub.card import model_card, write_card
@@ -27,51 +27,68 @@ PROBE = (
 )
 
 
-def merge_into(folder: Path, files: ModelSource, dtype: str | None = None) -> dict[str, Any]:
-    """Write a plain transformers model: by default in the precision of the training, and never quantised."""
-    if files.adapter is None:
-        raise UserError(f"{files} is a whole model, with no adapter to merge. Use it as it is.")
-    if files.has_head:
-        files.require_head()
-    run, tokenizer = FinishedRun.of(files), load_tokenizer(files)
-    precision = run.summary["dtype"] if run else "float32"
-    trained = Model.parse(
-        {"name": "-", "dtype": precision, "quantization": run and run.recipe["model"]["quantization"]}
-    )
-    plain = Model.parse({"name": "-", "dtype": dtype or precision})
-    probe = tuple(tokenizer(PROBE, verbose=False)["input_ids"][: context_length(files, tokenizer)])
+def merge_into(folder: Path, source: ModelSource, dtype: str | None = None) -> dict[str, Any]:
+    """Write the adapter `source` into `folder` as a plain transformers model, and return its dtype and drift.
 
-    before = _outputs(trained, files, probe)
+    The model is never quantised. `dtype` defaults to the precision of the training.
+    """
+    if source.adapter is None:
+        raise UserError(f"{source} is a whole model, with no adapter to merge. Use it as it is.")
+    if source.has_head:
+        source.require_head()
+    run = FinishedRun.of(source)
+    tokenizer = load_tokenizer(source)
+    training_dtype = run.summary["dtype"] if run else "float32"
+    quantization = run.recipe["model"]["quantization"] if run else None
+    # The loader takes only the precision from these options, so their name is a placeholder.
+    as_trained = Model.parse({"name": "-", "dtype": training_dtype, "quantization": quantization})
+    as_merged = Model.parse({"name": "-", "dtype": dtype or training_dtype})
+    probe_ids = tokenizer(PROBE, verbose=False)["input_ids"]
+    probe = tuple(probe_ids[: context_length(source, tokenizer)])
+
+    before = _probe_outputs(as_trained, source, probe)
     with disk_errors(folder):
-        Loader(plain, torch.device("cpu")).merged(files).model.save_pretrained(folder)
+        # The merged model gets no name, so that it is freed before the saved one is loaded.
+        Loader(as_merged, torch.device("cpu")).merged(source).model.save_pretrained(folder)
         tokenizer.save_pretrained(folder)
-    kind_of(files).write_files(folder, files, tokenizer)
-    for name, path in files.added.items():
+    kind_of(source).write_files(folder, source, tokenizer)
+    for name, path in source.added.items():
         shutil.copyfile(path, folder / name)
     if run:
         write_card(folder, model_card(run.recipe, run.summary, run.base, is_adapter=False))
-    after = _outputs(plain, locate(str(folder), trust_remote_code=files.trust_remote_code), probe)
+
+    saved = locate(str(folder), trust_remote_code=source.trust_remote_code)
+    after = _probe_outputs(as_merged, saved, probe)
     return {
-        "dtype": plain.dtype,
-        "trained_on": trained.quantization or precision,
-        "drift": _drift(before, after, files),
+        "dtype": as_merged.dtype,
+        "trained_on": as_trained.quantization or training_dtype,
+        "drift": _drift(before, after, source),
     }
 
 
-def _outputs(options: Model, files: ModelSource, probe: Tokens) -> Tensor:
-    """The logits after each token, or a scorer's output or an encoder's state there. [tokens, outputs]"""
-    kind = kind_of(files)
+def _probe_outputs(options: Model, source: ModelSource, probe: Tokens) -> Tensor:
+    """Load a model and return its outputs after each token of `probe`, [tokens, outputs].
+
+    They are logits, a classifier's scores or an encoder's hidden states.
+    """
+    kind = kind_of(source)
     gc.collect()  # one model in memory at a time
     # Whole weights may not fit one GPU.
-    loader = Loader(options, default_device() if options.quantization else torch.device("cpu"))
-    return loader.alone(kind.load(loader, files)).call(kind.probe, probe).cpu()
+    device = default_device() if options.quantization else torch.device("cpu")
+    loader = Loader(options, device)
+    runner = loader.alone(kind.load(loader, source))
+    return runner.call(kind.probe, probe).cpu()
 
 
-def _drift(before: Tensor, after: Tensor, files: ModelSource) -> dict[str, float]:
+def _drift(before: Tensor, after: Tensor, source: ModelSource) -> dict[str, float]:
+    """Compare a model's outputs before and after the merge, both [tokens, outputs]."""
     difference = (after - before).abs()
     drift = {"max_logit": float(difference.max()), "mean_logit": float(difference.mean())}
-    if not files.has_head:
-        kl = before.softmax(-1) * (before.log_softmax(-1) - after.log_softmax(-1))
-        drift["kl"] = max(float(kl.sum(-1).mean()), 0.0)
-        drift["same_top_token"] = float((before.argmax(-1) == after.argmax(-1)).float().mean())
+    if not source.has_head:
+        # KL(p || q) = sum over the vocabulary of p * (log p - log q), with p before and q after the merge
+        log_ratio = before.log_softmax(-1) - after.log_softmax(-1)
+        kl = (before.softmax(-1) * log_ratio).sum(-1)  # [tokens]
+        drift["kl"] = max(float(kl.mean()), 0.0)  # rounding can make it negative
+        same_top_token = before.argmax(-1) == after.argmax(-1)
+        drift["same_top_token"] = float(same_top_token.float().mean())
     return drift

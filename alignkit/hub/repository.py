@@ -4,6 +4,7 @@ import hashlib
 import logging
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Literal, TypeVar
@@ -19,7 +20,7 @@ T = TypeVar("T")
 #: Seconds before each further attempt, unless the Hub names its own.
 WAITS = (2, 8, 30)
 LONGEST_WAIT = 300
-CURES = {
+ADVICE_BY_STATUS = {
     401: "The Hub does not accept the token. Run `hf auth login`, or set HF_TOKEN.",
     403: "The token may not write there. Use one with write access to it, or name another repository.",
     429: "The Hub limits the rate of requests. Try again later.",
@@ -27,9 +28,14 @@ CURES = {
 
 
 class Repository:
+    """A model or dataset repository on the Hub. Its requests are retried, and their failures become `UserError`."""
+
     def __init__(self, repo_id: str, private: bool, kind: Literal["model", "dataset"] = "model") -> None:
-        self._id, self._private, self._kind, self._api = repo_id, private, kind, HfApi()
-        #: What the Hub last said of it. A push never changes that.
+        self._id = repo_id
+        self._private = private
+        self._repo_type = kind
+        self._api = HfApi()
+        #: Whether the repository is private, as far as the Hub has said. A push never changes that.
         self.is_private = private
         if get_token() is None:
             raise UserError(
@@ -38,53 +44,68 @@ class Repository:
 
     @property
     def url(self) -> str:
-        return f"{self._api.endpoint}/{'datasets/' * (self._kind == 'dataset')}{self._id}"
+        """The address of the repository's page."""
+        prefix = "datasets/" if self._repo_type == "dataset" else ""
+        return f"{self._api.endpoint}/{prefix}{self._id}"
 
     def check(self) -> None:
-        """What can be known of write access without creating anything."""
-        if self._retried(self._files) is not None:
-            return self._retried(self._try_writing)
+        """Check write access as far as that is possible without creating the repository."""
+        exists = self._retried(self._file_names) is not None
+        if exists:
+            self._retried(self._try_writing)
+            return
+
         account = self._retried(self._api.whoami)
-        owners = [account["name"], *(organisation["name"] for organisation in account.get("orgs", ()))]
-        reads_only = account.get("auth", {}).get("accessToken", {}).get("role") == "read"
-        if reads_only or self._id.partition("/")[0].lower() not in map(str.lower, owners):
-            raise UserError(f"{self._id}: {CURES[403]} It belongs to {account['name']}.")
-        return None
+        owners = {account["name"].lower()}
+        for organisation in account.get("orgs", ()):
+            owners.add(organisation["name"].lower())
+        owner = self._id.partition("/")[0].lower()
+        token_role = account.get("auth", {}).get("accessToken", {}).get("role")
+        if token_role == "read" or owner not in owners:
+            raise UserError(f"{self._id}: {ADVICE_BY_STATUS[403]} It belongs to {account['name']}.")
 
     def claim(self) -> list[str]:
-        """Create it if it is missing, and prove that it can be written to. Returns the names of its files."""
+        """Create the repository if it is missing, and prove that it can be written to. Return the names of its files."""
         self._retried(
-            lambda: self._api.create_repo(self._id, private=self._private, repo_type=self._kind, exist_ok=True)
+            lambda: self._api.create_repo(self._id, private=self._private, repo_type=self._repo_type, exist_ok=True)
         )
-        names = self._retried(self._files)
+        names = self._retried(self._file_names)
         self._retried(self._try_writing)
         return names or []
 
-    def upload(self, parcel: UploadFiles, message: str) -> str:
-        """One commit, which also removes an earlier upload's files: they would be loaded in this one's place."""
-        is_ours = is_model_file if self._kind == "model" else DATA_FILES.__contains__
-        stale = [name for name in self.claim() if is_ours(name) and name not in parcel]
+    def upload(self, files: UploadFiles, message: str) -> str:
+        """Upload `files` in one commit, verify them, and return the commit's hash.
+
+        The commit also deletes the files of an earlier upload, which would otherwise be loaded instead of the new ones.
+        """
+        stale = [name for name in self.claim() if self._is_uploaded_by_us(name) and name not in files]
 
         def commit() -> str:
             # An attempt uses its operations up. Large files that have arrived are not sent again.
-            added = [CommitOperationAdd(name, content) for name, content in parcel.items()]
+            added = [CommitOperationAdd(name, content) for name, content in files.items()]
             removed = [CommitOperationDelete(name) for name in stale]
-            return self._api.create_commit(
-                self._id, [*added, *removed], commit_message=message, repo_type=self._kind
-            ).oid
+            info = self._api.create_commit(
+                self._id, [*added, *removed], commit_message=message, repo_type=self._repo_type
+            )
+            return info.oid
 
         revision = self._retried(commit)
-        for name, content in parcel.items():
-            if not self._retried(lambda: self._holds(name, content)):  # noqa: B023
+        for name, content in files.items():
+            if not self._retried(partial(self._holds, name, content)):
                 raise UserError(f"{self._id}: after the upload, {name} differs from the local file.")
         return revision
 
-    def _files(self) -> list[str] | None:
-        """None if there is no such repository."""
+    def _is_uploaded_by_us(self, name: str) -> bool:
+        if self._repo_type == "model":
+            return is_model_file(name)
+        return name in DATA_FILES
+
+    def _file_names(self) -> list[str] | None:
+        """Return the names of the repository's files, or None if it does not exist. Also check its visibility."""
         try:
-            info: Any = self._api.repo_info(self._id, repo_type=self._kind)
+            info: Any = self._api.repo_info(self._id, repo_type=self._repo_type)
         except Exception as error:
-            if getattr(_response(error), "status_code", None) == 404:
+            if _status(error) == 404:
                 return None
             raise
         if self._private and info.private is False:
@@ -93,25 +114,32 @@ class Repository:
             logger.warning(
                 "%s is private, and stays so: a push does not change who can see a repository. Make it public at "
                 "%s/settings, or with: hf repos settings %s --repo-type %s --no-private",
-                *(self._id, self.url, self._id, self._kind),
+                self._id,
+                self.url,
+                self._id,
+                self._repo_type,
             )
             self.is_private = True
         return [file.rfilename for file in info.siblings or ()]
 
     def _try_writing(self) -> None:
-        """The first request of an upload, which needs write access and changes nothing."""
-        self._api.preupload_lfs_files(self._id, [CommitOperationAdd("README.md", b"alignkit")], repo_type=self._kind)
+        """Send the first request of an upload, which needs write access and changes nothing."""
+        self._api.preupload_lfs_files(
+            self._id, [CommitOperationAdd("README.md", b"alignkit")], repo_type=self._repo_type
+        )
 
     def _holds(self, name: str, content: Path | bytes) -> bool:
-        """A large file's ETag is its SHA-256. Other files are fetched back."""
+        """Whether the repository's file `name` equals `content`."""
         digest = _sha256(content)
-        if self._api.get_hf_file_metadata(url=hf_hub_url(self._id, name, repo_type=self._kind)).etag == digest:
+        metadata = self._api.get_hf_file_metadata(url=hf_hub_url(self._id, name, repo_type=self._repo_type))
+        if metadata.etag == digest:  # a large file's ETag is its SHA-256, and other files are fetched back
             return True
         with TemporaryDirectory() as folder:
-            fetched = self._api.hf_hub_download(self._id, name, repo_type=self._kind, local_dir=folder)
+            fetched = self._api.hf_hub_download(self._id, name, repo_type=self._repo_type, local_dir=folder)
             return _sha256(Path(fetched)) == digest
 
     def _retried(self, request: Callable[[], T]) -> T:
+        """Make a request, and repeat it after each of `WAITS` if it fails in a way that may pass."""
         waits = iter(WAITS)
         while True:
             try:
@@ -119,14 +147,11 @@ class Repository:
             except UserError:
                 raise
             except Exception as error:  # the client raises unrelated types, and wraps them in others
-                response, reason = _response(error), _reason(error)
-                status = getattr(response, "status_code", None)
-                passing = status in (408, 429) or status >= 500 if status else not isinstance(error, ValueError)
-                if not passing or (wait := next(waits, None)) is None:
-                    cure = CURES.get(status or 0, "Try again later." if passing else "")
-                    raise UserError(f"{self._id}: {reason}. {cure}".strip()) from None
-                asked = response.headers.get("Retry-After", "") if status else ""
-                wait = min(int(asked), LONGEST_WAIT) if asked.isdigit() else wait
+                reason = _reason(error)
+                default_wait = next(waits, None)
+                if default_wait is None or not _is_transient(error):
+                    raise UserError(f"{self._id}: {reason}. {_advice(error)}".strip()) from None
+                wait = _seconds_to_wait(error, default_wait)
                 logger.warning("%s: %s. Trying again in %d seconds.", self._id, reason, wait)
                 time.sleep(wait)
 
@@ -138,17 +163,68 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
 
 
 def _response(error: Exception) -> Any:
-    return next((r for cause in _causes(error) if (r := getattr(cause, "response", None)) is not None), None)
+    """Return the HTTP response behind an error, or None if the Hub did not respond."""
+    for cause in _causes(error):
+        response = getattr(cause, "response", None)
+        if response is not None:
+            return response
+    return None
+
+
+def _status(error: Exception) -> int | None:
+    return getattr(_response(error), "status_code", None)
+
+
+def _is_transient(error: Exception) -> bool:
+    """Whether another attempt may succeed: after a timeout, a rate limit, a server error or a lost connection."""
+    status = _status(error)
+    if not status:
+        return not isinstance(error, ValueError)
+    return status in (408, 429) or status >= 500
+
+
+def _advice(error: Exception) -> str:
+    status = _status(error)
+    if status in ADVICE_BY_STATUS:
+        return ADVICE_BY_STATUS[status]
+    return "Try again later." if _is_transient(error) else ""
+
+
+def _seconds_to_wait(error: Exception, default: int) -> int:
+    """Return the wait that the Hub asks for, up to `LONGEST_WAIT`, or else `default`."""
+    if not _status(error):
+        return default
+    retry_after = _response(error).headers.get("Retry-After", "")
+    if retry_after.isdigit():
+        return min(int(retry_after), LONGEST_WAIT)
+    return default
+
+
+def _server_message(error: Exception) -> str | None:
+    for cause in _causes(error):
+        message = getattr(cause, "server_message", None)
+        if message:
+            return str(message)
+    return None
 
 
 def _reason(error: Exception) -> str:
-    """Without the request's URL, which may be signed."""
-    if (response := _response(error)) is None:
-        text = str(error) if isinstance(error, ValueError) else f"the connection failed ({first_line(error)})"
+    """Describe a failed request in one line, without the token and without the URL, which may be signed."""
+    response = _response(error)
+    if response is not None:
+        text = f"the Hub answered {response.status_code}"
+        server_message = _server_message(error)
+        if server_message:
+            text += f" ({server_message})"
+    elif isinstance(error, ValueError):
+        text = str(error)
     else:
-        said = next(filter(None, (getattr(cause, "server_message", None) for cause in _causes(error))), None)
-        text = f"the Hub answered {response.status_code}" + (f" ({said})" if said else "")
-    return " ".join(text.replace(get_token() or "\0", "...").split())
+        text = f"the connection failed ({first_line(error)})"
+
+    token = get_token()
+    if token:
+        text = text.replace(token, "...")
+    return " ".join(text.split())
 
 
 def _sha256(content: Path | bytes) -> str:

@@ -1,4 +1,4 @@
-"""What goes to the Hub: a model's or a data set's own files and nothing else, with no trace of this machine."""
+"""Choose what is uploaded to the Hub: a model's or a dataset's own files, with no trace of this machine."""
 
 import json
 import os
@@ -30,111 +30,180 @@ MODEL_FILES = (
     *("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("vocab.json", "vocab.txt", "merges.txt", "chat_template.jinja", "additional_chat_templates/*.jinja"),
 )
-#: Rejected rows stay here, and so do the answers' ratings, which hold their text.
+#: Rejected rows stay here, and so do the ratings of completions, which hold their text.
 DATA_FILES = ("train.jsonl", "test.jsonl", MANIFEST, "README.md")
-SETTINGS = (ADAPTER_CONFIG, "config.json", "tokenizer_config.json")
-SHAPE_KEYS = ("model_type", "hidden_size", "num_hidden_layers", "vocab_size")
+CONFIG_FILES = (ADAPTER_CONFIG, "config.json", "tokenizer_config.json")
+ARCHITECTURE_KEYS = ("model_type", "hidden_size", "num_hidden_layers", "vocab_size")
 
-#: A name in the repository, and the file or the content.
+#: For each name in the repository, the local file or the content itself.
 UploadFiles = dict[str, Path | bytes]
 
 
 def is_model_file(name: str) -> bool:
+    """Whether a file of this name is part of a model, and so is uploaded."""
     return any(fnmatch(name, pattern) for pattern in MODEL_FILES)
 
 
 def named_base(name: str, trained: ModelSource) -> Base:
-    """`hub.base_model`, if it has the shape of the model that was trained."""
-    files = locate(name, trust_remote_code=trained.trust_remote_code)
-    if files.commit is None or files.adapter is not None:
+    """Look up the model that `hub.base_model` names. Refuse it if its architecture differs from the trained one's."""
+    candidate = locate(name, trust_remote_code=trained.trust_remote_code)
+    if candidate.commit is None or candidate.adapter is not None:
         raise UserError(f"hub.base_model: {name} is no whole model on the Hub. Name the one that was trained on.")
-    for key in SHAPE_KEYS:
-        theirs, ours = (getattr(model.config.get_text_config(), key, None) for model in (files, trained))
+    for key in ARCHITECTURE_KEYS:
+        theirs = getattr(candidate.config.get_text_config(), key, None)
+        ours = getattr(trained.config.get_text_config(), key, None)
         if theirs != ours:
             raise UserError(f"hub.base_model: {name} has {key} {theirs}, and the trained model {ours}. Name its copy.")
-    return Base(name, files.commit)
+    return Base(name, candidate.commit)
 
 
 def pack(run: FinishedRun, folder: Path, hub: Hub) -> UploadFiles:
-    """`folder` is the run's output, or the model that was merged from it."""
+    """Return the files to upload for a model. `folder` is the run's output, or the model that was merged from it."""
     base = named_base(hub.base_model, run.source) if hub.base_model else run.base
-    names = (path.relative_to(folder).as_posix() for path in sorted(folder.rglob("*")))
-    parcel: UploadFiles = {name: folder / name for name in names if is_model_file(name)}
-    if run.source.trust_remote_code:  # saving copied the code that the configs name
-        named = "".join((folder / name).read_text(encoding="utf-8") for name in SETTINGS if name in parcel)
-        parcel |= {path.name: path for path in sorted(folder.glob("*.py")) if '"auto_map"' in named}
-    texts = {}
-    for name in filter(parcel.__contains__, SETTINGS):
-        settings = _without_paths(json.loads((folder / name).read_text(encoding="utf-8")))
-        if name == ADAPTER_CONFIG:
-            settings |= {"base_model_name_or_path": base and base.name, "revision": base and base.commit}
-        texts[name] = json.dumps(settings, indent=2, ensure_ascii=False) + "\n"
+    files = _model_files(folder, with_code=run.source.trust_remote_code)
 
-    recipe, card = run.recipe | {"hub": hub.model_dump()}, run.output / "README.md"
-    if folder == run.output and card.is_file() and file_fingerprint(card) != run.summary["card_fingerprint"]:
-        edited = card.read_bytes().decode("utf-8-sig", errors="replace")
-        texts["README.md"] = edited.replace(THIS_FOLDER, str(hub.repo_id))
+    texts = {name: _public_config(folder / name, base) for name in CONFIG_FILES if name in files}
+    recipe = run.recipe | {"hub": hub.model_dump()}
+    edited_card = _edited_card(run) if folder == run.output else None
+    if edited_card is None:
+        is_adapter = ADAPTER_CONFIG in files
+        texts["README.md"] = model_card(recipe, run.summary, base, is_adapter, str(hub.repo_id))
     else:
-        texts["README.md"] = model_card(recipe, run.summary, base, ADAPTER_CONFIG in parcel, str(hub.repo_id))
-    public = {key: value for key, value in _public(recipe).items() if key not in ("output_dir", "hub")}
-    if base and run.recipe["model"]["name"] == run.summary["base_model"]:
-        public["model"] |= {"name": base.name, "revision": base.commit}
-    texts["recipe.yaml"] = yaml.safe_dump(public, sort_keys=False, allow_unicode=True)
+        texts["README.md"] = edited_card.replace(THIS_FOLDER, str(hub.repo_id))
+    texts["recipe.yaml"] = _public_recipe(run, base)
+
     for name, text in texts.items():
         _require_no_secret(name, text, run.output.parent)
-    return parcel | {name: text.encode() for name, text in texts.items()}
+        files[name] = text.encode()
+    return files
 
 
 def pack_data(folder: Path, license: str | None) -> UploadFiles:
-    """Of a prepared folder. Its rows may speak of paths, but hold no token."""
-    written = read_versioned(folder / MANIFEST, FORMAT_VERSION, written=dict)["written"]
-    rows = {f"{split}.jsonl": folder / f"{split}.jsonl" for split, count in written.items() if count}
-    for name, path in rows.items():
-        with path.open(encoding="utf-8", errors="replace") as file:
-            holds_token = _token_pattern().search
-            if line := next((number for number, text in enumerate(file, start=1) if holds_token(text)), None):
-                raise UserError(f"{name}, line {line} would publish an access token. Prepare again with mask=keys.")
-    texts = {name: (folder / name).read_text(encoding="utf-8-sig", errors="replace") for name in DATA_FILES[2:]}
+    """Return the files to upload for a prepared dataset. Its rows may mention paths, but no access token."""
+    row_counts = read_versioned(folder / MANIFEST, FORMAT_VERSION, written=dict)["written"]
+    files: UploadFiles = {}
+    for split, count in row_counts.items():
+        if count:
+            path = folder / f"{split}.jsonl"
+            _require_no_token_in_rows(path)
+            files[path.name] = path
+
+    texts = {}
+    for name in (MANIFEST, "README.md"):
+        texts[name] = (folder / name).read_text(encoding="utf-8-sig", errors="replace")
     if license:
-        card = DatasetCard(re.sub(r"(?<=\*\*Licence:\*\* ).*", lambda _: inert(license), texts["README.md"]))
-        card.data["license"] = license
-        texts["README.md"] = card.content
+        texts["README.md"] = _with_licence(texts["README.md"], license)
     for name, text in texts.items():
         _require_no_secret(name, text, folder.resolve())
-    return {**rows, **{name: text.encode() for name, text in texts.items()}}
+        files[name] = text.encode()
+    return files
 
 
-def sizes(parcel: UploadFiles) -> dict[str, int]:
-    return {name: len(c) if isinstance(c, bytes) else c.stat().st_size for name, c in parcel.items()}
+def sizes(files: UploadFiles) -> dict[str, int]:
+    """Return the size of each file in bytes."""
+    result = {}
+    for name, content in files.items():
+        result[name] = len(content) if isinstance(content, bytes) else content.stat().st_size
+    return result
 
 
-def _without_paths(settings: dict[str, Any]) -> dict[str, Any]:
-    """transformers notes where it loaded from."""
-    return {
-        key: _without_paths(value) if isinstance(value, dict) else value
-        for key, value in settings.items()
-        if not (key.endswith(("_path", "_file")) and isinstance(value, str))
-    }
+def _model_files(folder: Path, with_code: bool) -> UploadFiles:
+    files: UploadFiles = {}
+    for path in sorted(folder.rglob("*")):
+        name = path.relative_to(folder).as_posix()
+        if is_model_file(name):
+            files[name] = path
+    if with_code:  # saving has copied the remote code that the configs name
+        configs = [(folder / name).read_text(encoding="utf-8") for name in CONFIG_FILES if name in files]
+        if any('"auto_map"' in config for config in configs):
+            for path in sorted(folder.glob("*.py")):
+                files[path.name] = path
+    return files
 
 
-def _public(values: Any, key: str = "") -> Any:
-    """A recipe with each local path cut to its last part."""
+def _public_config(path: Path, base: Base | None) -> str:
+    """Return a JSON config without local paths. An adapter's config names the base model on the Hub instead."""
+    config = _without_paths(json.loads(path.read_text(encoding="utf-8")))
+    if path.name == ADAPTER_CONFIG:
+        config["base_model_name_or_path"] = base.name if base else None
+        config["revision"] = base.commit if base else None
+    return json.dumps(config, indent=2, ensure_ascii=False) + "\n"
+
+
+def _edited_card(run: FinishedRun) -> str | None:
+    """Return the run's model card if the user has edited it, and otherwise None."""
+    card = run.output / "README.md"
+    if not card.is_file() or file_fingerprint(card) == run.summary["card_fingerprint"]:
+        return None
+    return card.read_bytes().decode("utf-8-sig", errors="replace")
+
+
+def _public_recipe(run: FinishedRun, base: Base | None) -> str:
+    """Return the run's recipe as YAML, without local paths and without the keys that say where its output went."""
+    recipe = _with_short_paths(run.recipe)
+    recipe.pop("output_dir", None)
+    recipe.pop("hub", None)
+    if base and run.recipe["model"]["name"] == run.summary["base_model"]:
+        recipe["model"] |= {"name": base.name, "revision": base.commit}
+    return yaml.safe_dump(recipe, sort_keys=False, allow_unicode=True)
+
+
+def _with_licence(dataset_card: str, license: str) -> str:
+    """Set the licence in both the text and the metadata of a dataset card."""
+    text = re.sub(r"(?<=\*\*Licence:\*\* ).*", lambda _: inert(license), dataset_card)
+    card = DatasetCard(text)
+    card.data["license"] = license
+    return str(card.content)
+
+
+def _without_paths(config: dict[str, Any]) -> dict[str, Any]:
+    """Drop the entries in which transformers notes where it loaded from."""
+    kept = {}
+    for key, value in config.items():
+        is_path_entry = key.endswith(("_path", "_file")) and isinstance(value, str)
+        if not is_path_entry:
+            kept[key] = _without_paths(value) if isinstance(value, dict) else value
+    return kept
+
+
+def _with_short_paths(values: Any, key: str = "") -> Any:
+    """Return a copy of a recipe in which each local path is cut to its last part."""
     if isinstance(values, Mapping):
-        return {name: _public(value, child_key(key, name)) for name, value in values.items()}
+        return {name: _with_short_paths(value, child_key(key, name)) for name, value in values.items()}
     if isinstance(values, list):
-        return [_public(value, key) for value in values]
-    is_local = isinstance(values, str) and (is_path(key, values) or key.endswith(".data_files"))
-    return PurePath(values).name if is_local and PurePath(values).is_absolute() else values
+        return [_with_short_paths(value, key) for value in values]
+    may_be_path = isinstance(values, str) and (is_path(key, values) or key.endswith(".data_files"))
+    if may_be_path and PurePath(values).is_absolute():
+        return PurePath(values).name
+    return values
 
 
 def _token_pattern() -> re.Pattern[str]:
-    return re.compile("|".join([r"\bhf_[A-Za-z0-9]{30,}", *map(re.escape, filter(None, [get_token()]))]))
+    """Match any Hub access token, and the user's own whatever its form."""
+    patterns = [r"\bhf_[A-Za-z0-9]{30,}"]
+    token = get_token()
+    if token:
+        patterns.append(re.escape(token))
+    return re.compile("|".join(patterns))
+
+
+def _require_no_token_in_rows(path: Path) -> None:
+    pattern = _token_pattern()
+    with path.open(encoding="utf-8", errors="replace") as file:
+        for number, line in enumerate(file, start=1):
+            if pattern.search(line):
+                raise UserError(
+                    f"{path.name}, line {number} would publish an access token. Prepare again with mask=keys."
+                )
 
 
 def _require_no_secret(name: str, text: str, folder: Path) -> None:
-    """Free text, such as an edited card or a template's arguments, can hold anything."""
+    """Refuse text that holds an access token or a local path. An edited card or a template's arguments can hold
+    anything.
+    """
     if _token_pattern().search(text):
         raise UserError(f"{name} would publish an access token. Take it out of {folder}, and revoke it.")
     for path in (folder, Path.home(), Path.cwd()):
-        if len(path.parts) > 2 and re.search(rf"(?<![\w/.]){re.escape(os.fspath(path))}(?![\w-])", text):
+        is_specific = len(path.parts) > 2  # a short path, such as /root, tells nothing
+        if is_specific and re.search(rf"(?<![\w/.]){re.escape(os.fspath(path))}(?![\w-])", text):
             raise UserError(f"{name} would publish the local path {path}. Take it out of {folder}.")

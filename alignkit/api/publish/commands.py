@@ -8,7 +8,7 @@ from alignkit.config.recipes import PathLike
 from alignkit.config.schema import Hub
 from alignkit.core.connection import HUB
 from alignkit.core.errors import UserError
-from alignkit.core.files import atomic
+from alignkit.core.source import atomic
 
 
 @HUB.falling_back_to_cache()
@@ -20,9 +20,10 @@ def merge(run: PathLike, *, out: PathLike, dtype: str | None = None, trust_remot
     from alignkit.hub.merge import merge_into
     from alignkit.models.locate import locate
 
-    files = locate(os.path.expanduser(run), trust_remote_code=trust_remote_code)  # noqa: PTH111 (it may be a Hub id)
+    source = locate(os.path.expanduser(run), trust_remote_code=trust_remote_code)  # noqa: PTH111 (it may be a Hub id)
     with atomic(folder.resolve()) as scratch:
-        return {"output_dir": str(folder), **merge_into(scratch, files, dtype)}
+        result = merge_into(scratch, source, dtype)
+    return {"output_dir": str(folder), **result}
 
 
 @HUB.falling_back_to_cache()
@@ -39,7 +40,7 @@ def push(
 ) -> dict[str, Any]:
     """Upload a finished run's adapter, tokenizer, recipe and card, or a prepared folder, in one commit.
 
-    The options are a recipe's `hub`.
+    The options mean the same as the keys of a recipe's `hub`. With `dry_run`, nothing is sent.
     """
     options = {"private": private, "merged": merged, "base_model": base_model, "license": license}
     hub = Hub.parse({"repo_id": repo_id, **options})
@@ -47,6 +48,7 @@ def push(
     from alignkit.curation.preparation import MANIFEST
     from alignkit.hub.finished import open_run
 
-    if ((folder := Path(run).expanduser()) / MANIFEST).is_file():
+    folder = Path(run).expanduser()
+    if (folder / MANIFEST).is_file():
         return publishing.push_data(folder, hub, dry_run)
     return publishing.push(open_run(str(folder), trust_remote_code), hub, dry_run)

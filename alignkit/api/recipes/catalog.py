@@ -1,4 +1,4 @@
-"""`alignkit list`: what a recipe may name."""
+"""`alignkit list`: the methods, decoders, metrics and shipped recipes, each with a short description."""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,15 +12,15 @@ from alignkit.methods import METHODS
 
 def list_names(kind: str) -> list[dict[str, str]]:
     """The `name` and `description` of all `methods`, `decoders`, `metrics` or `recipes`."""
-    kinds: dict[str, Callable[[], dict[str, str]]] = {
+    listers: dict[str, Callable[[], dict[str, str]]] = {
         "methods": lambda: _described(METHODS),
         "decoders": lambda: _described(DECODERS),
         "metrics": _metrics,
         "recipes": _recipes,
     }
-    if kind not in kinds:
-        raise UserError(f"There is no list of `{kind}`. {suggest(kind, kinds)}")
-    return [{"name": name, "description": description} for name, description in kinds[kind]().items()]
+    if kind not in listers:
+        raise UserError(f"There is no list of `{kind}`. {suggest(kind, listers)}")
+    return [{"name": name, "description": description} for name, description in listers[kind]().items()]
 
 
 def _described(registry: Registry[Any]) -> dict[str, str]:
@@ -31,11 +31,17 @@ def _metrics() -> dict[str, str]:
     from alignkit.engine.evaluator import OWN_METRICS
     from alignkit.evaluation.metrics import METRICS
 
-    own = {name: describe_entry(metric) for name, metric in OWN_METRICS.items() if name not in METRICS}
-    return {name: METRICS[name].description for name in METRICS} | own
+    descriptions = {name: METRICS[name].description for name in METRICS}
+    for name, metric in OWN_METRICS.items():
+        if name not in METRICS:
+            descriptions[name] = describe_entry(metric)
+    return descriptions
 
 
 def _recipes() -> dict[str, str]:
-    """A shipped recipe's first line is a comment that describes it."""
-    texts = {name: path.read_text(encoding="utf-8") for name, path in shipped_recipes().items()}
-    return {name: text.partition("\n")[0].removeprefix("# ") for name, text in texts.items()}
+    descriptions = {}
+    for name, path in shipped_recipes().items():
+        # A shipped recipe's first line is a comment that describes it.
+        first_line = path.read_text(encoding="utf-8").partition("\n")[0]
+        descriptions[name] = first_line.removeprefix("# ")
+    return descriptions

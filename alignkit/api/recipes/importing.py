@@ -68,7 +68,7 @@ def import_recipe(
 def _set_batch_size(translation: Translation, num_processes: int) -> None:
     rows = translation.batch_size
     if not isinstance(rows, int) or rows < 1:
-        raise UserError("The batch size and gradient_accumulation_steps must be positive whole numbers. Mend them.")
+        raise UserError("The batch size and gradient_accumulation_steps must be positive whole numbers. Fix them.")
     if not translation.batch_is_global:
         rows *= num_processes
     if translation.method in ("grpo", "rloo"):  # TRL counts completions, and a recipe counts prompts
