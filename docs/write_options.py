@@ -7,6 +7,7 @@ from pathlib import Path
 from types import UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
+from pydantic.fields import FieldInfo
 from pydantic_core import to_jsonable_python
 
 from alignkit.api.infer.commands import Generation, Scoring
@@ -15,11 +16,13 @@ from alignkit.config.comparison import BaseJudge, Comparison, Contender
 from alignkit.config.options import Options
 from alignkit.config.preparation import Audit, Card, Prepare, ReadingOptions
 from alignkit.config.source import Source
+from alignkit.core.registry import Registry
 from alignkit.decoding import DECODERS
 from alignkit.methods import METHODS
 from alignkit.research.retrieval.options import Indexing
 
 PAGE = Path(__file__).with_name("options.md")
+TABLE_HEAD = ["| Key | Default | Meaning |", "|---|---|---|"]
 SECTIONS = {
     "`model`": schema.Model,
     "`model.lora`": schema.Lora,
@@ -33,27 +36,71 @@ SECTIONS = {
 
 
 def choices(annotation: Any) -> list[str]:
-    if get_origin(annotation) is Literal:
+    """Return the values of every `Literal` inside a type annotation."""
+    origin = get_origin(annotation)
+    if origin is Literal:
         return list(get_args(annotation))
-    if get_origin(annotation) in (Union, UnionType, Annotated, list):
-        return [choice for argument in get_args(annotation) for choice in choices(argument)]
-    return []
+    found = []
+    if origin in (Union, UnionType, Annotated, list):
+        for argument in get_args(annotation):
+            found += choices(argument)
+    return found
+
+
+def default_cell(field: FieldInfo) -> str:
+    """Return a field's default as a recipe would spell it."""
+    if field.is_required():
+        return "required"
+    value = field.get_default(call_default_factory=True)
+    if isinstance(value, Options):
+        return "see below"
+    text = json.dumps(to_jsonable_python(value)).replace('"', "")
+    return f"`{text}`"
+
+
+def meaning_cell(field: FieldInfo) -> str:
+    """Return a field's description on one line, followed by its choices if it has several."""
+    meaning = " ".join((field.description or "").split())
+    values = [f"`{choice}`" for choice in choices(field.annotation)]
+    if len(values) > 1:
+        meaning += f" One of {', '.join(values)}."
+    return meaning
+
+
+def rows(options: type[Options], leave_out: Iterable[str] = ()) -> list[str]:
+    """Return a table row for each option that has a description."""
+    lines = []
+    for name, field in options.model_fields.items():
+        if field.description and name not in leave_out:
+            lines.append(f"| `{name}` | {default_cell(field)} | {meaning_cell(field)} |")
+    return lines
 
 
 def table(options: type[Options], leave_out: Iterable[str] = ()) -> list[str]:
-    lines = ["| Key | Default | Meaning |", "|---|---|---|"]
-    for name, field in options.model_fields.items():
-        if name in leave_out or not field.description:
-            continue
-        value = None if field.is_required() else field.get_default(call_default_factory=True)
-        default = "required" if field.is_required() else f"`{json.dumps(to_jsonable_python(value))}`".replace('"', "")
-        values = ", ".join(f"`{choice}`" for choice in choices(field.annotation))
-        meaning = " ".join(field.description.split()) + (f" One of {values}." if "," in values else "")
-        lines.append(f"| `{name}` | {'see below' if isinstance(value, Options) else default} | {meaning} |")
+    """Return the lines of a table of options, and an empty line."""
+    return [*TABLE_HEAD, *rows(options, leave_out), ""]
+
+
+def registry_sections(registry: Registry[Any]) -> list[str]:
+    """Return a section for each method or decoder, with its docstring and its options."""
+    lines = []
+    for name in registry:
+        options = registry[name]
+        lines += [f"### `{name}`", "", getdoc(options) or "", "", *table(options)]
+    return lines
+
+
+def learning_rate_table() -> list[str]:
+    """Return a table of each method's default learning rates, and an empty line."""
+    lines = ["| Method | LoRA | All weights |", "|---|---|---|"]
+    for name in METHODS:
+        lora_rate, full_rate = METHODS[name].learning_rates
+        lines.append(f"| `{name}` | {lora_rate:g} | {full_rate:g} |")
     return [*lines, ""]
 
 
 def page() -> str:
+    """Return the Markdown of the whole reference."""
     lines = [
         "# Recipe reference",
         "",
@@ -67,18 +114,18 @@ def page() -> str:
         "",
         "The default `train.learning_rate`:",
         "",
-        "| Method | LoRA | All weights |",
-        "|---|---|---|",
+        *learning_rate_table(),
+        *registry_sections(METHODS),
     ]
-    lines += ["| `{}` | {:g} | {:g} |".format(name, *METHODS[name].learning_rates) for name in METHODS]
-    for title, registry in (("", METHODS), ("## `decoder`\n", DECODERS)):
-        lines.append(title)
-        for name in registry:
-            lines += [f"### `{name}`", "", getdoc(registry[name]) or "", "", *table(registry[name])]
-    lines += [
+    lines += ["## `decoder`", "", *registry_sections(DECODERS)]
+    inference = [
         "## `score` and `generate`",
         "",
         "Their overrides take `model.*`, `data.*` for the source, and these:",
+        "",
+        *TABLE_HEAD,
+        *rows(Generation),
+        *rows(Scoring, Generation.model_fields),
         "",
     ]
     label = [
@@ -94,7 +141,7 @@ def page() -> str:
         "Its overrides take the keys of a recipe's [`eval`](#eval), `data.*` for the source, and these:",
         "",
         *table(Comparison, schema.Eval.model_fields),
-        "A system under `models`:",
+        "A candidate under `models`:",
         "",
         *table(Contender),
         "Under `base_judge`:",
@@ -118,7 +165,6 @@ def page() -> str:
         *table(Audit, ReadingOptions.model_fields),
     ]
     indexing = ["## `alignkit index`", "", *table(Indexing)]
-    inference = [*table(Generation)[:-1], *table(Scoring, Generation.model_fields)[2:]]
     return "\n".join([*lines, *inference, *comparison, *indexing, *preparation, *label])
 
 

@@ -1,1 +1,1 @@
-"""What leaves a run: the exported model and its card."""
+"""What leaves a run: the exported model, its card, merging, and uploads to the Hugging Face Hub."""

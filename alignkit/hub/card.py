@@ -68,7 +68,8 @@ def model_card(
     if is_builtin:
         method = METHODS[method_name]
     else:  # a user's own method is not imported for a card, so a built-in one with the same output stands in
-        method = METHODS["reward_model" if summary.get("scores_text") else "sft"]
+        stand_in = "reward_model" if summary.get("scores_text") else "sft"
+        method = METHODS[stand_in]
     method_tag = re.sub(r"\W", "_", method_name.rpartition(":")[2])
 
     data_paths = list(dict.fromkeys(source["path"] for source in recipe["data"]["train"]))

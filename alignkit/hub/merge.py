@@ -10,7 +10,7 @@ from torch import Tensor
 
 from alignkit.config.schema import Model
 from alignkit.core.errors import UserError
-from alignkit.core.source import disk_errors
+from alignkit.core.files import disk_errors
 from alignkit.core.groups import Tokens
 from alignkit.distributed.context import default_device
 from alignkit.hub.card import model_card, write_card

@@ -65,7 +65,7 @@ class Repository:
             raise UserError(f"{self._id}: {ADVICE_BY_STATUS[403]} It belongs to {account['name']}.")
 
     def claim(self) -> list[str]:
-        """Create the repository if it is missing, and prove that it can be written to. Return the names of its files."""
+        """Create the repository if it is missing, test write access, and return the names of its files."""
         self._retried(
             lambda: self._api.create_repo(self._id, private=self._private, repo_type=self._repo_type, exist_ok=True)
         )

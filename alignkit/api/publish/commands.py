@@ -8,7 +8,7 @@ from alignkit.config.recipes import PathLike
 from alignkit.config.schema import Hub
 from alignkit.core.connection import HUB
 from alignkit.core.errors import UserError
-from alignkit.core.source import atomic
+from alignkit.core.files import atomic
 
 
 @HUB.falling_back_to_cache()

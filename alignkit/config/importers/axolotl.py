@@ -22,6 +22,7 @@ FIELDS = {"field_messages": "messages", "field_chosen": "chosen", "field_rejecte
 
 
 def read_axolotl(translation: Translation) -> None:
+    """Move the keys of an axolotl config into `translation`'s recipe settings."""
     _read_method(translation)
     read_batch_size(translation, "micro_batch_size", default=1)
     if global_batch_size := translation.take("batch_size"):

@@ -38,6 +38,7 @@ OPTIMIZERS = {
 
 
 def read_batch_size(translation: Translation, key: str = "per_device_train_batch_size", default: int = 8) -> None:
+    """Read the batch size under `key` together with the gradient accumulation steps."""
     micro_batch_size = translation.take(key, default)
     translation.batch_size = micro_batch_size * translation.take("gradient_accumulation_steps", 1)
 

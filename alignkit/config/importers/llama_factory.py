@@ -20,6 +20,7 @@ CATALOG = "dataset_info.json"
 
 
 def read_llama_factory(translation: Translation) -> None:
+    """Move the keys of a LLaMA-Factory config into `translation`'s recipe settings."""
     stage = translation.take("stage", "sft")
     _read_method(translation, stage)
     read_batch_size(translation)

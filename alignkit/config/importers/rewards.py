@@ -10,6 +10,7 @@ BUILT_IN = ("accuracy_reward", "reasoning_accuracy_reward", "think_format_reward
 
 
 def read_rewards(translation: Translation) -> None:
+    """Translate a config's reward model, reward functions and their weights into a recipe's `reward`."""
     # As in TRL, the reward model comes first among the weights.
     sources: list[str | None] = []
     for key in ("reward_model_name_or_path", "reward_model_path"):

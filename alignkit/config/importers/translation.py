@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 
 class Setting(NamedTuple):
+    """The value of a recipe key, and the key of the other toolkit that it came from."""
+
     value: Any
     #: The other toolkit's key, or another description of where the value came from.
     origin: str
@@ -14,6 +16,8 @@ class Setting(NamedTuple):
 
 @dataclass
 class Translation:
+    """The state of an import: the keys that are still unread, the recipe's settings so far, and what differs."""
+
     #: The other toolkit's keys that have not been read yet.
     unread: dict[str, Any]
     #: The config's file.

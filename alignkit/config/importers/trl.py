@@ -41,6 +41,7 @@ ENTRY_KEYS = {"id": "path", "config": "name", "weight": "fraction"} | {key: key 
 
 
 def read_trl(translation: Translation) -> None:
+    """Move the keys of a TRL or alignment-handbook config into `translation`'s recipe settings."""
     if translation.unread.get("loss_type") == "simpo":
         _read_simpo(translation)
     method = translation.method = translation.method or _guess_method(translation)
