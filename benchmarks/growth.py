@@ -72,11 +72,11 @@ def decoding(folder: Path, lengths: list[int]) -> Result:
     """Milliseconds a token."""
     from alignkit.api.infer.model import InferenceModel
     from alignkit.config.schema import ComponentConfig, Model
-    from alignkit.decoding.decoder import Context, Request
+    from alignkit.decoding.decoder import DecodingContext, Request
     from alignkit.decoding.sampler import LocalSampler
 
     runner, results = InferenceModel(Model(name="distilbert/distilgpt2"), {}), {}
-    endless = Context(runner.context.tokenizer, frozenset([len(runner.context.tokenizer)]))
+    endless = DecodingContext(runner.context.tokenizer, frozenset([len(runner.context.tokenizer)]))
     request = Request(tuple(runner.context.tokenizer.encode(words(16, 0))), 0)
     others = {"contrastive_decoding": {"amateur": "distilbert/distilgpt2"}, "look_back": {"threshold": 99}}
     others |= {"neurologic": {"num_beams": 4}}

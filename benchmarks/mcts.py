@@ -13,7 +13,7 @@ from measure import hardware
 from alignkit.api.infer.model import InferenceModel
 from alignkit.config.schema import Model, Reward
 from alignkit.data.formats.parsing import parse_row
-from alignkit.decoding.decoder import Context, Request
+from alignkit.decoding.decoder import DecodingContext, Request
 from alignkit.decoding.sampler import LocalSampler
 from alignkit.distributed.context import default_device
 from alignkit.models.loading import Loader
@@ -22,7 +22,9 @@ from alignkit.rewards.combined import Rewards
 
 
 @torch.no_grad()
-def plain_search(decoder: CoopMCTS, context: Context, request: Request, policy: Any, judge: Any) -> tuple[int, ...]:
+def plain_search(
+    decoder: CoopMCTS, context: DecodingContext, request: Request, policy: Any, judge: Any
+) -> tuple[int, ...]:
     """Each question costs one pass over the whole text."""
     search, reply = decoder.search(context, request, roots := [Node(visits=1)]), None
     while True:
@@ -46,7 +48,7 @@ def main() -> None:
     model = Model(name=f"{options.run}/sft")
     runner, rewards = InferenceModel(model, {}), Rewards([Reward(source=f"{options.run}/discriminator")], False)
     rewards.load(Loader(model, default_device()), "auto")
-    context = Context(runner.context.tokenizer, runner.context.stop_tokens, rewards)
+    context = DecodingContext(runner.context.tokenizer, runner.context.stop_tokens, rewards)
     with options.data.open(encoding="utf-8") as file:
         rows = [{"prompt": json.loads(line)["prompt"]} for line in islice(file, options.rows)]
     requests = [Request(runner.encoder.prompt(parse_row(row, ["prompt"])), 0, row=row) for row in rows]

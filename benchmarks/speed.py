@@ -113,7 +113,9 @@ def main() -> None:
     rate = in_fresh_process(OURS, "matrix_rate", {})["rate"]
     print(f"{hardware()}: matrix products reach {rate / 1e9:.0f} GFLOP/s.\n")
     print(
-        "| | Speed | Memory | Of the matrix rate | alignkit | Peer | Peer's defaults | Agreement |\n" + "|---" * 8 + "|"
+        "| | Speed | Memory | Share of peak FLOP/s | alignkit | Baseline | Baseline's defaults | Agreement |\n"
+        + "|---" * 8
+        + "|"
     )
     for name in options.cases:
         case = replace(CASES[name], **options.set)

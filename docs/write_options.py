@@ -12,7 +12,7 @@ from pydantic_core import to_jsonable_python
 
 from alignkit.api.infer.commands import Generation, Scoring
 from alignkit.config import schema
-from alignkit.config.comparison import BaseJudge, Comparison, Contender
+from alignkit.config.comparison import BaseJudgeOptions, CandidateOptions, Comparison
 from alignkit.config.options import Options
 from alignkit.config.preparation import Audit, Card, Prepare, ReadingOptions
 from alignkit.config.source import Source
@@ -143,10 +143,10 @@ def page() -> str:
         *table(Comparison, schema.Eval.model_fields),
         "A candidate under `models`:",
         "",
-        *table(Contender),
+        *table(CandidateOptions),
         "Under `base_judge`:",
         "",
-        *table(BaseJudge),
+        *table(BaseJudgeOptions),
     ]
     preparation = [
         "## `data prepare` and `data audit`",

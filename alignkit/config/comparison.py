@@ -13,7 +13,7 @@ from alignkit.config.schema import Eval, Rewards
 from alignkit.config.source import Source
 
 
-class Contender(Options):
+class CandidateOptions(Options):
     """The options of one candidate in a comparison. A plain string is its `name`."""
 
     name: Location
@@ -26,10 +26,10 @@ class Contender(Options):
     @model_validator(mode="before")
     @classmethod
     def _from_name(cls, value: Any) -> Any:
-        return value if isinstance(value, Mapping | Contender) else {"name": value}
+        return value if isinstance(value, Mapping | CandidateOptions) else {"name": value}
 
 
-class BaseJudge(Options):
+class BaseJudgeOptions(Options):
     """The options of the judges that an evaluation trains. A plain string is their `data`."""
 
     data: Source
@@ -42,13 +42,13 @@ class BaseJudge(Options):
     @model_validator(mode="before")
     @classmethod
     def _from_data(cls, value: Any) -> Any:
-        return value if isinstance(value, Mapping | BaseJudge) else {"data": value}
+        return value if isinstance(value, Mapping | BaseJudgeOptions) else {"data": value}
 
 
 class Comparison(Eval):
     """The options of `alignkit eval`: those of a recipe's `eval`, and the candidates and rows to compare."""
 
-    models: dict[str, Contender] = Field(min_length=1)
+    models: dict[str, CandidateOptions] = Field(min_length=1)
     """The candidates by name. Add one as `models.NAME=MODEL` or `models.NAME={name: MODEL, decoder: {...}}`."""
     data: Source
     """The rows on which the candidates are compared."""
@@ -63,7 +63,7 @@ class Comparison(Eval):
     max_length: Annotated[int, Field(ge=2)] | None = None
     """The most tokens of a prompt plus its completion, if that is less than a model's context length. A row whose
     prompt alone reaches it is left out."""
-    base_judge: BaseJudge | None = None
+    base_judge: BaseJudgeOptions | None = None
     """The training rows for the judges of `base` and `base_plus`, or a mapping with the keys below. Setting it asks
     for both metrics, unless `metrics` names one."""
     temperatures: Annotated[list[PositiveFloat], OneOrMore] = Field(default_factory=list)

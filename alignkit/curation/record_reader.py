@@ -62,9 +62,9 @@ class RecordReader:
         self, options: ReadingOptions, ledger: Ledger, mask: Sequence[str] = (), keep_columns: Sequence[str] = ()
     ) -> None:
         self._test_sources = [
-            DatasetReader(source, "test", group_answers=True) for source in options.test_sources or ()
+            DatasetReader(source, "test", group_completions=True) for source in options.test_sources or ()
         ]
-        train_sources = [DatasetReader(source, "train", group_answers=True) for source in options.sources]
+        train_sources = [DatasetReader(source, "train", group_completions=True) for source in options.sources]
         # Held-out rows come first, so that of two duplicates theirs is kept.
         self.sources = [*self._test_sources, *train_sources]
         #: The number of rows in each source, once they are read.

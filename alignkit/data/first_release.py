@@ -17,7 +17,7 @@ from alignkit.core.errors import UserError
 from alignkit.core.groups import Group
 from alignkit.data.conversation import Content, Message
 from alignkit.data.first_release_turns import has_other_turns
-from alignkit.data.formats.columns import Row, normal, thumb
+from alignkit.data.formats.columns import Row, normal, read_label
 from alignkit.data.formats.parsing import Example, parse_row
 from alignkit.data.reading.cells import structured
 from alignkit.data.reading.files import suffix_of
@@ -118,7 +118,7 @@ def _was_read_differently(row: Row, example: Example, selector: Selector) -> boo
     messages = _messages_in([example.prompt, *example.answers])
     if any(message.role == "system" and message.original is None for message in messages):
         return True  # it comes from a column
-    if thumb(row.get("label")) is not None and normal(str(row["label"])[:40]) not in _LABELS:
+    if read_label(row.get("label")) is not None and normal(str(row["label"])[:40]) not in _LABELS:
         return True
     trains_completions = selector.needs.answers != "none"
     if "messages" in example.columns and example.format != "messages" and (trains_completions or "chosen" in row):

@@ -14,7 +14,7 @@ from alignkit.data.reading.files import Row
 from alignkit.data.rendering.renderer import Renderer
 
 #: The dataset formats in which a prompt has a completion.
-ANSWERED: tuple[DatasetFormat, ...] = ("unpaired", "prompt_completion", "messages", "preference", "ranking")
+COMPLETION_FORMATS: tuple[DatasetFormat, ...] = ("unpaired", "prompt_completion", "messages", "preference", "ranking")
 
 
 @dataclass(frozen=True)

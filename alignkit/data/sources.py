@@ -40,7 +40,7 @@ class DatasetReader:
     out.
     """
 
-    def __init__(self, source: Source, default_split: str, group_answers: bool = False) -> None:
+    def __init__(self, source: Source, default_split: str, group_completions: bool = False) -> None:
         self.source = source
         #: What messages call the source.
         self.label = source.path if isinstance(source.path, str) else "the given rows"
@@ -50,7 +50,7 @@ class DatasetReader:
         self.left_out = Counter[str]()
         #: What the last pass saw of the columns.
         self.column_use = ColumnUse()
-        self._group_completions = group_answers
+        self._group_completions = group_completions
 
         self._joined: DatasetReader | None = None
         if source.join:

@@ -10,7 +10,7 @@ from pydantic import NonNegativeFloat, PositiveInt, model_validator
 from torch import Tensor
 
 from alignkit.core.groups import Tokens
-from alignkit.decoding.decoder import Completion, Context, Decoder, Request
+from alignkit.decoding.decoder import Completion, Decoder, DecodingContext, Request
 from alignkit.models.policy import Policy
 
 
@@ -43,7 +43,7 @@ class Beam(Decoder):
         """A request takes one row of the KV cache for each beam."""
         return self.num_beams
 
-    def decode(self, policy: Policy, context: Context, requests: Sequence[Request]) -> list[Completion]:
+    def decode(self, policy: Policy, context: DecodingContext, requests: Sequence[Request]) -> list[Completion]:
         """For each request, the finished beam that `rank` scores highest. All finished beams are its `candidates`."""
         completions = []
         for request, finished in zip(requests, self.search(policy, context, requests), strict=True):
@@ -61,7 +61,9 @@ class Beam(Decoder):
         """The scores by which the finished completions are compared, given their log-probabilities."""
         return {tokens: logp / len(tokens) ** self.length_penalty for tokens, logp in finished.items()}
 
-    def search(self, policy: Policy, context: Context, requests: Sequence[Request]) -> list[dict[Tokens, float]]:
+    def search(
+        self, policy: Policy, context: DecodingContext, requests: Sequence[Request]
+    ) -> list[dict[Tokens, float]]:
         """Run the search. For each request, return the finished completions with their log-probabilities."""
         beams = []  # one for each row of the session, in the order of their requests and groups
         for request_index in range(len(requests)):
@@ -85,7 +87,7 @@ class Beam(Decoder):
 
     def _advance(
         self,
-        context: Context,
+        context: DecodingContext,
         requests: Sequence[Request],
         beams: list[BeamState],
         logp: Tensor,

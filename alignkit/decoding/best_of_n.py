@@ -6,7 +6,7 @@ from dataclasses import replace
 from pydantic import PositiveInt
 
 from alignkit.core.hashing import derive_seed
-from alignkit.decoding.decoder import Completion, Context, Request
+from alignkit.decoding.decoder import Completion, DecodingContext, Request
 from alignkit.decoding.sample import Sample
 from alignkit.models.policy import Policy
 
@@ -24,7 +24,7 @@ class BestOfN(Sample):
         """A request takes one row of the KV cache for each sample."""
         return self.n
 
-    def decode(self, policy: Policy, context: Context, requests: Sequence[Request]) -> list[Completion]:
+    def decode(self, policy: Policy, context: DecodingContext, requests: Sequence[Request]) -> list[Completion]:
         """For each request, the best of `n` samples."""
         assert context.reward is not None
         sample_requests = []

@@ -98,7 +98,7 @@ class Completion:
 
 
 @dataclass(frozen=True)
-class Context:
+class DecodingContext:
     """What a decoder needs beside the model: the tokenizer, the end tokens and, for a guided decoder, the reward."""
 
     tokenizer: PreTrainedTokenizerBase
@@ -193,10 +193,10 @@ class Decoder(Options):
     """No n-gram of this many tokens may be repeated, including those of the prompt. 0 turns this off."""
 
     @abstractmethod
-    def decode(self, policy: Policy, context: Context, requests: Sequence[Request]) -> list[Completion]:
+    def decode(self, policy: Policy, context: DecodingContext, requests: Sequence[Request]) -> list[Completion]:
         """Generate one completion for each request, in order."""
 
-    def open(self, policy: Policy, context: Context, requests: Sequence[Request]) -> Rows:
+    def open(self, policy: Policy, context: DecodingContext, requests: Sequence[Request]) -> Rows:
         """Start the session that the decoding loop runs on, with one row for each request."""
         return Session(policy, [request.prompt for request in requests])
 
@@ -211,10 +211,10 @@ class Decoder(Options):
         source.require_language_model()
         return self
 
-    def check_request(self, context: Context, request: Request) -> None:
+    def check_request(self, context: DecodingContext, request: Request) -> None:
         """Refuse a row for which it cannot generate a completion. This runs before weights load."""
 
-    def check_reward(self, reward: Rewards, context: Context) -> None:
+    def check_reward(self, reward: Rewards, context: DecodingContext) -> None:
         """Refuse a reward that cannot guide it, and warn of one that may mislead it."""
         if not self.asks_prefixes:
             return
@@ -226,7 +226,7 @@ class Decoder(Options):
                     name,
                 )
 
-    def fitted(self, policy: ModelRunner, renderer: Renderer, context: Context) -> Self:
+    def fitted(self, policy: ModelRunner, renderer: Renderer, context: DecodingContext) -> Self:
         """The decoder, after any preparation that needs the loaded model."""
         return self
 
@@ -272,7 +272,7 @@ class Decoder(Options):
             return self.max_new_tokens
         return min(self.max_new_tokens, request.max_length - len(request.prompt))
 
-    def finished(self, context: Context, request: Request, tokens: Sequence[int]) -> bool:
+    def finished(self, context: DecodingContext, request: Request, tokens: Sequence[int]) -> bool:
         """Whether the last of the generated `tokens` is an end token, or completes a stop string."""
         last_token = tokens[-1]
         if last_token in context.stop_tokens:
@@ -286,20 +286,20 @@ class Decoder(Options):
         recent_text = context.text(request.prompt, tokens[-window:])
         return self._first_stop_index(recent_text) is not None
 
-    def ended(self, context: Context, request: Request, tokens: Sequence[int]) -> bool:
+    def ended(self, context: DecodingContext, request: Request, tokens: Sequence[int]) -> bool:
         """Whether generation stops after these `tokens`, because they are `finished` or have reached the limit."""
         if not tokens:
             return False
         return len(tokens) >= self.token_limit(request) or self.finished(context, request, tokens)
 
-    def cut(self, context: Context, request: Request, tokens: Tokens) -> Tokens:
+    def cut(self, context: DecodingContext, request: Request, tokens: Tokens) -> Tokens:
         """Truncate a completion from elsewhere at the point where this decoder would have stopped."""
         for length in range(1, len(tokens)):
             if self.ended(context, request, tokens[:length]):
                 return tokens[:length]
         return tokens
 
-    def completion(self, context: Context, request: Request, tokens: Sequence[int]) -> Completion:
+    def completion(self, context: DecodingContext, request: Request, tokens: Sequence[int]) -> Completion:
         """Turn generated `tokens` into a `Completion`. In a conversation, reasoning and tool calls are parsed."""
         without_end_token = tokens[:-1] if tokens[-1] in context.stop_tokens else tokens
         message = Message("assistant", context.text(request.prompt, without_end_token))
@@ -357,7 +357,7 @@ class StepwiseDecoder(Decoder):
         generator for each row.
         """
 
-    def decode(self, policy: Policy, context: Context, requests: Sequence[Request]) -> list[Completion]:
+    def decode(self, policy: Policy, context: DecodingContext, requests: Sequence[Request]) -> list[Completion]:
         """Call `step` until every request's completion has ended."""
         session = self.open(policy, context, requests)
         generators = [torch.Generator(policy.device).manual_seed(request.seed) for request in requests]

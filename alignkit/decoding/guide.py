@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from alignkit.core.groups import Tokens
-from alignkit.decoding.decoder import Context, Decoder, Request
+from alignkit.decoding.decoder import Decoder, DecodingContext, Request
 from alignkit.models.classifier import Classifier
 from alignkit.models.prefix_cache import PrefixCache
 from alignkit.rewards.classifiers import ClassifierScorer
@@ -23,7 +23,7 @@ class Guide:
     probability that a text is wanted.
     """
 
-    def __init__(self, decoder: Decoder, context: Context, requests: Sequence[Request]) -> None:
+    def __init__(self, decoder: Decoder, context: DecodingContext, requests: Sequence[Request]) -> None:
         assert context.reward is not None
         self._decoder = decoder
         self._context = context
@@ -83,7 +83,7 @@ class Guide:
         """The scorer with a KV cache, or None if it cannot read the policy's tokens and must be given text."""
         if not (self._decoder.asks_prefixes and isinstance(scorer, ClassifierScorer) and scorer.prefixes):
             return None
-        if scorer.files.is_encoder or scorer.renderer.tokenizer.get_vocab() != self._context.tokenizer.get_vocab():
+        if scorer.source.is_encoder or scorer.renderer.tokenizer.get_vocab() != self._context.tokenizer.get_vocab():
             return None
         prompts = [scorer.prompt(dict(request.row)) for request in self._requests]
         for prompt, request in zip(prompts, self._requests, strict=True):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import Protocol
 
-from alignkit.decoding.decoder import Completion, Context, Decoder, Request
+from alignkit.decoding.decoder import Completion, Decoder, DecodingContext, Request
 from alignkit.models.runner import ModelRunner
 
 #: The KV cache may hold this many tokens for each token of the training budget. A cached token takes at most one
@@ -30,7 +30,7 @@ class LocalSampler:
 
     policy: ModelRunner
     decoder: Decoder
-    context: Context
+    context: DecodingContext
 
     def __call__(self, requests: Sequence[Request]) -> list[Completion]:
         """One completion for each request, in order, and the same on every rank."""

@@ -19,7 +19,7 @@ from transformers import PreTrainedTokenizerBase
 
 from alignkit.config.schema import Lora, Recipe
 from alignkit.core.groups import Group
-from alignkit.decoding.decoder import Context, Decoder
+from alignkit.decoding.decoder import Decoder, DecodingContext
 from alignkit.distributed.context import DistributedContext
 from alignkit.models.kinds import ModelKind
 from alignkit.models.loading import Loader
@@ -44,7 +44,7 @@ class Setup:
     generator: ModelSource
     #: The recipe's decoder, if the method generates, and what that needs beside the model.
     decoder: Decoder | None
-    context: Context
+    context: DecodingContext
     #: The date that chat templates get, and all their default arguments, which include it.
     today: str
     template_defaults: Mapping[str, Any]

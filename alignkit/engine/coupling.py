@@ -30,7 +30,7 @@ def with_feature_gradients(
     return batch.attach(per, feature_gradient=gradients * num_units, coupled_loss=value.detach().expand(num_units))
 
 
-def replayed(batch: Batch, features: Tensor) -> Loss:
+def cached_gradient_loss(batch: Batch, features: Tensor) -> Loss:
     """A loss term whose mean over the whole batch has the value and the gradient of the coupled loss.
 
     `batch` is a micro-batch of the result of `with_feature_gradients`, and `features` [units, width] are its

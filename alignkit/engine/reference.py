@@ -17,7 +17,7 @@ from alignkit.core.groups import Group
 from alignkit.core.hashing import fingerprint
 from alignkit.engine.learner import Learner
 from alignkit.models import adapters
-from alignkit.models.policy import answer_logp, token_logp
+from alignkit.models.policy import completion_logp_terms, token_logp
 from alignkit.models.runner import ModelRunner, Objective
 
 #: Part of the cache file's name. Raise it whenever the same model and tokens would give another log-probability.
@@ -51,7 +51,7 @@ class Reference:
 
         missing = {key: group for key, group in zip(keys, groups, strict=True) if key not in logp_by_key}
         if missing:
-            logp = self._measure(Batch(list(missing.values())), answer_logp)
+            logp = self._measure(Batch(list(missing.values())), completion_logp_terms)
             computed = dict(zip(missing, logp.tolist(), strict=True))
             ranks.on_main(lambda: self._cache.write(computed))
             logp_by_key |= computed

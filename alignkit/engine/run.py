@@ -9,12 +9,12 @@ from alignkit.core.batch import Batch
 from alignkit.core.hashing import derive_seed
 from alignkit.core.terms import Metrics
 from alignkit.data.rendering.renderer import Renderer
-from alignkit.decoding.decoder import Completion, Context
+from alignkit.decoding.decoder import Completion, DecodingContext
 from alignkit.engine.component import Component
 from alignkit.engine.learner import Learner
 from alignkit.engine.reference import Reference
 from alignkit.evaluation.repetition import seq_rep
-from alignkit.rollouts.collector import CompletionGenerator, Rollouts, warn_of_runaway
+from alignkit.rollouts.collector import CompletionGenerator, RolloutCollector, warn_of_reward_hacking
 
 C = TypeVar("C", bound=Component)
 
@@ -53,12 +53,12 @@ class Run:
     renderer: Renderer
     #: The most tokens of a prompt plus its completion.
     max_length: int
-    context: Context
+    context: DecodingContext
     components: Sequence[Component] = ()
     #: Generates with the recipe's decoder. Only a method that takes a `decoder` has it.
     generator: CompletionGenerator | None = None
     #: Generates completions and rewards them. Only an online method has it.
-    rollouts: Rollouts | None = None
+    rollouts: RolloutCollector | None = None
     #: JSON values that the method carries from step to step. They are saved in the checkpoint.
     state: dict[str, Any] = field(default_factory=dict)
     step: Step = field(default_factory=lambda: Step(seed=0))
@@ -122,7 +122,7 @@ class Run:
         self.step.metrics |= rollout.metrics()
         self.step.samples += rollout.extremes()
         if self.step.training:
-            warn_of_runaway(self.state, self.step.metrics)
+            warn_of_reward_hacking(self.state, self.step.metrics)
         return rollout.batch
 
     def log(self, metrics: dict[str, Any]) -> None:

@@ -19,14 +19,14 @@ from alignkit.data.conversation import Message
 from alignkit.data.formats.parsing import Example
 from alignkit.data.rendering.renderer import Renderer
 from alignkit.data.tally import Tally
-from alignkit.decoding.decoder import Completion, Context, Decoder, Request
+from alignkit.decoding.decoder import Completion, Decoder, DecodingContext, Request
 from alignkit.decoding.sample import Sample
 from alignkit.decoding.sampler import LocalSampler
 from alignkit.evaluation.examples import EvalExample, metric_text
 from alignkit.evaluation.repetition import repeated_predictions
-from alignkit.models.head import LogProbQuery, likeliest
+from alignkit.models.head import LogProbQuery, most_likely_token
 from alignkit.models.kinds import ModelKind
-from alignkit.models.policy import Policy, answer_logp
+from alignkit.models.policy import Policy, completion_logp_terms
 from alignkit.models.runner import ModelRunner, Objective
 
 #: Given a decoder, its requests and a function that generates, returns the completions: stored ones, or new ones.
@@ -74,7 +74,7 @@ class ModelCandidate:
     max_length: int
     #: A reward model has no decoder and no decoding context.
     decoder: Decoder | None = None
-    decoding_context: Context | None = None
+    decoding_context: DecodingContext | None = None
     seed: int = 0
     #: The model that its training started from, on the same vocabulary. It may be this candidate itself.
     reference_model: "ModelCandidate | None" = field(default=None, repr=False)
@@ -160,7 +160,7 @@ class ModelCandidate:
         if not batch:
             return np.empty(0)
         if self.decoder:
-            return self._measure(batch, answer_logp)["logp"].values.numpy()
+            return self._measure(batch, completion_logp_terms)["logp"].values.numpy()
         terms = self._measure(batch, lambda model, micro_batch: {"reward": Term(model.reward(micro_batch), answers)})
         return terms["reward"].values.numpy()
 
@@ -255,7 +255,7 @@ def turns_by_index(candidate: Candidate) -> dict[int, Message]:
 
 
 def _predict_tokens(policy: Policy, batch: Batch) -> Terms:
-    query = LogProbQuery(lambda positions: batch.targets[positions, None], statistic=likeliest)
+    query = LogProbQuery(lambda positions: batch.targets[positions, None], statistic=most_likely_token)
     logp, predicted = policy.read(batch, query)
     return {"logp": Term(logp, tokens), "likeliest": Term(predicted, tokens)}
 

@@ -10,7 +10,7 @@ from alignkit.core.groups import Answer, Group
 from alignkit.evaluation.examples import UNLIMITED_TOKENS, EvalExample
 from alignkit.models.loading import Loader
 from alignkit.models.locate import ModelSource
-from alignkit.models.policy import answer_logp
+from alignkit.models.policy import completion_logp_terms
 from alignkit.models.runner import ModelRunner
 from alignkit.models.tokenizer import context_length, load_tokenizer
 
@@ -27,7 +27,7 @@ class FluencyModel:
     def __call__(self, completions: Sequence[tuple[EvalExample, str]]) -> np.ndarray:
         """Each completion's negative log-likelihood after its prompt, and its number of tokens. [completions, 2]"""
         batch = Batch([self._group(example, text) for example, text in completions])
-        logp = self._runner.measure(batch, answer_logp)["logp"].values
+        logp = self._runner.measure(batch, completion_logp_terms)["logp"].values
         return np.column_stack([-logp, batch.lengths])
 
     def _group(self, example: EvalExample, completion: str) -> Group:
@@ -48,4 +48,4 @@ class FluencyModel:
 
     @cached_property
     def _runner(self) -> ModelRunner:
-        return self._loader.alone(self._loader.policy(self._source))
+        return self._loader.inference_runner(self._loader.policy(self._source))

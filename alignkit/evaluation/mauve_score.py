@@ -20,7 +20,7 @@ def mauve_score(human: np.ndarray, generated: np.ndarray) -> float:
     """The area under the divergence curve between two distributions. Both arguments are [texts, dimensions]."""
     # These come with the `metrics` extra.
     from mauve.compute_mauve import get_divergence_curve_for_multinomials
-    from sklearn.metrics import auc  # type: ignore[import-untyped]
+    from sklearn.metrics import auc
 
     cluster_count = max(2, round(min(len(human), len(generated)) / 10))
     clusters = _cluster(np.vstack([generated, human]), cluster_count)
@@ -38,8 +38,8 @@ def mauve_score(human: np.ndarray, generated: np.ndarray) -> float:
 def _cluster(embeddings: np.ndarray, cluster_count: int) -> np.ndarray:
     """Each embedding's cluster, from k-means on the leading principal components. [texts]"""
     import faiss
-    from sklearn.decomposition import PCA  # type: ignore[import-untyped]
-    from sklearn.preprocessing import normalize  # type: ignore[import-untyped]
+    from sklearn.decomposition import PCA
+    from sklearn.preprocessing import normalize
 
     embeddings = normalize(embeddings)
     pca = PCA(random_state=SEED + 1).fit(embeddings)

@@ -76,7 +76,7 @@ def _probe_outputs(options: Model, source: ModelSource, probe: Tokens) -> Tensor
     # Whole weights may not fit one GPU.
     device = default_device() if options.quantization else torch.device("cpu")
     loader = Loader(options, device)
-    runner = loader.alone(kind.load(loader, source))
+    runner = loader.inference_runner(kind.load(loader, source))
     return runner.call(kind.probe, probe).cpu()
 
 

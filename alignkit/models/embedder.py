@@ -77,7 +77,7 @@ class Embedder:
 
     @cached_property
     def _runner(self) -> ModelRunner:
-        return self._loader.alone(self._loader.backbone(self.source))
+        return self._loader.inference_runner(self._loader.backbone(self.source))
 
 
 def pooled(network: Network, sequences: Sequence[Tokens], pooling: Pooling) -> Tensor:

@@ -90,7 +90,7 @@ def entropy(logp: Tensor, selected_logp: Tensor) -> Tensor:
     return -logp.exp().mul_(logp).sum(-1)
 
 
-def likeliest(logp: Tensor, selected_logp: Tensor) -> Tensor:
+def most_likely_token(logp: Tensor, selected_logp: Tensor) -> Tensor:
     """A `LogProbQuery.statistic`: the id of each distribution's most likely token. [chunk, vocabulary] -> [chunk]"""
     return logp.argmax(-1)
 
@@ -127,6 +127,11 @@ class Head:
         cap = getattr(config, "final_logit_softcapping", None)
         return cls(weight, bias, _logit_scale(config), cap, temperature)
 
+    def chunk_size(self, device: torch.device) -> int:
+        """The number of positions whose logits are computed at once."""
+        chunk_logits = CHUNK_LOGITS.get(device.type, _OTHER_DEVICE_CHUNK_LOGITS)
+        return max(chunk_logits // len(self.weight), 1)
+
     def logits(self, hidden: Tensor) -> Tensor:
         """Compute all logits at once, in float32. [tokens, hidden] -> [tokens, vocabulary]"""
         project = F.linear if torch.is_grad_enabled() else linear
@@ -158,8 +163,7 @@ class Head:
     def read(self, hidden: Tensor, query: LogProbQuery) -> tuple[Tensor, Tensor]:
         """Answer a query for hidden states [positions, hidden]. Returns its values and its statistic [positions]."""
         vocab_size = len(self.weight)
-        chunk_logits = CHUNK_LOGITS.get(hidden.device.type, _OTHER_DEVICE_CHUNK_LOGITS)
-        chunk_size = max(chunk_logits // vocab_size, 1)
+        chunk_size = self.chunk_size(hidden.device)
         is_trained = self.weight.requires_grad or (self.bias is not None and self.bias.requires_grad)
         recomputes = is_trained and torch.is_grad_enabled()
 

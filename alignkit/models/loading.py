@@ -159,9 +159,9 @@ class Loader:
             model = adapters.create(model, lora, self._seed, source.commit, heads=new_heads)
         return Classifier(_prepare_for_training(model), self.dtype).train()
 
-    def alone(self, network: Network, budget: int | str = "auto") -> ModelRunner:
+    def inference_runner(self, network: Network, budget: int | str = "auto") -> ModelRunner:
         """Move a network to the loader's device, and return a runner for inference in this process alone."""
-        return ModelRunner.alone(network.to(self.device), budget)
+        return ModelRunner.for_inference(network.to(self.device), budget)
 
     def forget(self) -> None:
         """Drop the kept base models, so that their memory is freed with the last network that uses them."""

@@ -104,12 +104,12 @@ class Network(nn.Module):
         if self.packed:
             tree = prefix_tree(sequences)
             attend = attention.tree_attention(tree, self.device)
-            return self.read_packed(tree.tokens, tree.positions, attend, soft), tree.paths
+            return self.forward_packed(tree.tokens, tree.positions, attend, soft), tree.paths
         layout = padded(sequences)
         attention_mask = self.tensor(layout.attention_mask).long()
         return self._run_backbone(layout.tokens, soft, attention_mask=attention_mask), layout.paths
 
-    def read_packed(
+    def forward_packed(
         self,
         tokens: np.ndarray | Tensor,
         positions: np.ndarray | Tensor,

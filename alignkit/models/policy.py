@@ -18,7 +18,7 @@ from alignkit.core.errors import UserError
 from alignkit.core.groups import Answer, Group, Tokens
 from alignkit.core.terms import Term, Terms, answers, tokens
 from alignkit.models.finite import require_finite_outputs
-from alignkit.models.head import CHUNK_LOGITS, Head, LogProbQuery
+from alignkit.models.head import Head, LogProbQuery
 from alignkit.models.head import entropy as entropy_statistic
 from alignkit.models.network import Network, States, relative_error
 from alignkit.models.prefix_cache import PrefixCache
@@ -139,8 +139,7 @@ class Policy(Network):
                 )
             return result.clone()  # a view, such as `logp[:, 0]`, would keep the whole chunk in memory
 
-        logits_per_chunk = CHUNK_LOGITS.get(hidden.device.type, CHUNK_LOGITS["cpu"])
-        chunk_size = max(logits_per_chunk // len(head.weight), 1)
+        chunk_size = head.chunk_size(hidden.device)
         split_inputs = [tensor.split(chunk_size) for tensor in (hidden, *token_tensors)]
         results = [checkpoint(apply_to_chunk, *chunk, use_reentrant=False) for chunk in zip(*split_inputs, strict=True)]
         return torch.cat(results)
@@ -186,7 +185,7 @@ class Policy(Network):
         return hidden[self.tensor(positions)]
 
 
-def answer_logp(policy: Policy, batch: Batch) -> Terms:
+def completion_logp_terms(policy: Policy, batch: Batch) -> Terms:
     """An objective whose one term, `logp`, is each completion's log-probability. It refuses any that is not finite."""
     logp = policy.score(batch).logp
     require_finite_outputs(policy, logp)

@@ -149,7 +149,7 @@ class PrefixCache:
             self._store(slot_indices, value[0].transpose(0, 1))
             return attend(query, key, value, scale, window, cap)
 
-        return self._network.read_packed(tokens, positions, store_and_attend)
+        return self._network.forward_packed(tokens, positions, store_and_attend)
 
     def _store(self, slots: Tensor, values: Tensor) -> None:
         """Write [tokens, heads, head_dim] into the next buffer. The layers come in the same order in every pass."""

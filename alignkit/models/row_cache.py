@@ -146,7 +146,7 @@ class InPlaceCache(RowCache):
             self._buffers.append(to_buffer(value, value.dtype))
             return attend(query, key, value, *options)
 
-        hidden = network.read_packed(tree.tokens, tree.positions, store_and_attend)
+        hidden = network.forward_packed(tree.tokens, tree.positions, store_and_attend)
         return hidden[tree_indices[:, -1]]
 
     def _extend(self, inputs: Tensor, new_mask: Tensor) -> Tensor:
@@ -181,7 +181,7 @@ class InPlaceCache(RowCache):
             output = output.reshape(rows, -1, new, output.shape[3])  # [rows, heads, new, head_dim]
             return output.transpose(1, 2).flatten(0, 1)[None]
 
-        hidden = network.read_packed(inputs.flatten(0, 1)[None], positions.reshape(1, -1), store_and_attend)
+        hidden = network.forward_packed(inputs.flatten(0, 1)[None], positions.reshape(1, -1), store_and_attend)
         return hidden.unflatten(0, (rows, new))[slot_of_row]
 
     def _store(self, index: int, packed: Tensor, rows: int, new: int) -> Tensor:

@@ -67,19 +67,19 @@ class ModelRunner:
         self.call(type(network).choose_layout)
 
     @classmethod
-    def alone(cls, network: Network, budget: int | str) -> "ModelRunner":
+    def for_inference(cls, network: Network, budget: int | str) -> "ModelRunner":
         """Create a runner for inference on one device. `budget` is a number of tokens, or "auto"."""
         if not isinstance(budget, int):
             budget = automatic_budget(network, checkpointing=True)
         return cls(Host(network), network, Ranks(), budget)
 
-    def of(self, auxiliary: Network) -> "ModelRunner":
+    def for_auxiliary(self, auxiliary: Network) -> "ModelRunner":
         """Create a runner for one of the network's auxiliary modules, with the same ranks and budget."""
         runner = ModelRunner(self.host, auxiliary, self.ranks, self.budget)
         runner._out_of_memory = self._out_of_memory
         return runner
 
-    def solo(self) -> "ModelRunner":
+    def on_this_rank(self) -> "ModelRunner":
         """Create a runner that works on this rank alone, whatever the others do. The weights must not be sharded."""
         return ModelRunner(self.host, self.network, Ranks(), self.budget)
 

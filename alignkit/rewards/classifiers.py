@@ -38,7 +38,7 @@ class ClassifierScorer:
         self, options: Reward, source: ModelSource, tokenizer: PreTrainedTokenizerBase, label: int = 0
     ) -> None:
         """`label` is the index of the output that is the reward."""
-        self.files = source
+        self.source = source
         self.name = Path(options.source).name
         self.renderer = classifier_renderer(source, tokenizer, options.chat_template_kwargs, flatten=True)
         #: The most tokens that the model reads, if that is known.
@@ -68,7 +68,7 @@ class ClassifierScorer:
     @property
     def fingerprint(self) -> str:
         """Identifies the model's files."""
-        return self.files.fingerprint
+        return self.source.fingerprint
 
     def __call__(self, samples: Sequence[RewardInput], step: int) -> list[float | None]:
         """The model's reward for each sample."""

@@ -29,7 +29,7 @@ _SMALLEST_DEVIATION = 1e-6
 
 
 @dataclass(frozen=True)
-class Rewarded:
+class RewardValues:
     """The rewards of some samples."""
 
     #: The weighted sum over the sources. [samples]
@@ -102,7 +102,7 @@ class Rewards:
     @property
     def models(self) -> dict[str, ModelSource]:
         """The sources that are models, by their names."""
-        return {name: scorer.files for name, scorer in self.scorers.items() if isinstance(scorer, ClassifierScorer)}
+        return {name: scorer.source for name, scorer in self.scorers.items() if isinstance(scorer, ClassifierScorer)}
 
     @property
     def columns(self) -> set[str]:
@@ -137,7 +137,7 @@ class Rewards:
             return
 
         def load_runner(name: str) -> ModelRunner:
-            return loader.alone(loader.classifier(self.models[name]), budget)
+            return loader.inference_runner(loader.classifier(self.models[name]), budget)
 
         self.connect(load_runner, Ranks())
 
@@ -156,7 +156,7 @@ class Rewards:
                 scorer.ranks = ranks
         self._is_connected = True
 
-    def __call__(self, samples: Sequence[RewardInput], step: int = 0, scales: Scales | None = None) -> Rewarded:
+    def __call__(self, samples: Sequence[RewardInput], step: int = 0, scales: Scales | None = None) -> RewardValues:
         """Score the samples. A source adds nothing to the total of a sample to which it does not apply."""
         scales = scales or {}
         parts = {}
@@ -169,7 +169,7 @@ class Rewards:
             normalised = (rewards - mean) / deviation
             total += self.options[name].weight * normalised.nan_to_num(nan=0.0)
 
-        rewarded = Rewarded(total, parts)
+        rewarded = RewardValues(total, parts)
         if not rewarded.applies.all() and not self._has_warned_of_no_reward:
             self._has_warned_of_no_reward = True
             first_unscored = samples[int(rewarded.applies.int().argmin())]

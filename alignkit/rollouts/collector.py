@@ -86,7 +86,7 @@ class CompletionGenerator:
 
 
 @dataclass(frozen=True)
-class Rollouts:
+class RolloutCollector:
     """Collects a `Rollout` for each step: it generates completions and gives them their rewards."""
 
     generator: CompletionGenerator
@@ -132,7 +132,7 @@ def _reward_inputs(groups: Sequence[Group], completions: Sequence[Completion]) -
     ]
 
 
-def warn_of_runaway(state: dict[str, Any], metrics: Metrics) -> None:
+def warn_of_reward_hacking(state: dict[str, Any], metrics: Metrics) -> None:
     """Warn, once for each symptom, when the reward has risen while the length or the repetition has run away.
 
     The first and the latest steps' metrics are kept in `state`, which is saved in checkpoints.

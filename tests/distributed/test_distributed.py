@@ -77,11 +77,15 @@ METHODS = {
 # A new discriminator accepts no completion of ColdGAN's, and the generator would learn nothing.
 METHODS["coldgan"]["method"]["discriminator"] = "rm"
 METHODS["coldgan"]["decoder"]["temperature"] = 0.8
+FULL = {"model.name": "base", "model.lora": None, "model.chat_template": tiny.TEMPLATE}
 CASES = METHODS | {
     "own": {"method": "exponential.py:Exponential"},
+    "own_online": {"method": "reinforce.py:Reinforce", **ONLINE},
+    "own_distribution": {"method": "smoothed.py:SmoothedSFT"},
+    "own_distribution_full": {"method": "smoothed.py:SmoothedSFT", **FULL},
     "continued": {"model.name": "start"},
     "merged": {"model.name": "start", "model.lora": None},
-    "full": {"model.name": "base", "model.lora": None, "model.chat_template": tiny.TEMPLATE},
+    "full": FULL,
     "critic": {"method": {"name": "ppo", "value_model": "rm"}, "decoder": DECODER, "reward": [REWARD, "rm"]},
     "new_tokens": {"method": "sft", "model.name": "base", "model.chat_template": tiny.TEMPLATE},
 }
@@ -97,7 +101,7 @@ MAIN_CASES = [name for name in CASES if name not in OTHER_GANS_AND_DIFFUSIONS]
 
 #: What `make test-distributed` runs. ZeRO-1 and -2 differ from DDP in nothing that depends on the method.
 QUICK = {
-    "zero3": [*CORE, *FEW_GANS_AND_DIFFUSIONS, "short_of_memory"],
+    "zero3": [*CORE, *FEW_GANS_AND_DIFFUSIONS, "own_distribution", "own_distribution_full", "short_of_memory"],
     "ddp": [*CORE, *(name for name in MAIN_CASES if name not in CORE)],
     "zero2": CORE,
 }

@@ -19,7 +19,7 @@ from alignkit import UserError
 from alignkit.config.schema import Model
 from alignkit.core.batch import Batch
 from alignkit.core.groups import Answer, Group
-from alignkit.decoding.decoder import Context
+from alignkit.decoding.decoder import DecodingContext
 from alignkit.evaluation.repetition import in_repeated_ngrams, seq_rep
 from alignkit.losses.candidates import EarlierTokens
 from alignkit.losses.likelihood import likelihood_and_unlikelihood, unlikelihood
@@ -154,7 +154,7 @@ def test_repeats_are_flagged_up_to_the_last_ngram():
 def test_phrases_match_whole_words_however_they_are_tokenised():
     tokenizer = tiny.tokenizer()
     answer = tuple(tokenizer.encode(" the RED cat catalog red", add_special_tokens=False))
-    flags = Context(tokenizer, frozenset()).matches((1,), answer, whole_words(["red  cat", "at"]))
+    flags = DecodingContext(tokenizer, frozenset()).matches((1,), answer, whole_words(["red  cat", "at"]))
     assert tokenizer.decode([token for token, flag in zip(answer, flags, strict=True) if flag]) == "RED cat"
 
 

@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, GenerationConfig
 
 import alignkit
 from alignkit import UserError
-from alignkit.rollouts.collector import warn_of_runaway
+from alignkit.rollouts.collector import warn_of_reward_hacking
 from tests.api.train.test_training import with_adapter
 from tests.support import runs, tiny
 
@@ -296,7 +296,7 @@ def test_a_runaway_is_reported_once(reward, length, repetition, warned, caplog):
     state = {}
     for values in [(0, 20, 0)] * 5 + [(reward, length, repetition)] * 9:
         with caplog.at_level(logging.WARNING, "alignkit"):
-            warn_of_runaway(
+            warn_of_reward_hacking(
                 state, dict(zip(["reward", "completions/mean_length", "completions/repetition"], values, strict=True))
             )
     assert [record.args[2] for record in caplog.records] == warned

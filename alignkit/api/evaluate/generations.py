@@ -12,7 +12,7 @@ from alignkit.core.errors import UserError
 from alignkit.core.files import json_line, read_lines, write_text
 from alignkit.core.hashing import fingerprint
 from alignkit.data.conversation import Content, Message, text_of
-from alignkit.data.formats.columns import normal, thumb
+from alignkit.data.formats.columns import normal, read_label
 from alignkit.data.formats.completion_columns import as_columns, from_columns
 from alignkit.data.formats.messages import read_text_or_turns
 from alignkit.data.formats.parsing import PROMPT_FORMATS, parse_row, prompt_of
@@ -146,7 +146,7 @@ def _ready_completion(row: Row, example: EvalExample) -> ReadyCompletion:
         completion = [replace(turn, train=None)]  # it is measured even if it is marked as not to be trained
     else:
         turn = Message("assistant", text_of(completion))
-    return ReadyCompletion(turn, metric_text(example.prompt, completion), thumb(row.get("finished")))
+    return ReadyCompletion(turn, metric_text(example.prompt, completion), read_label(row.get("finished")))
 
 
 def _require_same_prompt(row: Row, example: EvalExample) -> None:

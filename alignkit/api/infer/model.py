@@ -24,7 +24,7 @@ from alignkit.data.reading.files import Row
 from alignkit.data.sources import DatasetReader, left_out_warnings
 from alignkit.data.tally import Tally
 from alignkit.decoding.choice import decoder_for
-from alignkit.decoding.decoder import Completion, Context, Decoder, Request
+from alignkit.decoding.decoder import Completion, Decoder, DecodingContext, Request
 from alignkit.decoding.sampler import LocalSampler
 from alignkit.distributed.context import default_device
 from alignkit.engine.progress_bar import counted
@@ -32,7 +32,7 @@ from alignkit.models.classifier import Classifier
 from alignkit.models.kinds import kind_of
 from alignkit.models.loading import Loader
 from alignkit.models.locate import locate
-from alignkit.models.policy import answer_logp
+from alignkit.models.policy import completion_logp_terms
 from alignkit.models.runner import ModelRunner
 from alignkit.models.tokenizer import context_length, load_tokenizer, stop_tokens
 from alignkit.rewards.combined import Rewards
@@ -83,7 +83,7 @@ class InferenceModel:
     @cached_property
     def runner(self) -> ModelRunner:
         """Runs the model, whose weights are loaded on first use."""
-        return self._loader.alone(self.kind.load(self._loader, self.source), self._budget)
+        return self._loader.inference_runner(self.kind.load(self._loader, self.source), self._budget)
 
     def unload(self) -> None:
         """Let go of the weights, so that their memory can be freed. They are loaded again if they are needed."""
@@ -91,10 +91,10 @@ class InferenceModel:
         self._loader.forget()
 
     @cached_property
-    def context(self) -> Context:
+    def context(self) -> DecodingContext:
         """What a decoder needs beside the model: the tokenizer and the stop tokens."""
         tokenizer = self.renderer.tokenizer
-        return Context(tokenizer, frozenset(stop_tokens(self.source, tokenizer)))
+        return DecodingContext(tokenizer, frozenset(stop_tokens(self.source, tokenizer)))
 
     # Scoring
 
@@ -112,13 +112,13 @@ class InferenceModel:
 
     def logp(self, batch: Batch) -> Tensor:
         """The log-probability of each completion. [completions]"""
-        return self.runner.measure(batch, answer_logp)["logp"].values
+        return self.runner.measure(batch, completion_logp_terms)["logp"].values
 
     def _scoring_objective(self, label: str | None) -> Callable[[Any, Batch], Terms]:
         """The function that gives each completion its score, under the key `logp`."""
         if not self.source.has_head:
             self.source.require_language_model()
-            return answer_logp
+            return completion_logp_terms
         self.source.require_head()
         label_index = self.source.label_index(label, "label=NAME")
 

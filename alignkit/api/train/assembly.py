@@ -47,7 +47,9 @@ def assemble(
         strategy = _strategy_class(accelerator)(network, options, accelerator)
     policy = Learner(strategy, ranks, options.micro_batch_tokens, options.activation_checkpointing)
 
-    runners = {name: policy.of(module) for name, module in network.auxiliary.items() if isinstance(module, Network)}
+    runners = {
+        name: policy.for_auxiliary(module) for name, module in network.auxiliary.items() if isinstance(module, Network)
+    }
     reference = Reference(policy, _reference_cache_key(resolved, network, ranks), runners.get(REFERENCE))
     run = Run(policy, reference, resolved.renderer, max_length, resolved.context, resolved.components)
     if resolved.decoder and resolved.kind.generates:

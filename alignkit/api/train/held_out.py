@@ -13,7 +13,7 @@ from alignkit.core.files import json_line, write_text
 from alignkit.data.rendering.renderer import Renderer
 from alignkit.data.sources import DatasetReader
 from alignkit.decoding.choice import decoder_for
-from alignkit.decoding.decoder import Context
+from alignkit.decoding.decoder import DecodingContext
 from alignkit.distributed.context import DistributedContext
 from alignkit.engine.run import Run
 from alignkit.evaluation.candidates import ModelCandidate
@@ -30,7 +30,7 @@ from alignkit.models.tokenizer import context_length
 logger = logging.getLogger(__name__)
 
 
-class HeldOut:
+class HeldOutMetrics:
     """Measures a run's `eval.metrics` on its held-out rows. Creating it checks the metrics against the rows."""
 
     #: The run's policy. It is set when a measurement begins.
@@ -42,7 +42,7 @@ class HeldOut:
         recipe: Recipe,
         sources: Sequence[DatasetReader],
         renderer: Renderer,
-        context: Context,
+        context: DecodingContext,
         files: ModelSource,
         kind: ModelKind,
     ) -> None:

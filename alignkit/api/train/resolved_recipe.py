@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from accelerate.tracking import LOGGER_TYPE_TO_CLASS, get_available_trackers
 from torch import nn
 
-from alignkit.api.train.held_out import HeldOut
+from alignkit.api.train.held_out import HeldOutMetrics
 from alignkit.config.options import Options
 from alignkit.config.schema import ComponentConfig, Lora, MethodDecoder, Recipe
 from alignkit.core.errors import UserError, require, suggest
@@ -21,7 +21,7 @@ from alignkit.data.selection import Selector
 from alignkit.data.sources import DatasetReader
 from alignkit.decoding import DECODERS
 from alignkit.decoding.choice import with_default_name
-from alignkit.decoding.decoder import Context, Decoder
+from alignkit.decoding.decoder import Decoder, DecodingContext
 from alignkit.engine.component import FurtherModel, Setup
 from alignkit.engine.evaluator import OWN_METRICS
 from alignkit.evaluation.metrics import METRICS, implied_metrics
@@ -62,7 +62,7 @@ class ResolvedRecipe:
             self.source,
             self.tokenizer,
         )
-        self.context = Context(generator_tokenizer, frozenset(stop_tokens(self.generator, generator_tokenizer)))
+        self.context = DecodingContext(generator_tokenizer, frozenset(stop_tokens(self.generator, generator_tokenizer)))
         decoder_config, self.decoder = self._resolve_decoder(recipe)
         if recipe.reward and not self.method.online:
             raise UserError(
@@ -117,15 +117,17 @@ class ResolvedRecipe:
             component.check_columns(columns, where)
 
     @cached_property
-    def held_out(self) -> HeldOut | None:
+    def held_out(self) -> HeldOutMetrics | None:
         """Measures the recipe's metrics that are not the method's own. It is None if there are none."""
         asked = [*(self.recipe.eval.metrics or ()), *implied_metrics(self.recipe.eval)]
         names = [name for name in dict.fromkeys(asked) if name not in self.method.metrics]
         if not names:
             return None
-        return HeldOut(names, self.recipe, self.datasets["eval"], self.renderer, self.context, self.source, self.kind)
+        return HeldOutMetrics(
+            names, self.recipe, self.datasets["eval"], self.renderer, self.context, self.source, self.kind
+        )
 
-    def check_held_out(self) -> HeldOut | None:
+    def check_held_out(self) -> HeldOutMetrics | None:
         """Check the recipe's metrics against the held-out rows, and return what measures them."""
         return self.held_out
 

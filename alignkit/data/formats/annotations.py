@@ -7,7 +7,7 @@ from statistics import fmean
 from typing import Any
 
 from alignkit.core.errors import UserError
-from alignkit.data.formats.columns import ANSWERS, VOTES, Row, first_of, is_blank, normal, number, numbered, thumb
+from alignkit.data.formats.columns import ANSWERS, VOTES, Row, first_of, is_blank, normal, number, numbered, read_label
 from alignkit.data.formats.converters import prompt_in, scored
 from alignkit.data.formats.system_prompts import SYSTEM_COLUMNS
 from alignkit.data.reading.cells import structured
@@ -33,7 +33,7 @@ _BARE_RESPONSE = re.compile(r"[\d.]+|yes|no|true|false", re.IGNORECASE)
 _ARENA_COLUMNS = {"winner_model_a": "a", "winner_model_b": "b", "winner_tie": "tie"}
 
 #: A source's `vote_values`.
-Meanings = Mapping[Any, Sequence[str]]
+VoteValues = Mapping[Any, Sequence[str]]
 #: For each question of an annotation tool, the annotators' responses.
 Responses = Mapping[str, list[Any]]
 
@@ -83,10 +83,10 @@ def has_votes(row: Row) -> bool:
     return bool(_vote_columns(row)) or "winner_model_a" in row
 
 
-def votes(row: Row, meanings: Meanings) -> Row:
+def votes(row: Row, meanings: VoteValues) -> Row:
     """Convert a row of votes into a ranking of its two completions, with its `Annotations` under `votes`."""
     if "winner_model_a" in row:
-        outcomes = [word for column, word in _ARENA_COLUMNS.items() if thumb(row.get(column))]
+        outcomes = [word for column, word in _ARENA_COLUMNS.items() if read_label(row.get(column))]
         return _from_votes(row, outcomes, {})
     given = []
     for column in _vote_columns(row):
@@ -107,7 +107,7 @@ def _vote_columns(row: Row) -> list[str]:
     return [column] if column else []
 
 
-def _from_votes(row: Row, given: Sequence[Any], meanings: Meanings) -> Row:
+def _from_votes(row: Row, given: Sequence[Any], meanings: VoteValues) -> Row:
     """The ranking that the majority of the `given` votes makes. A row that names only models has blank texts."""
     columns = numbered(tuple(row), ANSWERS)
     models = named_models(row)
@@ -140,7 +140,7 @@ def _from_votes(row: Row, given: Sequence[Any], meanings: Meanings) -> Row:
     }
 
 
-def _stated_results(meanings: Meanings) -> dict[str, float]:
+def _stated_results(meanings: VoteValues) -> dict[str, float]:
     """The first completion's result for each vote that `vote_values` lists."""
     results = {}
     for side, values in meanings.items():
@@ -171,7 +171,7 @@ def _vote_word(vote: Any) -> str:
 # Label Studio
 
 
-def label_studio(row: Row, meanings: Meanings) -> Row:
+def label_studio(row: Row, meanings: VoteValues) -> Row:
     """Convert a task of Label Studio's full JSON export. Cancelled annotations do not count."""
     responses: dict[str, list[Any]] = defaultdict(list)
     for annotation in structured(row, "annotations", list):
@@ -224,7 +224,7 @@ def is_argilla(row: Row) -> bool:
     return is_nested or any(column.endswith(".responses") for column in row)
 
 
-def argilla(row: Row, meanings: Meanings) -> Row:
+def argilla(row: Row, meanings: VoteValues) -> Row:
     """Convert a record of Argilla 2, nested or flat, or of an Argilla 1 feedback dataset."""
     responses = defaultdict(list)
     for question, value, status in _argilla_responses(row):
@@ -263,7 +263,7 @@ def _normalised(fields: Row) -> Row:
     return {normal(name): value for name, value in fields.items()}
 
 
-def _from_responses(fields: Row, responses: Responses, meanings: Meanings) -> Row:
+def _from_responses(fields: Row, responses: Responses, meanings: VoteValues) -> Row:
     """Convert the texts that annotators saw, and their responses, into a row of TRL's."""
     fields = {name: value for name, value in fields.items() if name != "responses"}
     responses = {normal(question): given for question, given in responses.items() if given}
@@ -278,7 +278,7 @@ def _from_responses(fields: Row, responses: Responses, meanings: Meanings) -> Ro
     return system_prompts | scored(fields | mean_ratings)
 
 
-def _from_deciding_question(fields: Row, responses: Responses, meanings: Meanings) -> Row:
+def _from_deciding_question(fields: Row, responses: Responses, meanings: VoteValues) -> Row:
     """Of the questions that have responses, exactly one must say which completion is better."""
     rows: dict[str, Row] = {}
     errors = []
@@ -307,7 +307,7 @@ def _require_clear_meaning(question: str, given: list[Any]) -> None:
         raise UserError(f"has {given[0]!r} for `{question}`, which may not say what is better. Map `columns`.")
 
 
-def _from_question(fields: Row, given: list[Any], meanings: Meanings) -> Row:
+def _from_question(fields: Row, given: list[Any], meanings: VoteValues) -> Row:
     """Read the responses to one question as rankings, as votes, or as labels of a single completion."""
     columns = list(numbered(tuple(fields), ANSWERS).values())
     if columns and all(isinstance(response, list) for response in given):
@@ -342,7 +342,7 @@ def _from_labels(fields: Row, given: list[Any], column: str) -> Row:
     """An unpaired row with the majority's label. A tie gives a ranking of one completion, which compares nothing."""
     labels = []
     for response in given:
-        label = thumb(response)
+        label = read_label(response)
         if label is None or str(response).isdigit():  # a number may be a count of stars
             raise UserError(f"has one completion, so its verdicts should be up or down, not {given!r:.60}.")
         labels.append(label)

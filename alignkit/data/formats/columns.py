@@ -168,7 +168,7 @@ def _without_thousands_separators(text: str) -> str:
     return text
 
 
-def thumb(value: Any) -> float | None:
+def read_label(value: Any) -> float | None:
     """Read a label: 1 for a good completion, 0 for a bad one, and None if the value says neither."""
     if isinstance(value, FormattedNumber):
         value = value.number

@@ -13,7 +13,7 @@ from alignkit.data.formats import annotations, converters, threads
 from alignkit.data.formats.column_mapping import map_columns
 from alignkit.data.formats.column_use import ColumnUse, TrackedRow
 from alignkit.data.formats.columns import ANSWERS, Row, normal, numbered
-from alignkit.data.formats.filters import sieve
+from alignkit.data.formats.filters import apply_where
 from alignkit.data.formats.parsing import COLUMNS, ConvertedRow
 from alignkit.data.formats.recognition import Fit, best_fit, has_unclear_label, recognise
 from alignkit.data.formats.threads import Converted
@@ -34,7 +34,7 @@ _CONVERTERS: dict[str, Callable[[Row], Row]] = {
     "thumbs": converters.thumbs,
 }
 #: Converters that also take the source's `vote_values`.
-_VOTE_CONVERTERS: dict[str, Callable[[Row, annotations.Meanings], Row]] = {
+_VOTE_CONVERTERS: dict[str, Callable[[Row, annotations.VoteValues], Row]] = {
     "votes": annotations.votes,
     "label_studio": annotations.label_studio,
     "argilla": annotations.argilla,
@@ -79,7 +79,7 @@ def convert(
 
 def _filter(rows: Iterable[tuple[str, Row]], where: str | None) -> Iterator[Converted]:
     """Number the stored rows, and mark those that repeat the header or fail `where`."""
-    for number, (origin, row, is_kept) in enumerate(sieve(rows, where)):
+    for number, (origin, row, is_kept) in enumerate(apply_where(rows, where)):
         reason = None
         if _repeats_header(row):
             reason = "repeated_header"
@@ -163,7 +163,7 @@ def _convert_in_groups(items: Iterable[Converted], format_name: str, column_use:
 
 
 def _convert_one_by_one(
-    items: Iterable[Converted], named_format: str | None, vote_values: annotations.Meanings, column_use: ColumnUse
+    items: Iterable[Converted], named_format: str | None, vote_values: annotations.VoteValues, column_use: ColumnUse
 ) -> Iterator[Converted]:
     """Each row is recognised by itself, unless the source names its format."""
     vote_count = 0
@@ -205,7 +205,7 @@ def _convert_one_by_one(
         )
 
 
-def _convert_row(row: Row, format_name: str, vote_values: annotations.Meanings) -> Row:
+def _convert_row(row: Row, format_name: str, vote_values: annotations.VoteValues) -> Row:
     try:
         if format_name in _VOTE_CONVERTERS:
             return _VOTE_CONVERTERS[format_name](row, vote_values)

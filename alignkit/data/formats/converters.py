@@ -8,7 +8,17 @@ from typing import Any
 
 from alignkit.core.errors import UserError
 from alignkit.data.conversation import as_json, as_turns
-from alignkit.data.formats.columns import ANSWERS, PROMPTS, THUMBS, Row, first_of, is_blank, number, numbered, thumb
+from alignkit.data.formats.columns import (
+    ANSWERS,
+    PROMPTS,
+    THUMBS,
+    Row,
+    first_of,
+    is_blank,
+    number,
+    numbered,
+    read_label,
+)
 from alignkit.data.formats.messages import read_content, read_messages
 from alignkit.data.formats.system_prompts import needs_system_turn, opens_with_system_prompt, read_system_prompt
 from alignkit.data.formats.tool_calls import read_tools
@@ -216,7 +226,7 @@ def _is_label(name: str, value: Any) -> bool:
         return True
     if name in ("rating", "vote") and re.fullmatch(r"[\d.,]+", str(value)):
         return False  # the number may count stars
-    return thumb(value) is not None
+    return read_label(value) is not None
 
 
 def _with_label(turns: list[MessageDict], row: Row) -> Row:

@@ -20,7 +20,7 @@ _ORDERS_A_QUOTED_NUMBER = re.compile(r"[<>]=?\s*'-?[\d.]+'")
 _CHAINS = ("subexpression", "index_expression", "projection", "filter_projection", "value_projection", "pipe")
 
 
-def sieve(rows: Iterable[tuple[str, Row]], where: str | None) -> Iterator[tuple[str, Row, bool]]:
+def apply_where(rows: Iterable[tuple[str, Row]], where: str | None) -> Iterator[tuple[str, Row, bool]]:
     """Each row with its origin, and whether `where` keeps it. A column that no row has is an error."""
     if not where:
         for origin, row in rows:

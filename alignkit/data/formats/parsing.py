@@ -7,7 +7,7 @@ from typing import Any
 from alignkit.config.source import DatasetFormat
 from alignkit.core.errors import UserError
 from alignkit.data.conversation import Content, as_turns
-from alignkit.data.formats.columns import Row, normal, number, thumb
+from alignkit.data.formats.columns import Row, normal, number, read_label
 from alignkit.data.formats.completion_columns import FURTHER_COLUMNS, from_columns
 from alignkit.data.formats.media import refuse_media_columns
 from alignkit.data.formats.messages import read_completion, read_content, read_messages, read_text_or_turns
@@ -182,7 +182,7 @@ def _read_scores(row: Mapping[str, Any], dataset_format: DatasetFormat, count: i
 
 
 def _read_label(value: Any) -> float:
-    label = thumb(value)
+    label = read_label(value)
     if label is None:
         raise UserError(f"`label` should be true or false (or 1 or 0, up or down), not {value!r:.60}.")
     return label

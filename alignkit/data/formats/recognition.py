@@ -5,7 +5,7 @@ from enum import IntEnum
 
 from alignkit.core.errors import UserError
 from alignkit.data.formats import annotations, converters
-from alignkit.data.formats.columns import ANSWERS, PROMPTS, Row, first_of, numbered, thumb
+from alignkit.data.formats.columns import ANSWERS, PROMPTS, Row, first_of, numbered, read_label
 
 
 class Fit(IntEnum):
@@ -57,7 +57,7 @@ def best_fit(row: Row) -> Fit:
 
 def has_unclear_label(row: Row) -> bool:
     """Whether the row has one completion, with a `label` that is neither good nor bad."""
-    return "label" in row and thumb(row["label"]) is None and best_fit(row) == Fit.COMPLETION
+    return "label" in row and read_label(row["label"]) is None and best_fit(row) == Fit.COMPLETION
 
 
 def _has_values(row: Row, *names: str) -> bool:

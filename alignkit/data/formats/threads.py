@@ -9,7 +9,7 @@ from typing import Any
 
 from alignkit.core.errors import UserError
 from alignkit.data.formats.ambiguity import ScoreScale
-from alignkit.data.formats.columns import ANSWERS, Row, first_of, is_blank, number, thumb
+from alignkit.data.formats.columns import ANSWERS, Row, first_of, is_blank, number, read_label
 from alignkit.data.formats.converters import prompt_in
 from alignkit.data.formats.system_prompts import SYSTEM_COLUMNS
 from alignkit.data.formats.tool_calls import TOOL_COLUMNS
@@ -88,7 +88,7 @@ def _flattened(message: Row, parent_id: Any) -> Iterator[Row]:
 def _rejection(message: Converted) -> Converted | None:
     """The reason why a message cannot be used, or None if it can."""
     row = message.row
-    if thumb(row.get("deleted")) or thumb(row.get("review_result")) == 0:
+    if read_label(row.get("deleted")) or read_label(row.get("review_result")) == 0:
         return Converted(message.origin, message.numbers, reason="deleted")
     try:
         if str(row.get("role")) not in ROLES:
@@ -126,7 +126,7 @@ def is_rated(row: Row) -> bool:
     if score_column != "rating":
         return True
     rating = row["rating"]
-    return thumb(rating) is None or str(rating)[0].isdigit()
+    return read_label(rating) is None or str(rating)[0].isdigit()
 
 
 @dataclass

@@ -3,14 +3,14 @@
 from alignkit.config.source import DatasetFormat
 from alignkit.core.batch import Batch
 from alignkit.core.terms import Loss, Terms, tokens
-from alignkit.data.selection import ANSWERED, RowNeeds
+from alignkit.data.selection import COMPLETION_FORMATS, RowNeeds
 from alignkit.engine.learner import Update
 from alignkit.engine.method import Method, Updates
 from alignkit.engine.run import Run
 from alignkit.models.policy import Policy
 
 #: The dataset formats that SFT trains on: all that have a completion, and plain text.
-SHAPES: tuple[DatasetFormat, ...] = (*ANSWERED, "text")
+SFT_FORMATS: tuple[DatasetFormat, ...] = (*COMPLETION_FORMATS, "text")
 
 
 class SFT(Method):
@@ -31,7 +31,7 @@ class SFT(Method):
             scored_whole.append("messages")
         if not self.completion_only_loss:
             scored_whole.append("prompt_completion")
-        return RowNeeds(shapes=SHAPES, answers="best", scored_whole=tuple(scored_whole))
+        return RowNeeds(shapes=SFT_FORMATS, answers="best", scored_whole=tuple(scored_whole))
 
     def updates(self, batch: Batch, run: Run) -> Updates:
         """Make one optimizer step on the batch."""

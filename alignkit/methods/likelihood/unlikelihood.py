@@ -15,7 +15,7 @@ from alignkit.engine.method import Method, Updates
 from alignkit.engine.run import Run
 from alignkit.losses.candidates import EarlierTokens
 from alignkit.losses.likelihood import likelihood_and_unlikelihood
-from alignkit.methods.likelihood.sft import SHAPES
+from alignkit.methods.likelihood.sft import SFT_FORMATS
 from alignkit.models.head import LogProbQuery
 from alignkit.models.policy import Policy
 
@@ -43,7 +43,7 @@ class Unlikelihood(Method):
     @property
     def rows(self) -> RowNeeds:
         """SFT's rows and, unless `alpha` is 0, those with `label: false`."""
-        return RowNeeds(shapes=SHAPES, answers="best", undesirable=self.alpha > 0)
+        return RowNeeds(shapes=SFT_FORMATS, answers="best", undesirable=self.alpha > 0)
 
     def updates(self, batch: Batch, run: Run) -> Updates:
         """Make one optimizer step on the batch."""

@@ -15,7 +15,7 @@ from alignkit.engine.learner import Update
 from alignkit.engine.method import Method, Updates
 from alignkit.engine.run import Run
 from alignkit.losses.preference import kahneman_tversky
-from alignkit.models.policy import Policy, answer_logp
+from alignkit.models.policy import Policy, completion_logp_terms
 
 
 class KTO(Method):
@@ -84,7 +84,7 @@ def _estimate_kl(batch: Batch, run: Run) -> Tensor:
     mismatched = _mismatch(batch, run.max_length)
     if not mismatched:
         return torch.zeros(())
-    logp = run.policy.measure(mismatched, answer_logp)["logp"].values
+    logp = run.policy.measure(mismatched, completion_logp_terms)["logp"].values
     log_ratio = logp - run.reference.logp(mismatched)
     # z_0 = max(0, mean log(pi(y' | x) / pi_ref(y' | x))), where y' is the completion of another prompt
     return log_ratio.mean().clamp(min=0)

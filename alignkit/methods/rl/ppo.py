@@ -9,7 +9,7 @@ from torch import Tensor
 from alignkit.config.fields import Location, Share
 from alignkit.core.batch import Batch
 from alignkit.core.terms import Loss, Term, Terms, tokens
-from alignkit.data.selection import ANSWERED, RowNeeds
+from alignkit.data.selection import COMPLETION_FORMATS, RowNeeds
 from alignkit.engine.component import Component, Setup
 from alignkit.engine.learner import Update
 from alignkit.engine.method import Updates
@@ -85,7 +85,7 @@ class PPO(PolicyGradientMethod):
     def rows(self) -> RowNeeds:
         """The prompt of each row and, for the SFT loss, its best completion."""
         if self.sft_coef > 0:
-            return RowNeeds(shapes=ANSWERED, answers="best", keep_row=True, prompted=True)
+            return RowNeeds(shapes=COMPLETION_FORMATS, answers="best", keep_row=True, prompted=True)
         return super().rows
 
     def create_components(self, setup: Setup) -> list[Component]:

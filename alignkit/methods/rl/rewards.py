@@ -11,7 +11,7 @@ from alignkit.models.loading import Loader, disable_dropout
 from alignkit.models.locate import ModelSource
 from alignkit.models.network import Network
 from alignkit.rewards.combined import Rewards
-from alignkit.rollouts.collector import Rollouts
+from alignkit.rollouts.collector import RolloutCollector
 
 logger = logging.getLogger(__name__)
 
@@ -64,4 +64,4 @@ class RewardsComponent(Component):
     def connect(self, run: Run, resources: Resources) -> None:
         assert run.generator is not None
         self.rewards.connect(lambda name: resources.runners[self._module_names[name]], resources.ranks)
-        run.rollouts = Rollouts(run.generator, self.rewards, self._temperature)
+        run.rollouts = RolloutCollector(run.generator, self.rewards, self._temperature)

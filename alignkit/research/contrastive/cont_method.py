@@ -10,7 +10,7 @@ from alignkit.config.schema import ComponentConfig
 from alignkit.core.batch import Batch
 from alignkit.core.groups import Answer, Group, Tokens
 from alignkit.core.terms import Loss, Terms, rows
-from alignkit.data.selection import ANSWERED, RowNeeds
+from alignkit.data.selection import COMPLETION_FORMATS, RowNeeds
 from alignkit.decoding.beam import Beam
 from alignkit.decoding.consensus import token_bleu
 from alignkit.engine.learner import Update
@@ -47,7 +47,7 @@ class CoNT(Method):
 
     @property
     def rows(self) -> RowNeeds:
-        return RowNeeds(ANSWERED, answers="best", prompted=True)
+        return RowNeeds(COMPLETION_FORMATS, answers="best", prompted=True)
 
     def updates(self, batch: Batch, run: Run) -> Updates:
         groups = []

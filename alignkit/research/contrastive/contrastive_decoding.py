@@ -14,7 +14,7 @@ from alignkit.core.errors import UserError
 from alignkit.core.groups import Tokens
 from alignkit.data.rendering.renderer import Renderer
 from alignkit.decoding.beam import Beam
-from alignkit.decoding.decoder import Context, Request
+from alignkit.decoding.decoder import DecodingContext, Request
 from alignkit.decoding.session import Session
 from alignkit.models import adapters
 from alignkit.models.loading import Loader
@@ -97,19 +97,19 @@ class ContrastiveDecoding(Beam):
         decoder._amateur_context_length = context_length(amateur, tokenizer)
         return decoder
 
-    def check_request(self, context: Context, request: Request) -> None:
+    def check_request(self, context: DecodingContext, request: Request) -> None:
         limit = self._amateur_context_length
         if limit and len(self._amateur_prompt(request)) + self.token_limit(request) > limit:
             raise UserError(f"passes the amateur's context of {limit} tokens. Lower decoder.max_new_tokens.")
 
-    def fitted(self, policy: ModelRunner, renderer: Renderer, context: Context) -> Self:
+    def fitted(self, policy: ModelRunner, renderer: Renderer, context: DecodingContext) -> Self:
         decoder = self.model_copy()
         if self._amateur_source:
             loader = Loader.beside(policy.network)
-            decoder._amateur_network = loader.alone(loader.policy(self._amateur_source)).network.eval()
+            decoder._amateur_network = loader.inference_runner(loader.policy(self._amateur_source)).network.eval()
         return decoder
 
-    def open(self, policy: Policy, context: Context, requests: Sequence[Request]) -> ExpertAmateurSession:
+    def open(self, policy: Policy, context: DecodingContext, requests: Sequence[Request]) -> ExpertAmateurSession:
         def as_amateur() -> AbstractContextManager[Any]:
             return nullcontext() if self._amateur_network else adapters.using(policy.model, None)
 

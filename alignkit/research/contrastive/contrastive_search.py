@@ -8,7 +8,7 @@ from pydantic import PositiveInt
 from torch import Tensor
 
 from alignkit.config.fields import Share
-from alignkit.decoding.decoder import Context, Request, StepwiseDecoder
+from alignkit.decoding.decoder import DecodingContext, Request, StepwiseDecoder
 from alignkit.models.policy import Policy
 from alignkit.research.contrastive.lookahead import LookaheadSession
 
@@ -32,7 +32,7 @@ class ContrastiveSearch(StepwiseDecoder):
     def width(self) -> int:
         return self.top_k
 
-    def open(self, policy: Policy, context: Context, requests: Sequence[Request]) -> LookaheadSession:
+    def open(self, policy: Policy, context: DecodingContext, requests: Sequence[Request]) -> LookaheadSession:
         return LookaheadSession(policy, [request.prompt for request in requests])
 
     def step(self, session: LookaheadSession, logits: Tensor, generators: Sequence[torch.Generator]) -> Tensor:

@@ -7,7 +7,7 @@ from pydantic import PositiveInt
 from torch import Tensor
 
 from alignkit.core.groups import Tokens
-from alignkit.decoding.decoder import Context, Request, StepwiseDecoder
+from alignkit.decoding.decoder import DecodingContext, Request, StepwiseDecoder
 from alignkit.decoding.sample import draw
 from alignkit.models.policy import Policy
 from alignkit.research.contrastive.lookahead import LookaheadSession
@@ -82,7 +82,7 @@ class LookBack(StepwiseDecoder):
     def width(self) -> int:
         return self.top_k
 
-    def open(self, policy: Policy, context: Context, requests: Sequence[Request]) -> LookBackSession:
+    def open(self, policy: Policy, context: DecodingContext, requests: Sequence[Request]) -> LookBackSession:
         return LookBackSession(policy, [request.prompt for request in requests])
 
     def step(self, session: LookBackSession, logits: Tensor, generators: Sequence[torch.Generator]) -> Tensor:

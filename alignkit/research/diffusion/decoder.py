@@ -16,7 +16,7 @@ from alignkit.core.hashing import derive_seed
 from alignkit.core.noise import Noise
 from alignkit.core.terms import rows, tokens
 from alignkit.decoding.consensus import consensus
-from alignkit.decoding.decoder import Completion, Context, Request, suffix_of
+from alignkit.decoding.decoder import Completion, DecodingContext, Request, suffix_of
 from alignkit.decoding.sample import Sample
 from alignkit.models.kinds import ModelKind
 from alignkit.models.locate import ModelSource
@@ -47,7 +47,7 @@ class Sampling:
     """
 
     options: "Diffusion"
-    context: Context
+    context: DecodingContext
     batch: Batch
     steps: int
 
@@ -133,14 +133,14 @@ class Diffusion(Sample):
     def token_limit(self, request: Request) -> int:
         return min(super().token_limit(request), self._denoised_length(request))
 
-    def check_request(self, context: Context, request: Request) -> None:
+    def check_request(self, context: DecodingContext, request: Request) -> None:
         self._masked_completion(context, request)
 
     def guidance_score(self, sampling: Sampling, probabilities: Tensor) -> Tensor:
         """The score whose gradient steers the sampler. [tokens, vocabulary] -> []"""
         raise NotImplementedError("only a guided decoder is asked")
 
-    def decode(self, policy: Any, context: Context, requests: Sequence[Request]) -> list[Completion]:
+    def decode(self, policy: Any, context: DecodingContext, requests: Sequence[Request]) -> list[Completion]:
         sample_requests = []
         for request in requests:
             for index in range(self.n):
@@ -180,7 +180,7 @@ class Diffusion(Sample):
             )
 
     def _masked_batch(
-        self, context: Context, requests: Sequence[Request], device: torch.device
+        self, context: DecodingContext, requests: Sequence[Request], device: torch.device
     ) -> tuple[Batch, list[int]]:
         """The batch that the sampler starts from, and the size of each row's gap."""
         groups = []
@@ -194,7 +194,9 @@ class Diffusion(Sample):
         seeds = batch.lengths.new_tensor([request.seed for request in requests])
         return batch.attach(tokens, gap=in_gap).attach(rows, seed=seeds), gap_sizes
 
-    def _denoised_completion(self, context: Context, request: Request, history: Tensor, gap_size: int) -> Completion:
+    def _denoised_completion(
+        self, context: DecodingContext, request: Request, history: Tensor, gap_size: int
+    ) -> Completion:
         """The completion that the last of a row's states holds. `history` is [drafts, tokens]."""
         drafts = tuple(map(tuple, history.tolist()))
         generated = drafts[-1][:gap_size] if gap_size else drafts[-1]
@@ -209,7 +211,7 @@ class Diffusion(Sample):
             return super().token_limit(request)
         return self._diffusion_config.length - len(request.prompt)
 
-    def _masked_completion(self, context: Context, request: Request) -> tuple[Tokens, int]:
+    def _masked_completion(self, context: DecodingContext, request: Request) -> tuple[Tokens, int]:
         """The completion before the first step, and the size of its gap, which is 0 for a row without a suffix."""
         config = self._diffusion_config
         suffix = suffix_of(request)

@@ -10,7 +10,7 @@ from torch import Tensor
 from alignkit.core.batch import Batch
 from alignkit.core.errors import UserError
 from alignkit.core.groups import Answer
-from alignkit.decoding.decoder import Context, Request
+from alignkit.decoding.decoder import DecodingContext, Request
 from alignkit.models.classifier import Classifier
 from alignkit.research.diffusion.decoder import Diffusion, Sampling
 from alignkit.rewards.classifiers import ClassifierScorer
@@ -30,12 +30,12 @@ class GuidedDiffusion(Diffusion):
     """The strength of classifier guidance. For Gaussian diffusion it is Adagrad's learning rate, relative to the noise
     that a step adds. For simplex diffusion it is the norm of the change in the logits, relative to their scale."""
 
-    def check_reward(self, reward: Rewards, context: Context) -> None:
+    def check_reward(self, reward: Rewards, context: DecodingContext) -> None:
         config = self._diffusion_config
         if "guidance_scale" not in config.process.sampling_options:
             raise UserError(f"decoder.name: the sampler of `{config.name}` takes no gradient. Use `diffusion`.")
         for name, scorer in reward.scorers.items():
-            if not isinstance(scorer, ClassifierScorer) or scorer.files.is_encoder:
+            if not isinstance(scorer, ClassifierScorer) or scorer.source.is_encoder:
                 raise UserError(f"reward: {name} must read soft tokens. Name a causal `discriminator` or reward model.")
             if scorer.renderer.tokenizer.get_vocab() != context.tokenizer.get_vocab():
                 raise UserError(

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from alignkit.core.files import json_line, write_text
 from alignkit.core.groups import Group, Tokens
-from alignkit.decoding.decoder import Context, Request
+from alignkit.decoding.decoder import DecodingContext, Request
 from alignkit.decoding.sampler import LocalSampler
 from alignkit.engine.component import Component
 from alignkit.engine.run import Run
@@ -41,7 +41,7 @@ class DenoisingSample(Component):
         run.policy.ranks.on_main(lambda: write_text(folder / SAMPLE_FILE, json_line(row)))
 
 
-def _draft_text(draft: Tokens, context: Context) -> str:
+def _draft_text(draft: Tokens, context: DecodingContext) -> str:
     signs = {MASK: MASK_SIGN} | dict.fromkeys(context.stop_tokens, END_SIGN)
     pieces = []
     for are_signs, tokens in groupby(draft, key=lambda token: token in signs):

@@ -65,7 +65,7 @@ class GANComponent(Component):
         assert setup.decoder is not None
         decoding_context = setup.context
         if setup.decoder.guided:  # each rank searches for its own prompts
-            scorer.runner = discriminator.solo()
+            scorer.runner = discriminator.on_this_rank()
             decoding_context = replace(decoding_context, reward=Rewards.of(scorer))
         max_length = setup.recipe.data.max_length
         return GANContext(generator, setup.decoder, decoding_context, max_length, discriminator, scorer)

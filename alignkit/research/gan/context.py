@@ -15,7 +15,7 @@ from alignkit.core.batch import Batch
 from alignkit.core.groups import Answer, Group, Tokens
 from alignkit.core.hashing import derive_seed
 from alignkit.core.terms import rows
-from alignkit.decoding.decoder import Context, Decoder, Request
+from alignkit.decoding.decoder import Decoder, DecodingContext, Request
 from alignkit.decoding.sampler import LocalSampler
 from alignkit.engine.learner import Learner
 from alignkit.models.runner import ModelRunner
@@ -33,7 +33,7 @@ class GANContext:
     generator: ModelRunner
     decoder: Decoder
     #: If the decoder is guided, the `reward` of this context is the discriminator with its current weights.
-    decoding_context: Context
+    decoding_context: DecodingContext
     max_length: int
     discriminator: Learner
     #: Renders text in the discriminator's own tokens and chat template.

@@ -17,7 +17,7 @@ from alignkit.engine.learner import Update
 from alignkit.engine.method import Method, Updates
 from alignkit.engine.run import Run
 from alignkit.evaluation.overlap import require_rouge, sentence_score
-from alignkit.methods.likelihood.sft import SHAPES
+from alignkit.methods.likelihood.sft import SFT_FORMATS
 from alignkit.models.policy import Policy
 from alignkit.research.raml.edits import edited
 
@@ -46,7 +46,7 @@ class RAML(Method):
 
     @property
     def rows(self) -> RowNeeds:
-        return RowNeeds(SHAPES, answers="best")
+        return RowNeeds(SFT_FORMATS, answers="best")
 
     def updates(self, batch: Batch, run: Run) -> Updates:
         vocabulary = run.context.plain_tokens

@@ -10,7 +10,7 @@ from pydantic import PositiveInt
 from alignkit.config.fields import Location
 from alignkit.core.errors import UserError
 from alignkit.core.groups import Tokens
-from alignkit.decoding.decoder import Completion, Context, Decoder, Request, suffix_of
+from alignkit.decoding.decoder import Completion, Decoder, DecodingContext, Request, suffix_of
 from alignkit.evaluation.constraints import LETTER
 from alignkit.models.locate import ModelSource
 from alignkit.research.retrieval.index import Index
@@ -68,12 +68,12 @@ class NPM(Decoder):
         decoder._index.require_encoder(source.fingerprint, str(source))
         return decoder
 
-    def check_request(self, context: Context, request: Request) -> None:
+    def check_request(self, context: DecodingContext, request: Request) -> None:
         text, _ = self._masked_text(context, request)
         if request.max_length and len(text) > request.max_length:
             raise UserError(f"needs {len(text)} tokens, and the model's context has {request.max_length}. Shorten it.")
 
-    def decode(self, policy: Any, context: Context, requests: Sequence[Request]) -> list[Completion]:
+    def decode(self, policy: Any, context: DecodingContext, requests: Sequence[Request]) -> list[Completion]:
         masked = [self._masked_text(context, request) for request in requests]
         hidden, paths = policy.hidden_states([text for text, _ in masked])
         completions = []
@@ -134,7 +134,7 @@ class NPM(Decoder):
                 spans.update((first, position) for first in firsts)
         return sorted(spans)
 
-    def _masked_text(self, context: Context, request: Request) -> tuple[Tokens, int]:
+    def _masked_text(self, context: DecodingContext, request: Request) -> tuple[Tokens, int]:
         """The row's text with two masks in the gap, and the position of the first."""
         prompt = request.row["prompt"]
         if not isinstance(prompt, str):

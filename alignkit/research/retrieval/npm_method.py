@@ -17,7 +17,7 @@ from alignkit.core.errors import UserError
 from alignkit.core.groups import Answer, Group, Tokens
 from alignkit.core.terms import Terms, tokens
 from alignkit.data.selection import RowNeeds
-from alignkit.engine.coupling import replayed, with_feature_gradients
+from alignkit.engine.coupling import cached_gradient_loss, with_feature_gradients
 from alignkit.engine.learner import Update
 from alignkit.engine.method import Method, Updates
 from alignkit.engine.run import Run
@@ -129,7 +129,7 @@ class NPMMethod(Method):
 
     def objective(self, model: Network, batch: Batch) -> Terms:
         """Pass the gradients that `updates` has attached to the batch back through the model."""
-        return {"loss": replayed(batch, scored_states(model, batch)["states"].values)}
+        return {"loss": cached_gradient_loss(batch, scored_states(model, batch)["states"].values)}
 
     def loss(self, states: Tensor, lengths: list[int], gaps: list[Gap], occurrences: Occurrences) -> Tensor:
         """The mean loss of the masks. `states` are those of all sequences' tokens, then each gap's two. []"""

@@ -11,7 +11,7 @@ from torch import Tensor
 from alignkit.core.errors import UserError
 from alignkit.core.groups import Tokens
 from alignkit.data.rendering.renderer import Renderer
-from alignkit.decoding.decoder import Completion, Context, Request
+from alignkit.decoding.decoder import Completion, DecodingContext, Request
 from alignkit.decoding.sample import Sample
 from alignkit.decoding.session import Rows, Session
 from alignkit.models.loading import Loader
@@ -119,7 +119,7 @@ class RAG(RetrievalOptions, Sample):
         decoder._source = source
         return decoder
 
-    def check_request(self, context: Context, request: Request) -> None:
+    def check_request(self, context: DecodingContext, request: Request) -> None:
         query_of(request.row)
 
     def evaluation_notes(self, name: str, metrics: Collection[str]) -> list[str]:
@@ -127,7 +127,7 @@ class RAG(RetrievalOptions, Sample):
             return [f"The perplexity of {name} is that of the model without passages."]
         return []
 
-    def fitted(self, policy: ModelRunner, renderer: Renderer, context: Context) -> Self:
+    def fitted(self, policy: ModelRunner, renderer: Renderer, context: DecodingContext) -> Self:
         network = policy.network
         decoder = self.model_copy()
         decoder._renderer = renderer
@@ -137,7 +137,7 @@ class RAG(RetrievalOptions, Sample):
             decoder._retriever = Retriever(self._index, Loader.beside(network), self._source).to(network.device).eval()
         return decoder
 
-    def decode(self, policy: Policy, context: Context, requests: Sequence[Request]) -> list[Completion]:
+    def decode(self, policy: Policy, context: DecodingContext, requests: Sequence[Request]) -> list[Completion]:
         queries = self._retriever([query_of(request.row) for request in requests]).cpu().numpy()
         passage_ids = self._index.search(queries, self.num_passages)  # [rows, passages]
         cosines = (self._index.vectors(passage_ids) @ queries[..., None])[..., 0]
@@ -150,7 +150,7 @@ class RAG(RetrievalOptions, Sample):
             for completion, request in zip(completions, augmented, strict=True)
         ]
 
-    def open(self, policy: Policy, context: Context, requests: Sequence[Request]) -> Rows:
+    def open(self, policy: Policy, context: DecodingContext, requests: Sequence[Request]) -> Rows:
         if self.mode == "prompt":
             return super().open(policy, context, requests)
         prompts = [request.row["prompts"] for request in requests]

@@ -10,7 +10,7 @@ from alignkit.config.schema import ComponentConfig, Eval, Recipe, UnnamedConfig
 from alignkit.core.batch import Batch
 from alignkit.core.groups import Answer, Group
 from alignkit.core.terms import Loss, Term, Terms, answers, rows
-from alignkit.data.selection import ANSWERED, RowNeeds
+from alignkit.data.selection import COMPLETION_FORMATS, RowNeeds
 from alignkit.engine.component import Component, Setup
 from alignkit.engine.learner import Update
 from alignkit.engine.method import Method, Updates
@@ -40,7 +40,7 @@ class RAGMethod(RetrievalOptions, Method):
 
     @property
     def rows(self) -> RowNeeds:
-        return RowNeeds(ANSWERED, answers="best", keep_row=True, prompted=True)
+        return RowNeeds(COMPLETION_FORMATS, answers="best", keep_row=True, prompted=True)
 
     def create_components(self, setup: Setup) -> list[Component]:
         return [RetrieverComponent(setup, self)]

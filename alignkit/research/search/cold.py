@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from alignkit.core.errors import UserError
 from alignkit.core.groups import Tokens
-from alignkit.decoding.decoder import Completion, Context, Request, suffix_of
+from alignkit.decoding.decoder import Completion, DecodingContext, Request, suffix_of
 from alignkit.decoding.session import Session
 from alignkit.models.policy import Policy
 from alignkit.research.search.constrained import Constrained, spellings
@@ -62,7 +62,7 @@ class COLD(Constrained):
     def width(self) -> int:
         return 4 * self.length  # a soft token holds several distributions
 
-    def check_request(self, context: Context, request: Request) -> None:
+    def check_request(self, context: DecodingContext, request: Request) -> None:
         if self.clauses(request).forbids:
             raise UserError("`cold` cannot forbid a phrase. Use `neurologic`.")
         task = self.task(context, request)
@@ -73,7 +73,7 @@ class COLD(Constrained):
         if request.max_length and needed > request.max_length:
             raise UserError(f"needs {needed} tokens, and the model's context has {request.max_length}. Shorten it.")
 
-    def task(self, context: Context, request: Request) -> Task:
+    def task(self, context: DecodingContext, request: Request) -> Task:
         """Tokenise a row's keywords, each in its usual spelling, and its suffix."""
         keywords = []
         for clause in self.clauses(request).clauses:
@@ -81,7 +81,7 @@ class COLD(Constrained):
         suffix = suffix_of(request)
         return Task(keywords, context.continuing(suffix) if suffix else ())
 
-    def decode(self, policy: Policy, context: Context, requests: Sequence[Request]) -> list[Completion]:
+    def decode(self, policy: Policy, context: DecodingContext, requests: Sequence[Request]) -> list[Completion]:
         tasks = [self.task(context, request) for request in requests]
         session = Session(policy, [request.prompt for request in requests])
         # A completion must not end before its keywords or its suffix.
@@ -173,7 +173,7 @@ class COLD(Constrained):
 
     def _discretise(
         self,
-        context: Context,
+        context: DecodingContext,
         requests: Sequence[Request],
         session: Session,
         soft_logits: Tensor,

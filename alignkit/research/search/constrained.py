@@ -5,7 +5,7 @@ from dataclasses import replace
 from pydantic import Field
 
 from alignkit.core.groups import Tokens
-from alignkit.decoding.decoder import Completion, Context, Decoder, Request
+from alignkit.decoding.decoder import Completion, Decoder, DecodingContext, Request
 from alignkit.evaluation.constraints import Clauses, Constraints
 
 
@@ -22,17 +22,17 @@ class Constrained(Decoder):
         """The row's own constraints, and then those of the decoder."""
         return Constraints.of(request.row, self.constraints)
 
-    def check_request(self, context: Context, request: Request) -> None:
+    def check_request(self, context: DecodingContext, request: Request) -> None:
         self.clauses(request).require_consistent()
 
-    def checked_completion(self, context: Context, request: Request, tokens: Tokens) -> Completion:
+    def checked_completion(self, context: DecodingContext, request: Request, tokens: Tokens) -> Completion:
         """The completion, with a column `satisfied` that says for each clause whether it is met."""
         completion = self.completion(context, request, tokens)
         satisfied = list(self.clauses(request).met(completion.text))
         return replace(completion, columns={"satisfied": satisfied})
 
 
-def spellings(context: Context, phrase: str, unspaced: bool = True) -> list[Tokens]:
+def spellings(context: DecodingContext, phrase: str, unspaced: bool = True) -> list[Tokens]:
     """The ways in which a phrase is commonly tokenised, the most usual first.
 
     They are the phrase after a space, as given and with a capital; and, with `unspaced`, both without the space.

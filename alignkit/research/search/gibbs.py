@@ -14,7 +14,7 @@ from alignkit.core.errors import UserError
 from alignkit.core.groups import Tokens
 from alignkit.data.conversation import text_of
 from alignkit.data.formats.parsing import parse_row
-from alignkit.decoding.decoder import Completion, Context, Decoder, Request
+from alignkit.decoding.decoder import Completion, Decoder, DecodingContext, Request
 from alignkit.decoding.guide import Draft, Guide
 from alignkit.decoding.sample import draw
 from alignkit.models.policy import Policy
@@ -24,7 +24,7 @@ from alignkit.models.prefix_cache import PrefixCache
 class Chains:
     """The Markov chains of a batch: each row's current text, and the density that it is drawn from."""
 
-    def __init__(self, options: "Gibbs", policy: Policy, context: Context, requests: Sequence[Request]) -> None:
+    def __init__(self, options: "Gibbs", policy: Policy, context: DecodingContext, requests: Sequence[Request]) -> None:
         self.requests: list[Request] = []
         #: The texts as they were given.
         self.originals: list[Tokens] = []
@@ -130,7 +130,7 @@ class Gibbs(Decoder):
     def evaluation_notes(self, name: str, metrics: Collection[str]) -> list[str]:
         return [f"{name} revises the references, so likeness to them shows only how much it keeps."]
 
-    def text_to_revise(self, context: Context, request: Request) -> tuple[Request, Tokens]:
+    def text_to_revise(self, context: DecodingContext, request: Request) -> tuple[Request, Tokens]:
         """The request with the prompt that comes before the text to revise, and that text.
 
         The text is the row's `completion`. Or else it is its `text` or its prompt, with nothing before it.
@@ -149,7 +149,7 @@ class Gibbs(Decoder):
             raise UserError("has an empty text to revise. Fill or remove it.")
         return request, context.continuing(text, "\n")
 
-    def check_request(self, context: Context, request: Request) -> None:
+    def check_request(self, context: DecodingContext, request: Request) -> None:
         request, original = self.text_to_revise(context, request)
         token_limit = self.token_limit(request)
         if len(original) > token_limit:
@@ -158,7 +158,7 @@ class Gibbs(Decoder):
                 "or shorten it."
             )
 
-    def decode(self, policy: Policy, context: Context, requests: Sequence[Request]) -> list[Completion]:
+    def decode(self, policy: Policy, context: DecodingContext, requests: Sequence[Request]) -> list[Completion]:
         chains = Chains(self, policy, context, requests)
         generators = [torch.Generator().manual_seed(request.seed) for request in requests]
         accepted: list[set[Tokens]] = [set() for _ in requests]
@@ -180,7 +180,7 @@ class Gibbs(Decoder):
                         accepted[row].add(variants[choice])
         return [self._result(context, chains, row, sorted(texts)) for row, texts in enumerate(accepted)]
 
-    def _result(self, context: Context, chains: Chains, row: int, accepted: list[Tokens]) -> Completion:
+    def _result(self, context: DecodingContext, chains: Chains, row: int, accepted: list[Tokens]) -> Completion:
         """The likeliest text that was accepted, or else the chain's last."""
         prompt = chains.requests[row].prompt
         text = chains.texts[row]

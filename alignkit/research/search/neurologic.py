@@ -9,7 +9,7 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 from torch import Tensor
 
 from alignkit.core.groups import Tokens
-from alignkit.decoding.decoder import Completion, Context, Request
+from alignkit.decoding.decoder import Completion, DecodingContext, Request
 from alignkit.evaluation.constraints import Constraints
 from alignkit.models.policy import Policy
 from alignkit.models.prefix_cache import PrefixCache
@@ -110,7 +110,7 @@ class NeuroLogic(Constrained):
     def width(self) -> int:
         return self.num_beams
 
-    def decode(self, policy: Policy, context: Context, requests: Sequence[Request]) -> list[Completion]:
+    def decode(self, policy: Policy, context: DecodingContext, requests: Sequence[Request]) -> list[Completion]:
         prefix_cache = PrefixCache(policy, [request.prompt for request in requests])
         head = policy.head()
         # A token is decoded after a full stop, since at the start some tokenizers would drop its space.
@@ -144,11 +144,13 @@ class NeuroLogic(Constrained):
                     live += [hypothesis for hypothesis in beam if not hypothesis.ended]
         return [self._best(context, goal.request, finished_by_goal[id(goal)]) for goal in goals]
 
-    def rescored(self, policy: Policy, context: Context, prefix_cache: PrefixCache, pools: list[Pool]) -> list[Pool]:
+    def rescored(
+        self, policy: Policy, context: DecodingContext, prefix_cache: PrefixCache, pools: list[Pool]
+    ) -> list[Pool]:
         """Each request's candidates with their final scores. A subclass may change the scores, or drop candidates."""
         return pools
 
-    def _goal(self, context: Context, request: Request) -> Goal:
+    def _goal(self, context: DecodingContext, request: Request) -> Goal:
         constraints = self.clauses(request)
         unspaced = not constraints.after_word
         wanted = []
@@ -158,7 +160,7 @@ class NeuroLogic(Constrained):
         return Goal(request, constraints, wanted, word_ends)
 
     def _extensions(
-        self, context: Context, token_text: Callable[[int], str], parent: ConstrainedHypothesis, logp: Tensor
+        self, context: DecodingContext, token_text: Callable[[int], str], parent: ConstrainedHypothesis, logp: Tensor
     ) -> Iterator[ConstrainedHypothesis]:
         """Extend by the likeliest tokens, and by those that advance a wanted phrase. None breaks a clause for good."""
         request = parent.goal.request
@@ -193,7 +195,7 @@ class NeuroLogic(Constrained):
     def _length_normalised(self, logp: float, tokens: Tokens) -> float:
         return float(logp / len(tokens) ** self.length_penalty)
 
-    def _best(self, context: Context, request: Request, finished: Pool) -> Completion:
+    def _best(self, context: DecodingContext, request: Request, finished: Pool) -> Completion:
         """The likeliest of those that meet the most clauses. It is empty if all ran into a forbidden phrase."""
         if not finished:
             return self.checked_completion(context, request, (min(context.stop_tokens),))

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from pydantic import NonNegativeFloat, PositiveInt
 
 from alignkit.core.groups import Tokens
-from alignkit.decoding.decoder import Context
+from alignkit.decoding.decoder import DecodingContext
 from alignkit.models.policy import Policy
 from alignkit.models.prefix_cache import PrefixCache
 from alignkit.research.search.neurologic import (
@@ -52,7 +52,9 @@ class NeuroLogicAStar(NeuroLogic):
     def width(self) -> int:
         return self.num_beams * self.shortlist
 
-    def rescored(self, policy: Policy, context: Context, prefix_cache: PrefixCache, pools: list[Pool]) -> list[Pool]:
+    def rescored(
+        self, policy: Policy, context: DecodingContext, prefix_cache: PrefixCache, pools: list[Pool]
+    ) -> list[Pool]:
         shortlists = [round_robin(pool)[: self.width] for pool in pools]
         candidates = []
         for shortlist in shortlists:
@@ -63,7 +65,9 @@ class NeuroLogicAStar(NeuroLogic):
             rescored.append([self._with_heuristic(hypothesis, next(heuristics)) for hypothesis in shortlist])
         return rescored
 
-    def heuristics(self, policy: Policy, context: Context, prefix_cache: PrefixCache, pool: Pool) -> list[float]:
+    def heuristics(
+        self, policy: Policy, context: DecodingContext, prefix_cache: PrefixCache, pool: Pool
+    ) -> list[float]:
         """For each candidate, the highest log-probability of a missing phrase in its lookahead; 0 if it misses none."""
         best = [OUT_OF_REACH if hypothesis.missing else 0.0 for hypothesis in pool]
         # The greedy continuations that are still going on, by the index of their candidate.

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, GenerationConfig
 
 import alignkit
 from alignkit import UserError
-from alignkit.decoding.decoder import Context, Request
+from alignkit.decoding.decoder import DecodingContext, Request
 from alignkit.decoding.sample import Sample
 from alignkit.models.network import Network
 from tests.api.train.test_training import plain_logp, with_adapter
@@ -177,7 +177,7 @@ def test_best_of_n_returns_the_sample_with_the_highest_reward(llama):
 
 
 def test_a_prompt_is_read_once_and_finished_rows_leave(letters, monkeypatch):
-    sizes, read = [], Network.read_packed
+    sizes, read = [], Network.forward_packed
     monkeypatch.setattr(
         Network, "read_packed", lambda own, ids, *more: sizes.append(ids.shape[1]) or read(own, ids, *more)
     )
@@ -188,6 +188,6 @@ def test_a_prompt_is_read_once_and_finished_rows_leave(letters, monkeypatch):
 
 
 def test_a_special_token_can_be_a_stop_string():
-    context, request = Context(tiny.tokenizer(), frozenset([2])), Request((1,), seed=0)
+    context, request = DecodingContext(tiny.tokenizer(), frozenset([2])), Request((1,), seed=0)
     assert Sample(stop_strings=["<|turn|>"]).finished(context, request, [70, 3])
     assert not Sample().finished(context, request, [70, 3])

@@ -13,7 +13,7 @@ import pyarrow.parquet
 import pytest
 
 from alignkit import UserError
-from alignkit.data.formats.columns import thumb
+from alignkit.data.formats.columns import read_label
 from alignkit.data.reading import json_files
 from alignkit.data.reading.files import read_file
 from tests.support.preparing import pair, prepared, write_csv
@@ -92,7 +92,7 @@ def test_usual_spellings_of_labels(labels):
 
 
 def test_a_word_that_is_no_verdict_is_no_label():
-    assert [thumb(word) for word in ("maybe", "neutral", "right", "2", "")] == [None] * 5
+    assert [read_label(word) for word in ("maybe", "neutral", "right", "2", "")] == [None] * 5
 
 
 # Workbooks

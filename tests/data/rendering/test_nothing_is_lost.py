@@ -8,7 +8,7 @@ from alignkit.data.conversation import Message
 from alignkit.data.formats.parsing import parse_row
 from alignkit.data.rendering.classifier_renderer import ClassifierRenderer
 from alignkit.data.rendering.renderer import Renderer
-from alignkit.data.selection import ANSWERED, Dropped, RowNeeds, Selector
+from alignkit.data.selection import COMPLETION_FORMATS, Dropped, RowNeeds, Selector
 from alignkit.models.locate import locate
 from alignkit.rewards.classifiers import ClassifierScorer
 from alignkit.rewards.combined import Rewards
@@ -97,7 +97,7 @@ def test_an_argument_that_is_only_part_of_a_variables_name_is_unused():
 
 
 def test_a_conversation_whose_question_is_blank_is_dropped():
-    selector = Selector(Renderer(templates.tokenizer("smollm2")), RowNeeds(ANSWERED, "best"), 256)
+    selector = Selector(Renderer(templates.tokenizer("smollm2")), RowNeeds(COMPLETION_FORMATS, "best"), 256)
     with pytest.raises(Dropped, match="empty_prompt"):
         selector("here", {"messages": [user(""), assistant("a")]})
     group, _ = selector("here", {"messages": [user("red"), assistant("a"), user("")]})

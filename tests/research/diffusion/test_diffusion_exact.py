@@ -16,7 +16,7 @@ from alignkit.config.schema import ComponentConfig, Model
 from alignkit.core.batch import Batch
 from alignkit.core.groups import Answer, Group
 from alignkit.core.terms import rows, tokens
-from alignkit.decoding.decoder import Context, Request
+from alignkit.decoding.decoder import DecodingContext, Request
 from alignkit.methods import METHODS
 from alignkit.models.kinds import TrainingStart
 from alignkit.models.loading import Loader
@@ -66,7 +66,7 @@ def mean_loss(method, model, batch):
 def sampled(model, folder, count, **options):
     decoder, context = (
         Diffusion(**options).for_kind(DiffusionModel(model.diffusion_config), None),
-        Context(load_tokenizer(locate(folder)), frozenset()),
+        DecodingContext(load_tokenizer(locate(folder)), frozenset()),
     )
     with torch.no_grad():
         return [c.tokens for c in decoder.decode(model, context, [Request(letters.PROMPT, i) for i in range(count)])]
@@ -304,7 +304,7 @@ def test_genies_denoiser_attends_to_the_prompt_and_codefusion_rounds_its_decoder
 
 @pytest.fixture
 def run():
-    context = Context(tiny.tokenizer(), frozenset([2]))
+    context = DecodingContext(tiny.tokenizer(), frozenset([2]))
     return SimpleNamespace(context=context, stop_tokens=context.stop_tokens, max_length=90)
 
 

@@ -14,7 +14,7 @@ from alignkit.config.schema import Eval, Recipe
 from alignkit.core.batch import Batch
 from alignkit.core.groups import Answer, Group
 from alignkit.core.terms import Terms, rows
-from alignkit.data.selection import ANSWERED, RowNeeds
+from alignkit.data.selection import COMPLETION_FORMATS, RowNeeds
 from alignkit.engine.component import Component, Setup
 from alignkit.engine.learner import Update
 from alignkit.engine.method import Method, Updates
@@ -41,7 +41,7 @@ class DiffusionMethod(Method):
 
     @property
     def rows(self) -> RowNeeds:
-        return RowNeeds((*ANSWERED, "text"), "best", prompted=True)
+        return RowNeeds((*COMPLETION_FORMATS, "text"), "best", prompted=True)
 
     @property
     @abstractmethod

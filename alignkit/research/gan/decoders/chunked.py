@@ -7,7 +7,7 @@ from pydantic import NonNegativeInt, PositiveInt
 
 from alignkit.core.groups import Tokens
 from alignkit.core.hashing import derive_seed
-from alignkit.decoding.decoder import Completion, Context, Request
+from alignkit.decoding.decoder import Completion, DecodingContext, Request
 from alignkit.decoding.sample import Sample
 from alignkit.models.policy import Policy
 from alignkit.models.prefix_cache import PrefixCache
@@ -30,7 +30,7 @@ class Chunked(Sample):
             limit -= 1
         return max(limit, 1)
 
-    def inputs_for(self, context: Context, request: Request, generated: Tokens) -> list[Tokens]:
+    def inputs_for(self, context: DecodingContext, request: Request, generated: Tokens) -> list[Tokens]:
         """For each token of the chunk after `generated`, the sequence whose last hidden state predicts it.
 
         End tokens stand in for the chunk's earlier tokens, which are not known yet.
@@ -45,7 +45,7 @@ class Chunked(Sample):
         chunk_size = min(self.chunk_size or limit, limit - len(generated))
         return [sequence + placeholder * position for position in range(chunk_size)]
 
-    def decode(self, policy: Policy, context: Context, requests: Sequence[Request]) -> list[Completion]:
+    def decode(self, policy: Policy, context: DecodingContext, requests: Sequence[Request]) -> list[Completion]:
         """Sample the next chunk of all unfinished completions in one forward pass, until all have ended."""
         cache = PrefixCache(policy, [request.prompt for request in requests])
         head = policy.head()

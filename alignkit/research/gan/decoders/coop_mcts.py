@@ -10,7 +10,7 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor
 
 from alignkit.core.groups import Tokens
-from alignkit.decoding.decoder import Completion, Context, Decoder, Request
+from alignkit.decoding.decoder import Completion, Decoder, DecodingContext, Request
 from alignkit.decoding.guide import Draft, Guide
 from alignkit.models.policy import Policy
 from alignkit.models.prefix_cache import PrefixCache
@@ -75,7 +75,7 @@ class CoopMCTS(Decoder):
         """An estimate of a search tree's KV cache, in rows."""
         return 2 + self.num_simulations // 10
 
-    def decode(self, policy: Policy, context: Context, requests: Sequence[Request]) -> list[Completion]:
+    def decode(self, policy: Policy, context: DecodingContext, requests: Sequence[Request]) -> list[Completion]:
         """Run all prompts' searches in lockstep, so that each model replies to their queries in one forward pass."""
         cache = PrefixCache(policy, [request.prompt for request in requests])
         guide = Guide(self, context, requests)
@@ -105,7 +105,7 @@ class CoopMCTS(Decoder):
             guide.keep(reachable)
         return [self.completion(context, request, roots[index][-1].tokens) for index, request in enumerate(requests)]
 
-    def search(self, context: Context, request: Request, roots: list[Node]) -> Search:
+    def search(self, context: DecodingContext, request: Request, roots: list[Node]) -> Search:
         """Search one prompt. Token by token, the chosen child is appended to `roots`, and keeps its subtree."""
         root = roots[-1]
         while not root.ended:
@@ -116,7 +116,7 @@ class CoopMCTS(Decoder):
             roots.append(chosen)
             root = chosen
 
-    def simulate(self, context: Context, request: Request, root: Node) -> Search:
+    def simulate(self, context: DecodingContext, request: Request, root: Node) -> Search:
         """Descend from `root` to a new or ended node, score it if it is new, and back its value up the path."""
         node = root
         path = [root]

@@ -17,10 +17,10 @@ from alignkit.core.errors import UserError
 from alignkit.core.groups import Answer, Group, Tokens
 from alignkit.core.hashing import derive_seed
 from alignkit.data.rendering.renderer import Renderer
-from alignkit.data.selection import ANSWERED, RowNeeds, Selector
+from alignkit.data.selection import COMPLETION_FORMATS, RowNeeds, Selector
 from alignkit.data.sources import DatasetReader
 from alignkit.data.tokenised import items, select
-from alignkit.decoding.decoder import Context, Request
+from alignkit.decoding.decoder import DecodingContext, Request
 from alignkit.decoding.guide import Draft, Guide
 from alignkit.decoding.sampler import LocalSampler
 from alignkit.models.policy import Policy
@@ -53,7 +53,7 @@ class CooperativeBeam(GuidedBeam):
     temperature: NonNegativeFloat = 0.0
     """Above 0, the beams are sampled from the candidates at this temperature, instead of being the best ones."""
 
-    def check_reward(self, reward: Rewards, context: Context) -> None:
+    def check_reward(self, reward: Rewards, context: DecodingContext) -> None:
         """Also refuse a wrong number of `weights`, and a `fit_on` that cannot be opened."""
         super().check_reward(reward, context)
         if self.weights is not None and len(self.weights) != len(reward.scorers):
@@ -77,7 +77,7 @@ class CooperativeBeam(GuidedBeam):
         dataset = self._open_fit_dataset()
         return dataset.fingerprint if dataset else None
 
-    def fitted(self, policy: ModelRunner, renderer: Renderer, context: Context) -> Self:
+    def fitted(self, policy: ModelRunner, renderer: Renderer, context: DecodingContext) -> Self:
         """The decoder with the `weights` that one pass of SGD over `fit_on` gives."""
         assert context.reward is not None
         dataset = self._open_fit_dataset()
@@ -99,7 +99,7 @@ class CooperativeBeam(GuidedBeam):
     def _weights_after_step(
         self,
         policy: Policy,
-        context: Context,
+        context: DecodingContext,
         requests: Sequence[Request],
         real: Sequence[Tokens],
         decoded: Sequence[Tokens],
@@ -119,10 +119,10 @@ class CooperativeBeam(GuidedBeam):
         return weights - self.learning_rate * 2 * score_margins @ logit_margins / len(requests)
 
     def _fit_examples(
-        self, dataset: DatasetReader, renderer: Renderer, context: Context, max_length: int
+        self, dataset: DatasetReader, renderer: Renderer, context: DecodingContext, max_length: int
     ) -> Iterator[tuple[Request, Tokens]]:
         """Each usable row's request, and its own completion as far as this decoder would have generated it."""
-        selector = Selector(renderer, RowNeeds(ANSWERED, "best", keep_row=True, prompted=True), max_length)
+        selector = Selector(renderer, RowNeeds(COMPLETION_FORMATS, "best", keep_row=True, prompted=True), max_length)
         for index, item in enumerate(items([dataset])):
             group = select(selector, item)[0]
             if group:

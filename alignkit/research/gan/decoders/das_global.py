@@ -9,7 +9,7 @@ from pydantic import NonNegativeFloat, PositiveInt
 from alignkit.core.batch import Batch
 from alignkit.core.groups import Answer, Group
 from alignkit.core.hashing import derive_seed
-from alignkit.decoding.decoder import Completion, Context, Request
+from alignkit.decoding.decoder import Completion, DecodingContext, Request
 from alignkit.decoding.guide import Guide
 from alignkit.decoding.sample import Sample
 from alignkit.models.policy import Policy
@@ -37,7 +37,7 @@ class DASGlobal(Sample):
         """A request takes one row of the KV cache for each sample."""
         return self.n
 
-    def decode(self, policy: Policy, context: Context, requests: Sequence[Request]) -> list[Completion]:
+    def decode(self, policy: Policy, context: DecodingContext, requests: Sequence[Request]) -> list[Completion]:
         """For each request, the sample with the highest score."""
         sample_requests = []
         for request in requests:

@@ -11,7 +11,7 @@ from pydantic import NonNegativeFloat, PositiveInt, model_validator
 from torch import Tensor
 
 from alignkit.core.groups import Tokens
-from alignkit.decoding.decoder import Completion, Context, Decoder, Request
+from alignkit.decoding.decoder import Completion, Decoder, DecodingContext, Request
 from alignkit.decoding.guide import Draft, Guide
 from alignkit.decoding.session import Session
 from alignkit.models.policy import Policy
@@ -64,7 +64,7 @@ class GuidedBeam(Decoder):
         """The value by which a step's candidates are compared. The highest become the beams."""
         return candidate.logp + candidate.bonus
 
-    def decode(self, policy: Policy, context: Context, requests: Sequence[Request]) -> list[Completion]:
+    def decode(self, policy: Policy, context: DecodingContext, requests: Sequence[Request]) -> list[Completion]:
         """For each request, the best finished beam. All finished beams are its `candidates`."""
         session = Session(policy, [request.prompt for request in requests])
         guide = Guide(self, context, requests)
@@ -111,7 +111,7 @@ class GuidedBeam(Decoder):
         return proposed
 
     def _select(
-        self, context: Context, request: Request, candidates: list[BeamCandidate], finished: list[BeamCandidate]
+        self, context: DecodingContext, request: Request, candidates: list[BeamCandidate], finished: list[BeamCandidate]
     ) -> list[BeamCandidate]:
         """Keep one request's best candidates: add those that end to `finished`, and return those that go on."""
         ranked = sorted(candidates, key=lambda candidate: -self.priority(candidate, request))

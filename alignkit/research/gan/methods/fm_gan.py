@@ -7,7 +7,7 @@ from torch import Tensor
 
 from alignkit.core.batch import Batch
 from alignkit.core.terms import Terms
-from alignkit.engine.coupling import replayed, with_feature_gradients
+from alignkit.engine.coupling import cached_gradient_loss, with_feature_gradients
 from alignkit.engine.learner import Update
 from alignkit.engine.run import Run
 from alignkit.models.classifier import Classifier
@@ -42,7 +42,7 @@ class FMGAN(RelaxedGAN):
 
     def generator_terms(self, discriminator: Classifier, relaxation: Relaxation, run: Run) -> Terms:
         """This micro-batch's part of the distance."""
-        return {"generator_loss": replayed(relaxation.batch, relaxation.features(discriminator))}
+        return {"generator_loss": cached_gradient_loss(relaxation.batch, relaxation.features(discriminator))}
 
     def discriminator_update(self, pairs: Batch, run: Run, gan: GANContext) -> Update:
         """An optimizer step that raises the distance, which couples all rows of the batch."""
@@ -61,4 +61,4 @@ class FMGAN(RelaxedGAN):
 
 def _discriminator_objective(model: Classifier, batch: Batch) -> Terms:
     features = model.features(batch)
-    return {"transport_loss": replayed(batch, features), **linear_probe_terms(model, batch, features)}
+    return {"transport_loss": cached_gradient_loss(batch, features), **linear_probe_terms(model, batch, features)}

@@ -13,7 +13,7 @@ from alignkit.config.fields import Location
 from alignkit.config.schema import ComponentConfig
 from alignkit.core.batch import Batch
 from alignkit.core.terms import Loss, Terms, tokens
-from alignkit.data.selection import ANSWERED, RowNeeds
+from alignkit.data.selection import COMPLETION_FORMATS, RowNeeds
 from alignkit.decoding.decoder import Decoder
 from alignkit.decoding.sample import require_on_policy
 from alignkit.engine.component import Component, Setup
@@ -27,7 +27,7 @@ from alignkit.research.gan.components import DiscriminatorSpec, TrainedDiscrimin
 from alignkit.research.gan.context import PAIRS_SEED, GANContext, reals_of
 
 #: The rows that supply real completions.
-REAL_ROWS = RowNeeds((*ANSWERED, "text"), "best", keep_row=True, prompted=True)
+REAL_ROWS = RowNeeds((*COMPLETION_FORMATS, "text"), "best", keep_row=True, prompted=True)
 #: Why a method refuses a decoder that truncates or penalises.
 ON_POLICY_REASON = "the method's gradient is right only for completions sampled from the generator's own distribution"
 

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from alignkit.core.batch import Batch
 from alignkit.core.terms import Terms
-from alignkit.engine.coupling import replayed, with_feature_gradients
+from alignkit.engine.coupling import cached_gradient_loss, with_feature_gradients
 from alignkit.engine.learner import Update
 from alignkit.engine.run import Run
 from alignkit.models.classifier import Classifier
@@ -71,4 +71,4 @@ class RankGAN(SeqGAN):
 
 def _ranker_objective(model: Classifier, batch: Batch) -> Terms:
     features = model.features(batch)
-    return {"ranking_loss": replayed(batch, features), **linear_probe_terms(model, batch, features)}
+    return {"ranking_loss": cached_gradient_loss(batch, features), **linear_probe_terms(model, batch, features)}
