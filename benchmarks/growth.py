@@ -75,15 +75,19 @@ def decoding(folder: Path, lengths: list[int]) -> Result:
     from alignkit.decoding.decoder import DecodingContext, Request
     from alignkit.decoding.sampler import LocalSampler
 
-    runner, results = InferenceModel(Model(name="distilbert/distilgpt2"), {}), {}
-    endless = DecodingContext(runner.context.tokenizer, frozenset([len(runner.context.tokenizer)]))
-    request = Request(tuple(runner.context.tokenizer.encode(words(16, 0))), 0)
+    inference_model, results = InferenceModel(Model(name="distilbert/distilgpt2"), {}), {}
+    endless = DecodingContext(inference_model.context.tokenizer, frozenset([len(inference_model.context.tokenizer)]))
+    request = Request(tuple(inference_model.context.tokenizer.encode(words(16, 0))), 0)
     others = {"contrastive_decoding": {"amateur": "distilbert/distilgpt2"}, "look_back": {"threshold": 99}}
     others |= {"neurologic": {"num_beams": 4}}
     for name in ("greedy", "contrastive_search", *others):
         for length in [4, *lengths]:  # the first warms the kernels up
-            decoder = runner.decoder(ComponentConfig(name=name, max_new_tokens=length, **others.get(name, {})))
-            sampler = LocalSampler(runner.executor, decoder.fitted(runner.executor, runner.encoder, endless), endless)
+            decoder = inference_model.decoder(ComponentConfig(name=name, max_new_tokens=length, **others.get(name, {})))
+            sampler = LocalSampler(
+                inference_model.runner,
+                decoder.fitted(inference_model.runner, inference_model.renderer, endless),
+                endless,
+            )
             started = time.perf_counter()
             sampler([request])
             results.setdefault(name, []).append(1000 * (time.perf_counter() - started) / length)

@@ -46,14 +46,17 @@ def main() -> None:
     parser.add_argument("--rows", type=int, default=4)
     options = parser.parse_args()
     model = Model(name=f"{options.run}/sft")
-    runner, rewards = InferenceModel(model, {}), Rewards([Reward(source=f"{options.run}/discriminator")], False)
+    inference_model, rewards = (
+        InferenceModel(model, {}),
+        Rewards([Reward(source=f"{options.run}/discriminator")], False),
+    )
     rewards.load(Loader(model, default_device()), "auto")
-    context = DecodingContext(runner.context.tokenizer, runner.context.stop_tokens, rewards)
+    context = DecodingContext(inference_model.context.tokenizer, inference_model.context.stop_tokens, rewards)
     with options.data.open(encoding="utf-8") as file:
         rows = [{"prompt": json.loads(line)["prompt"]} for line in islice(file, options.rows)]
-    requests = [Request(runner.encoder.prompt(parse_row(row, ["prompt"])), 0, row=row) for row in rows]
-    decoder, policy = CoopMCTS(num_simulations=10, max_new_tokens=24), runner.executor
-    judge = rewards.scorers["discriminator"].executor.network
+    requests = [Request(inference_model.renderer.prompt(parse_row(row, ["prompt"])), 0, row=row) for row in rows]
+    decoder, policy = CoopMCTS(num_simulations=10, max_new_tokens=24), inference_model.runner
+    judge = rewards.scorers["discriminator"].runner.network
 
     started = time.perf_counter()
     fast = [completion.tokens for completion in LocalSampler(policy, decoder, context)(requests)]

@@ -41,11 +41,11 @@ def judge() -> Any:
     return pipeline("text-classification", JUDGE)
 
 
-def sample(runner: InferenceModel, prompts: list[dict[str, Any]], seed: int) -> tuple[Batch, np.ndarray]:
+def sample(inference_model: InferenceModel, prompts: list[dict[str, Any]], seed: int) -> tuple[Batch, np.ndarray]:
     """One answer a prompt, and the classifier's logits for it: POSITIVE, NEGATIVE. [prompts, 2]"""
     source = DatasetReader(Source(path=prompts), "test")
-    requests = [request for window in runner.prompts(source) for _, request in window]
-    answers = [completion for _, completion in runner.generations(source, DECODER, seed)]
+    requests = [request for window in inference_model.prompts(source, DECODER) for _, request in window]
+    answers = [completion for _, completion in inference_model.generations(source, DECODER, seed)]
     texts = [row["prompt"] + answer.text for row, answer in zip(prompts, answers, strict=True)]
     verdicts = judge()(texts, batch_size=25, top_k=None, function_to_apply="none")
     logits = [[{v["label"]: v["score"] for v in both}[x] for x in ("POSITIVE", "NEGATIVE")] for both in verdicts]
@@ -72,10 +72,10 @@ def checkpoints(name: str, prompts: list[dict[str, Any]], base: InferenceModel) 
             saved = load_file(checkpoint / "policy.weights.safetensors")
             weights = {k.removeprefix("model.").replace(".default", ""): v for k, v in saved.items() if "lora_" in k}
             save_file(weights, f"{folder}/adapter_model.safetensors")
-            runner = InferenceModel(Model(name=folder), {})
-            batch, logits = sample(runner, prompts, seed=0)
-            kl = (runner.logp(batch) - base.logp(batch)).numpy()
-        points[f"round {int(checkpoint.name.removeprefix('step-'))}"] = point(batch, logits, kl)
+            inference_model = InferenceModel(Model(name=folder), {})
+            batch, logits = sample(inference_model, prompts, seed=0)
+            kl = (inference_model.logp(batch) - base.logp(batch)).numpy()
+        points[f"step {int(checkpoint.name.removeprefix('step-'))}"] = point(batch, logits, kl)
     return points
 
 

@@ -99,10 +99,10 @@ def run(
 ) -> Result:
     rows = json.loads(Path(shared, "ours.json").read_text())
     if method == "sampling":
-        runner, source = InferenceModel(Model(name=model), {}), DatasetReader(Source(path=rows), "test")
-        runner.executor  # noqa: B018 (it loads the weights)
+        inference_model, source = InferenceModel(Model(name=model), {}), DatasetReader(Source(path=rows), "test")
+        inference_model.runner  # noqa: B018 (it loads the weights)
         started = time.monotonic()
-        texts = [answer.text for _, answer in runner.generations(source, Greedy(max_new_tokens=new_tokens), 0)]
+        texts = [answer.text for _, answer in inference_model.generations(source, Greedy(max_new_tokens=new_tokens), 0)]
         return {"seconds": time.monotonic() - started, "texts": texts}
     settings: dict[str, Any] = {"decoder.max_new_tokens": new_tokens, "reward": length} if new_tokens else {}
     if method == "ppo":

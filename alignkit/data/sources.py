@@ -16,6 +16,7 @@ from alignkit.config.source import DatasetFormat, Source
 from alignkit.core import user_code
 from alignkit.core.errors import UserError, suggest
 from alignkit.core.hashing import file_fingerprint, fingerprint
+from alignkit.data.formats.ambiguity import require_unambiguous
 from alignkit.data.formats.blank_prompts import without_blank_prompts
 from alignkit.data.formats.column_mapping import header_names
 from alignkit.data.formats.column_use import ColumnUse
@@ -136,11 +137,14 @@ class DatasetReader:
     def _rows_in_memory(self) -> Rows:
         is_dataset = hasattr(self._rows, "with_format")
         rows = self._rows.with_format(None) if is_dataset else self._rows
+        mapped = header_names(self.source)
         for number, row in enumerate(rows, start=1):
             origin = f"{self.label}, row {number}"
             if not isinstance(row, Mapping):
                 raise UserError(f"{origin}: a row is a mapping of column names to values, not {row!r:.60}.")
-            yield origin, without_filler(dict(row)) if is_dataset else dict(row)
+            row = without_filler(dict(row)) if is_dataset else dict(row)
+            require_unambiguous({str(name): value for name, value in row.items()}, origin, mapped)
+            yield origin, row
 
     def _with_joined_columns(self, rows: Rows) -> Rows:
         """Add the columns of the source's `join`. Where both rows have a column, the source's own wins."""

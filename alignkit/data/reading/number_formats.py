@@ -6,7 +6,7 @@ here. For the others, such as fractions, conditions and dates that depend on the
 
 import re
 from datetime import date, datetime, time
-from decimal import ROUND_HALF_UP, Decimal
+from decimal import ROUND_HALF_UP, Context, Decimal
 
 #: Spreadsheets keep this many significant digits, so that 0.1 + 0.2 shows as 0.3.
 SIGNIFICANT_DIGITS = 15

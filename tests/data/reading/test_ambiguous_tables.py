@@ -121,3 +121,8 @@ def test_a_list_of_scores_and_a_workbook_s_percent_format_are_checked_too():
     for name in ("a.jsonl", book):
         with pytest.raises(UserError, match="mixes percentages"):
             prepared(name)
+
+
+def test_rows_in_memory_with_two_spellings_of_a_column_are_refused_too():
+    with pytest.raises(UserError, match="`Prompt` and `prompt` count as one column name"):
+        prepared([{"Prompt": "one", "prompt": "two", "chosen": "a", "rejected": "b"}])
