@@ -33,7 +33,7 @@ class _Connection:
                 self._probed = False
                 self._force_offline(False)
 
-    def settle(self) -> None:
+    def probe_once(self) -> None:
         """Test the connection, once in a `falling_back_to_cache` block. Call this before reading from the Hub."""
         if self._depth and not self._probed:
             self.reachable()

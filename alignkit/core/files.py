@@ -114,7 +114,7 @@ def rename(source: Path, target: Path) -> None:
     _flush(target.parent)
 
 
-def appear(paths: list[Path], seconds: float) -> bool:
+def wait_for_files(paths: list[Path], seconds: float) -> bool:
     """Wait up to `seconds` for files that other processes write, and return whether all of them exist."""
     deadline = time.monotonic() + seconds
     folders = {path.parent for path in paths}

@@ -44,7 +44,7 @@ class Registry(Generic[T]):
 
     def resolve(self, name: str) -> T:
         """Return one of alignkit's own entries, or the user's class if `name` has the form `file.py:Class`."""
-        if self._base_class is None or not user_code.is_named(name):
+        if self._base_class is None or not user_code.is_user_code(name):
             return self[name]
         key = f"{self._kind}.name"
         users_class = user_code.load(name, key)
@@ -61,7 +61,7 @@ class Registry(Generic[T]):
 
     def check(self, name: str) -> None:
         """Refuse a misspelt name, without importing the entry."""
-        if not user_code.is_named(name):
+        if not user_code.is_user_code(name):
             self._require_known(name)
 
     def _require_known(self, name: str) -> None:

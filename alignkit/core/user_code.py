@@ -16,7 +16,7 @@ from alignkit.core.hashing import file_fingerprint, fingerprint
 _MODULES: dict[str, dict[str, Any]] = {}
 
 
-def is_named(name: object) -> bool:
+def is_user_code(name: object) -> bool:
     """Whether `name` refers to a user's code, as `file.py:name` or `module:name`, rather than to a built-in."""
     return isinstance(name, str) and (":" in name or name.endswith(".py"))
 

@@ -113,7 +113,7 @@ class DatasetReader:
         """A hash of the rows and of how they are taken, but not of where they lie. Stored runs depend on it."""
         source = self.source
         settings = source.model_dump(include=_FINGERPRINTED_OPTIONS, exclude_defaults=True)
-        if source.format and user_code.is_named(source.format):
+        if source.format and user_code.is_user_code(source.format):
             settings["format"] = _function_identity(source.format)
         joined = None
         if source.join and self._joined:

@@ -38,7 +38,7 @@ class DistributedContext(Ranks):
     """
 
     def __init__(self) -> None:
-        launch.refuse_other_backends()
+        launch.refuse_unsupported_launch()
         if launch.is_set("ACCELERATE_USE_DEEPSPEED"):
             require("deepspeed", "deepspeed", "The launch config")
         # Without `cpu=True`, each process of a launch on CPUs believes that it is alone.

@@ -41,12 +41,12 @@ def failing_together() -> Iterator[None]:
         os._exit(exit_code)
 
     def fail(message: str, exit_code: int) -> NoReturn:
-        first_report = failure_signal.sound(json.dumps([rank, node, message, exit_code]))
+        first_report = failure_signal.send(json.dumps([rank, node, message, exit_code]))
         exit_with(first_report)
 
     def watch() -> None:
         while not done.wait(POLL):
-            report = failure_signal.heard()
+            report = failure_signal.receive()
             if report and not done.wait(GRACE):
                 exit_with(report)
 

@@ -25,7 +25,7 @@ def launcher_is_gone() -> bool:
     return LAUNCHER not in (None, os.getppid())
 
 
-def refuse_other_backends() -> None:
+def refuse_unsupported_launch() -> None:
     """Refuse a launch config that asks for FSDP, Megatron-LM or a dynamo backend."""
     for variable, name in (("ACCELERATE_USE_FSDP", "FSDP"), ("ACCELERATE_USE_MEGATRON_LM", "Megatron-LM")):
         if is_set(variable):

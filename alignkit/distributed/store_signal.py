@@ -23,14 +23,14 @@ class StoreSignal:
         #: Whether the store has gone, and so the process that hosted it.
         self.cut_off = False
 
-    def sound(self, message: str) -> str:
+    def send(self, message: str) -> str:
         """Send `message`, and return the first message that any rank has sent. That is the one that all receive."""
         with suppress(dist.DistError):
             if self._store and not self.cut_off:
                 return str(self._store.compare_set(self._key, "", message).decode())
         return message
 
-    def heard(self) -> str | None:
+    def receive(self) -> str | None:
         """Return the message if a rank has sent one, and otherwise None."""
         try:
             if self._store and not self.cut_off and self._store.check([self._key]):

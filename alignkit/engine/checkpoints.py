@@ -13,7 +13,7 @@ from typing import Any
 from torch import Tensor
 
 from alignkit.core.errors import DamagedFile, UserError
-from alignkit.core.files import appear, read_versioned, remove, rename, staged, write_json
+from alignkit.core.files import read_versioned, remove, rename, staged, wait_for_files, write_json
 from alignkit.core.hashing import fingerprint
 from alignkit.distributed.context import DistributedContext
 from alignkit.engine.learner import Learner
@@ -72,7 +72,7 @@ class Checkpoints:
         files = {}
         for (name, kind), file_names in self._file_names(shards).items():
             if rank < len(file_names):  # of a state that is not sharded, the first rank writes all
-                files[file_names[rank]] = strategies[name].own_state(kind)
+                files[file_names[rank]] = strategies[name].local_state(kind)
         state = {
             "format_version": FORMAT_VERSION,
             "optimizer_steps": {name: strategy.steps for name, strategy in strategies.items()},
@@ -95,7 +95,7 @@ class Checkpoints:
         self._write_own(snapshot)
         if self._ranks.is_main:
             self._complete(snapshot)
-        return appear([self._path(snapshot.step)], PATIENCE)
+        return wait_for_files([self._path(snapshot.step)], PATIENCE)
 
     def restore(self) -> dict[str, Any] | None:
         """Load the newest whole checkpoint into the learners, and return the progress that was saved with it."""
@@ -130,7 +130,7 @@ class Checkpoints:
 
     def _complete(self, snapshot: Snapshot) -> None:
         folder = self._path(snapshot.step)
-        if not appear(self._files(_partial(folder), snapshot.state), PATIENCE):
+        if not wait_for_files(self._files(_partial(folder), snapshot.state), PATIENCE):
             raise UserError(f"{folder}: some ranks' files did not arrive. The checkpoint before it is whole.")
         write_json(_partial(folder) / STATE, snapshot.state | {"checksum": _checksum(snapshot.state)})
         if not folder.exists():  # it does if the run was stopped between this step and its evaluation

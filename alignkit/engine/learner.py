@@ -117,7 +117,7 @@ class Learner(ModelRunner):
 
         The norm is also infinite for weights whose squares are, with which no forward pass is finite.
         """
-        norm = torch.nn.utils.get_total_norm(self.strategy.own_state(WEIGHTS).values())
+        norm = torch.nn.utils.get_total_norm(self.strategy.local_state(WEIGHTS).values())
         is_finite = math.isfinite(norm)
         if self.strategy.sharded:
             is_finite = all(self.ranks.gather(is_finite))

@@ -132,9 +132,9 @@ class Preemption:
             is_readable, _, _ = select.select([reader], [], [], POLL)
             received = reader.recv(64) if is_readable else b""
             own_signal = next((number for number in received if number in SIGNALS), self._asked)
-            asked = own_signal or int(stop_signal.heard() or 0)
+            asked = own_signal or int(stop_signal.receive() or 0)
             if asked or stop_signal.cut_off or launcher_is_gone():
-                self._asked = int(stop_signal.sound(str(asked or signal.SIGTERM.value)))
+                self._asked = int(stop_signal.send(str(asked or signal.SIGTERM.value)))
                 self._stop(before_exit)
 
     def _stop(self, before_exit: Callable[[], None]) -> NoReturn:

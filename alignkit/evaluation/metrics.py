@@ -8,7 +8,7 @@ from typing import Any, Literal
 from alignkit.config.schema import Eval
 from alignkit.core.errors import UserError, require, suggest
 from alignkit.core.registry import Registry, describe_entry
-from alignkit.core.user_code import is_named
+from alignkit.core.user_code import is_user_code
 from alignkit.evaluation import alignment, degeneration, quality
 from alignkit.evaluation.candidates import Candidate, ModelCandidate, ReadyCompletions, gives_completions
 from alignkit.evaluation.context import EvaluationContext, MetricValues
@@ -148,7 +148,7 @@ IMPLIED_METRICS = {"reward": "reward", "judge": "win_rate"}
 
 def metric_named(name: str) -> Metric:
     """A metric of the registry, or a user's `file.py:function` as a metric."""
-    if is_named(name):
+    if is_user_code(name):
         return Metric(partial(_user_metric, name))
     if name not in METRICS:
         raise UserError(f"metrics: unknown metric `{name}`. {suggest(name, list(METRICS))}")

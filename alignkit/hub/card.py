@@ -23,14 +23,14 @@ LICENCE_KEYS = ("license", "license_name", "license_link")
 
 
 @dataclass(frozen=True)
-class Base:
+class HubBaseModel:
     """The base model, by its Hub id and commit."""
 
     name: str
     commit: str
 
     @classmethod
-    def of(cls, name: str, commit: str | None) -> "Base | None":
+    def of(cls, name: str, commit: str | None) -> "HubBaseModel | None":
         """Identify a model on the Hub. Return None for a local folder, unless that lies in the Hub's cache."""
         in_cache = re.search(r"/models--([^/]+)/snapshots/([0-9a-f]{40})$", name)
         if in_cache:
@@ -55,7 +55,7 @@ class Base:
 def model_card(
     recipe: Mapping[str, Any],
     summary: Mapping[str, Any],
-    base: Base | None,
+    base: HubBaseModel | None,
     is_adapter: bool,
     location: str = THIS_FOLDER,
 ) -> str:
@@ -118,7 +118,7 @@ def describe(figure: Any) -> str:
     return f"{figure:.4g}"
 
 
-def _licence(chosen: str | None, base: Base | None) -> tuple[dict[str, Any], str]:
+def _licence(chosen: str | None, base: HubBaseModel | None) -> tuple[dict[str, Any], str]:
     """Return the card's licence keys and its words for them: the user's choice, or else the base model's licence."""
     if chosen:
         return {"license": chosen}, chosen

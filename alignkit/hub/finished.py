@@ -7,7 +7,7 @@ from typing import Any
 from alignkit.core.errors import UserError
 from alignkit.core.files import read_versioned
 from alignkit.evaluation.results import SUMMARY_KEYS
-from alignkit.hub.card import Base
+from alignkit.hub.card import HubBaseModel
 from alignkit.models.exports import further_exports, require_intact
 from alignkit.models.locate import RUN_FORMAT, ModelSource, locate
 
@@ -44,9 +44,9 @@ class FinishedRun:
         return Path(str(self.source))
 
     @property
-    def base(self) -> Base | None:
+    def base(self) -> HubBaseModel | None:
         """The base model on the Hub, or None if it is a local folder."""
-        return Base.of(self.summary["base_model"], self.summary["model_revision"])
+        return HubBaseModel.of(self.summary["base_model"], self.summary["model_revision"])
 
 
 def recipe_of_further_model(recipe: dict[str, Any], name: str) -> dict[str, Any]:

@@ -18,7 +18,7 @@ from alignkit.core.files import read_versioned
 from alignkit.core.hashing import file_fingerprint
 from alignkit.curation.card import inert
 from alignkit.curation.preparation import FORMAT_VERSION, MANIFEST
-from alignkit.hub.card import THIS_FOLDER, Base, model_card
+from alignkit.hub.card import THIS_FOLDER, HubBaseModel, model_card
 from alignkit.hub.finished import FinishedRun
 from alignkit.models.locate import ADAPTER_CONFIG, ModelSource, locate
 from alignkit.models.saved_kinds import ADDED_FILES
@@ -44,7 +44,7 @@ def is_model_file(name: str) -> bool:
     return any(fnmatch(name, pattern) for pattern in MODEL_FILES)
 
 
-def named_base(name: str, trained: ModelSource) -> Base:
+def named_base(name: str, trained: ModelSource) -> HubBaseModel:
     """Look up the model that `hub.base_model` names. Refuse it if its architecture differs from the trained one's."""
     candidate = locate(name, trust_remote_code=trained.trust_remote_code)
     if candidate.commit is None or candidate.adapter is not None:
@@ -54,7 +54,7 @@ def named_base(name: str, trained: ModelSource) -> Base:
         ours = getattr(trained.config.get_text_config(), key, None)
         if theirs != ours:
             raise UserError(f"hub.base_model: {name} has {key} {theirs}, and the trained model {ours}. Name its copy.")
-    return Base(name, candidate.commit)
+    return HubBaseModel(name, candidate.commit)
 
 
 def pack(run: FinishedRun, folder: Path, hub: Hub) -> UploadFiles:
@@ -121,7 +121,7 @@ def _model_files(folder: Path, with_code: bool) -> UploadFiles:
     return files
 
 
-def _public_config(path: Path, base: Base | None) -> str:
+def _public_config(path: Path, base: HubBaseModel | None) -> str:
     """Return a JSON config without local paths. An adapter's config names the base model on the Hub instead."""
     config = _without_paths(json.loads(path.read_text(encoding="utf-8")))
     if path.name == ADAPTER_CONFIG:
@@ -138,7 +138,7 @@ def _edited_card(run: FinishedRun) -> str | None:
     return card.read_bytes().decode("utf-8-sig", errors="replace")
 
 
-def _public_recipe(run: FinishedRun, base: Base | None) -> str:
+def _public_recipe(run: FinishedRun, base: HubBaseModel | None) -> str:
     """Return the run's recipe as YAML, without local paths and without the keys that say where its output went."""
     recipe = _with_short_paths(run.recipe)
     recipe.pop("output_dir", None)

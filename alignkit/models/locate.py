@@ -311,7 +311,7 @@ def _local_config_folder(name: str, revision: str | None) -> Path:
 
 
 def _hub_config_folder(name: str, revision: str | None) -> Path:
-    HUB.settle()
+    HUB.probe_once()
     try:
         folder = _download_configs(name, revision)
         for saved_kind in SAVED_KINDS:

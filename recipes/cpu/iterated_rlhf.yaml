@@ -1,4 +1,4 @@
-# Iterated online RLHF: three rounds of sample, label, refit on all votes and PPO; then each round's Elo rating.
+# Iterated online RLHF: three iterations of sample, label, refit on all votes and PPO; then the Elo rating of each.
 model:
   name: distilbert/distilgpt2
 data:

@@ -11,7 +11,7 @@ from alignkit.config.schema import Hub
 from alignkit.core.connection import HUB
 from alignkit.core.errors import UserError, explain
 from alignkit.core.files import append_lines, read_lines
-from alignkit.hub.card import Base
+from alignkit.hub.card import HubBaseModel
 from alignkit.hub.finished import FinishedRun, open_run
 from alignkit.hub.merge import merge_into
 from alignkit.hub.repository import Repository
@@ -72,7 +72,7 @@ def check_push(resolved: ResolvedRecipe, claim: bool) -> None:
     if hub.repo_id is None:
         return
     pushes_adapter = resolved.recipe.model.lora is not None and not hub.merged
-    base_on_hub = hub.base_model or Base.of(resolved.source.base, resolved.source.commit)
+    base_on_hub = hub.base_model or HubBaseModel.of(resolved.source.base, resolved.source.commit)
     if pushes_adapter and not base_on_hub:
         _warn_of_local_base()
     if not HUB.reachable():

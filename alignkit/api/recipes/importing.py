@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from alignkit.api.recipes.starting import written
+from alignkit.api.recipes.starting import write_if_asked
 from alignkit.config.importers import translate
 from alignkit.config.importers.harmless import is_harmless
 from alignkit.config.importers.translation import Translation
@@ -62,7 +62,7 @@ def import_recipe(
     comments = [f"Imported from {path.name}, a config of {toolkit}.", *(line for _, line in report)]
     header = "".join(f"# {_one_line(line)}\n" for line in comments)
     ordered = {key: recipe[key] for key in SECTIONS if key in recipe}
-    return written(header + yaml.safe_dump(ordered, sort_keys=False, allow_unicode=True), out)
+    return write_if_asked(header + yaml.safe_dump(ordered, sort_keys=False, allow_unicode=True), out)
 
 
 def _set_batch_size(translation: Translation, num_processes: int) -> None:

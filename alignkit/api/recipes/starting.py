@@ -31,14 +31,14 @@ def init(name: str, *, out: PathLike | None = None) -> str:
     The name `recipes` copies the shipped recipes, launch configs and demo data into the folder `out` instead.
     """
     if name != "recipes":
-        return written(_recipe_for(name), out)
+        return write_if_asked(_recipe_for(name), out)
     folder = _unused_path(out or "recipes")
     with atomic(folder) as scratch:
         shutil.copytree(SHIPPED, scratch, copy_function=shutil.copyfile)
     return f"{folder}\n"
 
 
-def written(text: str, out: PathLike | None) -> str:
+def write_if_asked(text: str, out: PathLike | None) -> str:
     """Return `text`, and also write it to the new file `out` if one is given."""
     if out is not None:
         write_text(_unused_path(out), text)

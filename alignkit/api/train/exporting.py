@@ -9,7 +9,7 @@ from alignkit.core.hashing import file_fingerprint
 from alignkit.distributed.context import DistributedContext
 from alignkit.engine.component import FurtherModel
 from alignkit.engine.run import Run
-from alignkit.hub.card import Base, model_card, write_card
+from alignkit.hub.card import HubBaseModel, model_card, write_card
 from alignkit.hub.export import export
 from alignkit.hub.finished import recipe_of_further_model
 
@@ -37,7 +37,7 @@ class Exporter:
             resolved.kind.write_files(folder, source, resolved.tokenizer)
             for component in resolved.components:
                 component.write_files(folder)
-            base = Base.of(source.base, source.commit)
+            base = HubBaseModel.of(source.base, source.commit)
             is_adapter = resolved.recipe.model.lora is not None
             write_card(folder, model_card(self.saved_recipe, self.summary, base, is_adapter))
 
@@ -51,7 +51,7 @@ class Exporter:
         def add_files(folder: Path) -> None:
             model.kind.write_files(folder, source, model.tokenizer)
             recipe = recipe_of_further_model(self.saved_recipe, model.name)
-            base = Base.of(source.base, source.commit)
+            base = HubBaseModel.of(source.base, source.commit)
             write_card(folder, model_card(recipe, self.summary | entries, base, is_adapter=model.lora is not None))
 
         strategy = self.run.learners[model.name].strategy

@@ -13,7 +13,7 @@ from alignkit.api.train.held_out import HeldOutMetrics
 from alignkit.config.options import Options
 from alignkit.config.schema import ComponentConfig, Lora, MethodDecoder, Recipe
 from alignkit.core.errors import UserError, require, suggest
-from alignkit.core.user_code import is_named
+from alignkit.core.user_code import is_user_code
 from alignkit.data.formats.parsing import COLUMNS
 from alignkit.data.rendering.renderer import Renderer
 from alignkit.data.rendering.template import DATE_KEY
@@ -284,7 +284,7 @@ class ResolvedRecipe:
         recipe = self.recipe
         known = [*METRICS, *(name for name in OWN_METRICS if name not in METRICS)]
         for name in recipe.eval.metrics or ():
-            if is_named(name):
+            if is_user_code(name):
                 continue  # a user's function
             if name not in known:
                 raise UserError(f"eval.metrics: unknown metric `{name}`. {suggest(name, known)}")

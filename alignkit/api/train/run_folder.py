@@ -13,7 +13,7 @@ from alignkit.api.train.resolved_recipe import ResolvedRecipe
 from alignkit.config.schema import Recipe
 from alignkit.core import user_code
 from alignkit.core.errors import DifferentRun, UserError
-from alignkit.core.files import appear, read_versioned, require_unused, write_json, write_text
+from alignkit.core.files import read_versioned, require_unused, wait_for_files, write_json, write_text
 from alignkit.core.hashing import file_fingerprint, fingerprint
 from alignkit.data.first_release import first_changed_row
 from alignkit.data.tokenised import tokenizer_fingerprint
@@ -110,7 +110,7 @@ class RunFolder:
 
     def require_shared(self) -> None:
         """Refuse a folder that this rank does not share with the main one, which must hold its lock already."""
-        if not appear([self.path / ".lock"], SHARING_SECONDS):
+        if not wait_for_files([self.path / ".lock"], SHARING_SECONDS):
             raise UserError(f"output_dir: {self.path} is not the same folder on all nodes. Use a shared file system.")
 
     def require_same_tokens(self, tokens: str | None) -> bool:

@@ -56,7 +56,7 @@ def convert(
     """
     items = _filter(rows, source.where)
     format_name: str | None = source.format
-    if format_name and user_code.is_named(format_name):
+    if format_name and user_code.is_user_code(format_name):
         function = user_code.load(format_name, "format")
         items = (_apply_user_function(function, item) for item in items)
         format_name = None

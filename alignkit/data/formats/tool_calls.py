@@ -121,13 +121,16 @@ def join_calls(calls: Sequence[ToolCall], further_calls: Sequence[ToolCall], col
             joined.append(call)
             continue
         unmatched.remove(index)
-        twin = calls[index]
+        duplicate = calls[index]
         # One of the two may have no arguments, as in a reply that was streamed.
-        arguments_differ = twin.arguments and call.arguments and twin.arguments != call.arguments
-        if twin.name != call.name or arguments_differ:
+        arguments_differ = duplicate.arguments and call.arguments and duplicate.arguments != call.arguments
+        if duplicate.name != call.name or arguments_differ:
             raise UserError(f"a message in `{column}` has two different calls with the id {call.id!r:.40}. Keep one.")
         joined[index] = ToolCall(
-            twin.name, twin.arguments or call.arguments, twin.id or call.id, {**call.extra, **twin.extra}
+            duplicate.name,
+            duplicate.arguments or call.arguments,
+            duplicate.id or call.id,
+            {**call.extra, **duplicate.extra},
         )
     return joined
 

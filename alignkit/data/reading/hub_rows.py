@@ -16,7 +16,7 @@ def hub_rows(source: Source, split: str) -> Any:
     """A `datasets.Dataset`. With `max_rows`, only as much of it is downloaded as those rows need."""
     from datasets import load_dataset  # slow to import, and local files do without it
 
-    HUB.settle()
+    HUB.probe_once()
     if source.data_files and not source.split:
         split = "train"  # `data_files` alone always makes a split of this name
     names = (source.path, source.name)

@@ -84,7 +84,7 @@ class Strategy(Host):
         """Yield every trained parameter, unsharded, with its name. All ranks must read it to the end."""
         return ((name, parameter.detach()) for name, parameter in self.trainable.items())
 
-    def own_state(self, kind: str) -> dict[str, Tensor]:
+    def local_state(self, kind: str) -> dict[str, Tensor]:
         """Return this rank's tensors for one of `state_kinds`, by parameter name, without asking any other rank.
 
         They are views, which the next optimizer step changes. If `sharded`, they are flat pieces: joined in the order
@@ -100,7 +100,7 @@ class Strategy(Host):
         `state[kind][name]` is the whole tensor, flattened, and may end in padding.
         """
         for kind in self.state_kinds:
-            for name, tensor in self.own_state(kind).items():
+            for name, tensor in self.local_state(kind).items():
                 unpadded = state[kind][name][: tensor.numel()]
                 tensor.copy_(unpadded.view(tensor.shape))
         self._set_steps(steps)

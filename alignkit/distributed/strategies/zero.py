@@ -62,10 +62,10 @@ class ZeroStrategy(Strategy):
         for name, parameter in self.trainable.items():
             yield name, utils.safe_get_full_fp32_param(parameter)
 
-    def own_state(self, kind: str) -> dict[str, Tensor]:
+    def local_state(self, kind: str) -> dict[str, Tensor]:
         """Return this rank's flat pieces of one of `state_kinds`, by parameter name, without communication."""
         if kind != WEIGHTS and not self.steps:  # the optimizer makes its moments at the first step
-            return {name: torch.zeros_like(piece) for name, piece in self.own_state(WEIGHTS).items()}
+            return {name: torch.zeros_like(piece) for name, piece in self.local_state(WEIGHTS).items()}
         key = None if kind == WEIGHTS else kind
         pieces = {}
         for name, parameter in self.trainable.items():

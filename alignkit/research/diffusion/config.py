@@ -10,7 +10,7 @@ from transformers import PreTrainedTokenizerBase
 from alignkit.config.schema import Recipe
 from alignkit.core.errors import UserError
 from alignkit.core.files import read_versioned, write_json
-from alignkit.core.user_code import is_named
+from alignkit.core.user_code import is_user_code
 from alignkit.methods import METHODS
 from alignkit.models.locate import ModelSource
 from alignkit.models.tokenizer import context_length
@@ -31,7 +31,7 @@ def new_config(
 ) -> DiffusionConfig:
     """The config of the model that the recipe trains, which may continue a saved diffusion model."""
     name = recipe.method.name
-    if is_named(name):
+    if is_user_code(name):
         raise UserError(
             "method.name: a diffusion model needs its method to be sampled, and loading runs no user's code."
         )
