@@ -30,6 +30,8 @@ class Batch:
         return len(self.groups)
 
     def __getitem__(self, name: str) -> Tensor:
+        if name not in self.fields:
+            raise KeyError(f"The batch has no field {name!r}, only {list(self.fields)}. `attach` returns a new batch.")
         return self.fields[name].values
 
     def attach(self, per: Unit, **values: Tensor) -> "Batch":

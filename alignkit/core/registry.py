@@ -1,14 +1,18 @@
 """Names that a recipe may use, each tied to a class that is imported only when it is asked for."""
 
+import logging
 from collections.abc import Iterator, Mapping
+from difflib import get_close_matches
 from importlib.util import find_spec
-from inspect import getdoc, isabstract, isclass
+from inspect import getdoc, isabstract, isclass, isfunction
 from pkgutil import resolve_name
+from types import CodeType
 from typing import Generic, TypeVar, cast
 
 from alignkit.core import user_code
 from alignkit.core.errors import UserError, suggest
 
+logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 
@@ -53,6 +57,7 @@ class Registry(Generic[T]):
         if isabstract(users_class):
             missing = sorted(vars(users_class)["__abstractmethods__"])
             raise UserError(f"{key}: {name} must define {', '.join(missing)}.")
+        _warn_of_misspelt_hooks(users_class, key)
         return cast(T, users_class)
 
     def name_of(self, entry: T) -> str:
@@ -75,6 +80,26 @@ def describe_entry(entry: object) -> str:
     """The first paragraph of an entry's docstring, on one line. Lists, cards and new recipes show it."""
     first_paragraph = (getdoc(entry) or "").partition("\n\n")[0]
     return " ".join(first_paragraph.split())
+
+
+def _warn_of_misspelt_hooks(users_class: type, key: str) -> None:
+    """Warn of a function in a user's class that nothing calls, and whose name is close to one it could override."""
+    functions = {name: value for name, value in vars(users_class).items() if isfunction(value)}
+    inherited = {name for base in users_class.__bases__ for name in dir(base)}
+    hooks = sorted(name for name in inherited if not name.startswith(("_", "model_")) and name not in functions)
+    used_names = {name for function in functions.values() for name in _names_used(function.__code__)}
+    for name in functions:
+        if name in inherited or name in used_names or name.startswith("_"):
+            continue
+        if similar := get_close_matches(name, hooks, n=1):
+            logger.warning("%s: nothing calls %s.%s. Did you mean `%s`?", key, users_class.__name__, name, similar[0])
+
+
+def _names_used(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):  # a nested function
+            yield from _names_used(constant)
 
 
 def _is_installed(module: str) -> bool:

@@ -2,10 +2,14 @@
 
 A method lists its components in `create_components`. A component goes through four stages:
 
-1. It is created from the `Setup`, and checks its options. No weights are loaded, so `alignkit check` does this too.
+1. The method creates it, passing the `Setup` and whichever options its constructor takes. It checks them, and the
+   models that they name, without loading weights: `alignkit check` goes this far too.
 2. `add_modules` puts modules beside the policy, before the strategy wraps them all.
 3. `connect` finishes it once the `Run` exists. From then on the method gets it with `run.component(Type)`.
-4. After training, its `exported_modules`, `write_files` and `further_models` are exported.
+4. After training, `finish` is called, and its `exported_modules`, `write_files` and `further_models` are exported.
+
+An auxiliary module is used in one of two ways. Inside an objective, `model.auxiliary[NAME]` is called directly.
+In `updates`, its runner from `Resources.runners` makes a pass without gradients over a whole batch.
 """
 
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -72,7 +76,8 @@ class MemoryNeeds:
     trained_networks: int = 0
     #: Bytes that every rank holds whole, whatever the strategy.
     replicated_bytes: float = 0
-    #: Whether the policy's loss passes whole distributions over the vocabulary through a second network.
+    #: Whether it is fed the policy's whole distribution for each token, with gradients. Then all logits of a
+    #: micro-batch exist at once, and so do the activations of both networks.
     reads_distributions: bool = False
 
 
@@ -80,8 +85,10 @@ class MemoryNeeds:
 class FurtherModel:
     """A model that a run trains with a learner of its own, and exports into a folder beside the policy's."""
 
-    #: The name of its learner, of its folder, and of its entries in the run's records. It is also the name of the
-    #: method that trains such a model alone, which its card describes, and of the option that says where it starts.
+    #: Three conventions tie it to the rest of the run:
+    #: - its learner is `run.learners[name]`, and it is exported to the folder `name`;
+    #: - its card describes the method `name`, which trains such a model on its own;
+    #: - the option `method.NAME`, if there is one, names the model that it starts from.
     name: str
     kind: ModelKind
     source: ModelSource
@@ -92,8 +99,8 @@ class FurtherModel:
 class Component:
     """A part that a method needs beside the policy. Each attribute's default means that it has nothing of the sort."""
 
-    #: The key of its fingerprint in the run's record.
-    name: ClassVar[str]
+    #: The key of its fingerprints in the run's record. One that has any needs a name of its own.
+    name: ClassVar[str] = "component"
     #: The recipe key that says where its content lies. A run may resume with another place and the same content.
     recipe_key: ClassVar[str | None] = None
     #: The auxiliary modules that are exported with the policy, each with its file. Others stay in the checkpoint.

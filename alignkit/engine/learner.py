@@ -11,6 +11,7 @@ from torch import Tensor
 from alignkit.core.batch import Batch
 from alignkit.core.errors import UserError
 from alignkit.core.ranks import Ranks
+from alignkit.core.term_checks import LossChecker
 from alignkit.core.terms import Metrics, Terms, Unit
 from alignkit.distributed.strategies.strategy import WEIGHTS, Strategy
 from alignkit.engine.means import Means
@@ -66,6 +67,7 @@ class Learner(ModelRunner):
             budget = min(ranks.gather(own_budget))
         super().__init__(strategy, strategy.network, ranks, budget)
         self.strategy = strategy
+        self._check_losses = LossChecker()
 
     def learn(self, update: Update, learning_rate: float, before_optimizer_step: Callable[[], None]) -> Metrics:
         """Make one optimizer step. Returns the mean of each term, and the gradient's norm before clipping."""
@@ -90,12 +92,17 @@ class Learner(ModelRunner):
 
     def _accumulate_gradients(self, batch: Batch, objective: Objective, is_last_batch: bool) -> Terms:
         """Run forward and backward on this rank's micro-batches. Returns the detached terms of the whole batch."""
+        if not batch.answers:
+            raise UserError(
+                "An update's batch has no completions. An online method trains on what `run.sample` returns."
+            )
         count_in_batch = cache(batch.count)
         results: list[Part] = []
 
-        def forward(indices: list[int], is_real: bool, network: Network) -> Tensor:
+        def micro_batch_loss(indices: list[int], is_real: bool, network: Network) -> Tensor:
             micro_batch = batch.select(indices, network.device)
             terms = objective(network, micro_batch)
+            self._check_losses(terms, micro_batch)
             loss = _share_of_loss(terms, count_in_batch)
             if not is_real:  # a filler, which only keeps this rank in step with the others
                 return loss * 0
@@ -107,8 +114,8 @@ class Learner(ModelRunner):
             # The ranks exchange gradients only in the last backward pass of the update.
             is_last = is_last_batch and number == len(micro_batches)
             with self.strategy.accumulating(last=is_last):
-                # `module` is the DDP or ZeRO wrapper, whose forward pass calls `forward` with the network.
-                loss = self.strategy.module(partial(forward, indices, is_real))
+                # `module` is the DDP or ZeRO wrapper, whose forward pass calls this function with the network.
+                loss = self.strategy.module(partial(micro_batch_loss, indices, is_real))
                 self.strategy.backward(loss)
         return self._assemble(batch, results)
 

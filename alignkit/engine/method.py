@@ -62,14 +62,15 @@ class Method(Options):
     def evaluate(self, batch: Batch, run: Run) -> tuple[Batch, Terms]:
         """Compute terms on held-out rows, and return them with the batch that they describe.
 
-        By default they are the terms of the first update, which is measured and not applied.
+        By default they are the terms of the first update, which is measured and not applied. Changes to
+        `run.state` are undone after the evaluation.
         """
         update = next(self.updates(batch, run))
         return update.batch, update.player.measure(update.batch, update.objective)
 
     @property
     def needs_reference(self) -> bool:
-        """Whether it asks the reference model about completions that are generated during the run."""
+        """Whether it asks the reference model more than `reference_batches` says, as about generated completions."""
         return False
 
     def reference_batches(self, batch: Batch, run: Run) -> list[Batch]:

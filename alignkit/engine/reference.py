@@ -1,10 +1,11 @@
 """The reference model of DPO, PPO and their kin: the policy as it was before training."""
 
 import sqlite3
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 from peft import PeftModel
@@ -15,6 +16,7 @@ from alignkit.core.errors import UserError
 from alignkit.core.files import cache_folder
 from alignkit.core.groups import Group
 from alignkit.core.hashing import fingerprint
+from alignkit.core.terms import Unit
 from alignkit.engine.learner import Learner
 from alignkit.models import adapters
 from alignkit.models.policy import completion_logp_terms, token_logp
@@ -61,6 +63,11 @@ class Reference:
         """The log-probability of each completion token. Samples do not recur, so these are not cached. [tokens]"""
         return self._measure(batch, partial(token_logp, temperature))
 
+    def compute(self, batch: Batch, function: Callable[[Any, Batch], Tensor], per: Unit) -> Tensor:
+        """Apply `function(reference_model, micro_batch)` to the whole batch, as `ModelRunner.compute` does."""
+        with self.running() as runner:
+            return runner.compute(batch, function, per)
+
     @contextmanager
     def running(self) -> Iterator[ModelRunner]:
         """Yield a runner whose network is the reference model for as long as the context is open."""
@@ -70,7 +77,11 @@ class Reference:
                 adapter = adapters.REFERENCE if adapters.REFERENCE in model.peft_config else None
                 stack.enter_context(adapters.using(model, adapter))
             elif self._frozen is None and self._policy.strategy.steps:
-                raise UserError("The cache of reference scores was removed during the run. Run it again to resume.")
+                raise UserError(
+                    "The reference model is needed after training has changed all weights. If the cache of reference "
+                    "scores was removed during the run, run it again to resume. A method of your own must return the "
+                    "batch from `reference_batches`, or else set `needs_reference` to keep a frozen copy."
+                )
             yield self._frozen or self._policy
 
     def _measure(self, batch: Batch, objective: Objective) -> Tensor:

@@ -6,6 +6,7 @@ from statistics import fmean
 from typing import Any, TypeVar
 
 from alignkit.core.batch import Batch
+from alignkit.core.errors import UserError
 from alignkit.core.hashing import derive_seed
 from alignkit.core.terms import Metrics
 from alignkit.data.rendering.renderer import Renderer
@@ -116,7 +117,10 @@ class Run:
         Each completion is a row of the returned batch, and those of one prompt are adjacent. The batch has the
         fields `reward`, `finished`, `repetition`, and `rewards/NAME` for each reward, all of shape [completions].
         """
-        assert self.rollouts is not None
+        if self.rollouts is None:
+            raise UserError(
+                "`run.sample` needs rewards. Derive the method from `OnlineMethod`, and keep its components."
+            )
         scales = self.state.get("reward_scales")
         rollout = self.rollouts(prompts, count, self.seed("sample"), self.step.index, scales)
         self.step.metrics |= rollout.metrics()

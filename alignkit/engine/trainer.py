@@ -5,11 +5,13 @@ each of which is one optimizer step: DPO yields one, and PPO one for each of its
 step, the trainer evaluates, logs and saves a checkpoint, as far as each is due.
 """
 
+import json
 import logging
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import contextmanager
+from copy import deepcopy
 from dataclasses import asdict, dataclass, field
 from itertools import chain, islice
 from statistics import fmean
@@ -19,6 +21,7 @@ import torch
 
 from alignkit.config.schema import Train
 from alignkit.core.batch import Batch
+from alignkit.core.errors import UserError
 from alignkit.core.hashing import derive_seed
 from alignkit.core.terms import Metrics
 from alignkit.core.user_code import no_silent_exit
@@ -74,6 +77,7 @@ class Trainer:
         self.total_steps = total_steps(self.options, self.batches.per_epoch)
         self.progress = Progress()
         self.latest_evaluation: dict[str, Any] = {}
+        self._has_had_gradient = False
         self._preemption = Preemption(self.checkpoints, self.ranks)
 
     @no_silent_exit()
@@ -81,7 +85,8 @@ class Trainer:
         """Train from the newest checkpoint, or from the start, to the last step."""
         with self._timed():
             self._precompute_reference()
-        if not self._resume():
+        is_resumed = self._resume()
+        if not is_resumed:
             self._before_first_step()
         progress = self.progress
         last_logged_step = progress.step - 1 if progress.unreported else progress.step
@@ -105,6 +110,8 @@ class Trainer:
                 self._finish_step(snapshot)
         if progress.stop_reason:
             logger.warning("Stopped after step %d of %d: %s", progress.step, self.total_steps, progress.stop_reason)
+        elif not is_resumed and not self._has_had_gradient:
+            logger.warning("No step had a gradient, so the model has learnt nothing. Look at metrics.jsonl.")
 
     def _train_step(self, learning_rate_factor: float, bar: ProgressBar) -> Snapshot:
         """Train on the next batch. Returns the state after it, from which a checkpoint can be written."""
@@ -143,6 +150,8 @@ class Trainer:
         num_tokens = 0
 
         updates = self.method.updates(batch, self.run)
+        if not isinstance(updates, Generator):
+            raise UserError(f"`{type(self.method).__name__}.updates` should `yield` each Update, and not return it.")
         update = next(updates, None)
         if update is not None and self.progress.step == 0:
             self._warn_of_idle_ranks(update)
@@ -153,6 +162,8 @@ class Trainer:
             for name, value in update_metrics.items():
                 values_by_metric[prefixes[learner] + name].append(value)
             num_tokens += update.num_tokens
+            if update_metrics["grad_norm"] > 0:
+                self._has_had_gradient = True
             try:
                 update = updates.send(update_metrics)  # the method's `yield` returns these metrics
             except StopIteration:
@@ -224,12 +235,18 @@ class Trainer:
 
     def _evaluate(self) -> dict[str, Any]:
         assert self.evaluator is not None
-        evaluation = self.evaluator(self.method, self.run, self.progress.step)
+        training_state = self.run.state
+        self.run.state = deepcopy(training_state)  # held-out rows must leave no trace in what the method has learnt
+        try:
+            evaluation = self.evaluator(self.method, self.run, self.progress.step)
+        finally:
+            self.run.state = training_state
         headline = [f"{name} {value:.4g}" for name, value in flatten(evaluation).items() if "/" not in name]
         logger.info("After step %d: %s", self.progress.step, ", ".join(headline))
         return evaluation
 
     def _snapshot(self) -> Snapshot:
+        _require_json(self.run.state)
         return self.checkpoints.snapshot(self.progress.step, asdict(self.progress) | {"state": self.run.state})
 
     def _save(self, snapshot: Snapshot) -> None:
@@ -266,3 +283,12 @@ class Trainer:
         started = time.monotonic()
         yield
         self.progress.train_seconds += time.monotonic() - started
+
+
+def _require_json(state: dict[str, Any]) -> None:
+    """Refuse a method's state that no checkpoint could store, without waiting for the first checkpoint."""
+    for key, value in state.items():
+        try:
+            json.dumps(value)
+        except TypeError as error:
+            raise UserError(f"run.state[{key!r}] is no JSON value ({error}). Use .item() or .tolist().") from None

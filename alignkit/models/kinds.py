@@ -2,6 +2,10 @@
 
 The rest of alignkit asks a model's kind, and never tests which method trained it. A research family adds a kind by
 subclassing one of these; `models/saved_kinds.py` lets a saved model of that kind be recognised.
+
+A kind's capabilities promise an interface of the network that it loads. With `gives_log_probabilities` that is a
+`Policy`, and with `gives_scores` a `Classifier`. With `generates` alone, the kind's own decoders know how to run it.
+There is no kind for encoder-decoder models: `check_trainable` refuses them as language models.
 """
 
 from abc import ABC, abstractmethod

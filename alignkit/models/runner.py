@@ -15,6 +15,7 @@ from torch import Tensor
 from alignkit.core.batch import Batch
 from alignkit.core.errors import UserError
 from alignkit.core.ranks import Ranks
+from alignkit.core.term_checks import check_terms
 from alignkit.core.terms import Term, Terms, Unit
 from alignkit.core.user_code import no_silent_exit
 from alignkit.models.finite import require_finite_weights
@@ -100,7 +101,9 @@ class ModelRunner:
         """Compute the objective's terms without gradients. Every rank gets those of the whole batch, in its order."""
         parts = []
         for indices, is_counted in self._micro_batches(batch):
-            terms = self.call(objective, batch.select(indices, self.network.device))
+            micro_batch = batch.select(indices, self.network.device)
+            terms = self.call(objective, micro_batch)
+            check_terms(terms, micro_batch)
             if is_counted:
                 parts.append((indices, detach(terms)))
         return self._assemble(batch, parts)
@@ -109,12 +112,19 @@ class ModelRunner:
         """Apply `function(network, micro_batch)` to the whole batch without gradients, and join the results in order.
 
         The function returns one value, or one row of values, for each `per` unit: `tokens`, `answers` or `rows`.
+        The result is on the CPU, and in float32 unless the function returns integers or booleans.
         """
+        result_dtype = torch.float32
 
         def objective(network: Network, micro_batch: Batch) -> Terms:
-            return {"result": Term(function(network, micro_batch), per)}
+            nonlocal result_dtype
+            values = function(network, micro_batch)
+            if isinstance(values, Tensor) and not values.is_floating_point():
+                result_dtype = values.dtype
+            return {"result": Term(values, per)}
 
-        return self.measure(batch, objective)["result"].values
+        # Terms travel in float32, which holds every token id exactly.
+        return self.measure(batch, objective)["result"].values.to(result_dtype)
 
     @contextmanager
     def explaining_memory(self) -> Iterator[None]:

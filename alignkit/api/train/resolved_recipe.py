@@ -17,7 +17,7 @@ from alignkit.core.user_code import is_user_code
 from alignkit.data.formats.parsing import COLUMNS
 from alignkit.data.rendering.renderer import Renderer
 from alignkit.data.rendering.template import DATE_KEY
-from alignkit.data.selection import Selector
+from alignkit.data.selection import RowNeeds, Selector
 from alignkit.data.sources import DatasetReader
 from alignkit.decoding import DECODERS
 from alignkit.decoding.choice import with_default_name
@@ -46,6 +46,8 @@ class ResolvedRecipe:
         self.template_defaults = {DATE_KEY: self.today} | recipe.data.chat_template_kwargs
 
         self.method = METHODS.resolve(recipe.method.name).parse(recipe.method.options, "method")
+        if not isinstance(self.method.rows, RowNeeds):
+            raise UserError("method.name: the method's `rows` should be a @property that returns RowNeeds(...).")
         _check_trackers(recipe.train.report_to)
         if recipe.model.quantization:
             require("bitsandbytes", "quantization", "model.quantization")
