@@ -179,7 +179,7 @@ def test_best_of_n_returns_the_sample_with_the_highest_reward(llama):
 def test_a_prompt_is_read_once_and_finished_rows_leave(letters, monkeypatch):
     sizes, read = [], Network.forward_packed
     monkeypatch.setattr(
-        Network, "read_packed", lambda own, ids, *more: sizes.append(ids.shape[1]) or read(own, ids, *more)
+        Network, "forward_packed", lambda own, ids, *more: sizes.append(ids.shape[1]) or read(own, ids, *more)
     )
     rows = alignkit.generate(letters, ["a b c"] * 20, ["decoder.name=sample", "decoder.max_new_tokens=6"])
     lengths = [len(row["completion"].split()) for row in rows]

@@ -146,7 +146,7 @@ def test_with_all_weights_trained_new_held_out_pairs_still_meet_the_starting_mod
 def test_reference_scores_are_computed_once_and_survive_a_stop(recipe, monkeypatch, tmp_path):
     scored, completion_logp_terms = [], reference.completion_logp_terms
     monkeypatch.setattr(
-        reference, "answer_logp", lambda p, b: scored.append(len(b.answers)) or completion_logp_terms(p, b)
+        reference, "completion_logp_terms", lambda p, b: scored.append(len(b.answers)) or completion_logp_terms(p, b)
     )
     with runs.stopped_after(2):
         alignkit.train(recipe, ["train.num_train_epochs=2"])

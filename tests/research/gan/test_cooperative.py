@@ -152,7 +152,7 @@ def test_the_batched_search_with_caches_equals_the_plain_one_and_reads_each_toke
             return float(rater.score(rater.model(torch.tensor([prompt + tokens])).last_hidden_state[0, -1]).sigmoid())
 
         expected.append(letters.text(searched(decoder, model, value, prompt)[-1].tokens))
-    with patch.object(Network, "read_packed", autospec=True, side_effect=Network.forward_packed) as passes:
+    with patch.object(Network, "forward_packed", autospec=True, side_effect=Network.forward_packed) as passes:
         assert generated(model, judge, name="coop_mcts", **decoder.model_dump()) == expected
     assert sum(call.args[1].size for call in passes.call_args_list) < 2 * len(scored) + 40
     assert passes.call_count < len(scored)
