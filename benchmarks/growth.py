@@ -72,7 +72,8 @@ def decoding(folder: Path, lengths: list[int]) -> Result:
     """Milliseconds a token."""
     from alignkit.api.infer.model import InferenceModel
     from alignkit.config.schema import ComponentConfig, Model
-    from alignkit.decoding.decoder import DecodingContext, Request
+    from alignkit.decoding.completions import Request
+    from alignkit.decoding.context import DecodingContext
     from alignkit.decoding.sampler import LocalSampler
 
     inference_model, results = InferenceModel(Model(name="distilbert/distilgpt2"), {}), {}

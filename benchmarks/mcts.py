@@ -13,7 +13,8 @@ from measure import hardware
 from alignkit.api.infer.model import InferenceModel
 from alignkit.config.schema import Model, Reward
 from alignkit.data.formats.parsing import parse_row
-from alignkit.decoding.decoder import DecodingContext, Request
+from alignkit.decoding.completions import Request
+from alignkit.decoding.context import DecodingContext
 from alignkit.decoding.sampler import LocalSampler
 from alignkit.distributed.context import default_device
 from alignkit.models.loading import Loader

@@ -6,7 +6,8 @@ from dataclasses import replace
 from pydantic import PositiveInt
 
 from alignkit.core.hashing import derive_seed
-from alignkit.decoding.decoder import Completion, DecodingContext, Request
+from alignkit.decoding.completions import Completion, Request
+from alignkit.decoding.context import DecodingContext
 from alignkit.decoding.sample import Sample
 from alignkit.models.policy import Policy
 

@@ -1,13 +1,9 @@
-"""The decoder interface: what a decoder is given, what it returns, and the base classes of all decoders."""
+"""The base classes of all decoders."""
 
 import logging
-import re
 import sys
 from abc import abstractmethod
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import cached_property
-from itertools import pairwise
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Self
 
@@ -17,20 +13,18 @@ from torch import Tensor
 from transformers import (
     LogitsProcessorList,
     NoRepeatNGramLogitsProcessor,
-    PreTrainedTokenizerBase,
     RepetitionPenaltyLogitsProcessor,
 )
 
 from alignkit.config.fields import OneOrMore
 from alignkit.config.options import Options
-from alignkit.core.errors import UserError
 from alignkit.core.groups import Tokens
 from alignkit.core.hashing import file_fingerprint
-from alignkit.data.conversation import Message, ToolCall
+from alignkit.data.conversation import Message
 from alignkit.data.formats.tool_calls import read_tools
-from alignkit.data.rendering.chat import Chat
 from alignkit.data.rendering.renderer import Renderer
-from alignkit.data.rendering.responses import ResponseParser
+from alignkit.decoding.completions import Completion, Request
+from alignkit.decoding.context import DecodingContext
 from alignkit.decoding.session import Rows, Session
 from alignkit.models.kinds import ModelKind
 from alignkit.models.locate import ModelSource
@@ -38,132 +32,8 @@ from alignkit.models.policy import Policy
 from alignkit.models.runner import ModelRunner
 from alignkit.rewards.classifiers import ClassifierScorer
 from alignkit.rewards.combined import Rewards
-from alignkit.rewards.scorer import RewardInput
 
 logger = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Request:
-    """A prompt for which one completion is to be generated."""
-
-    prompt: Tokens
-    #: All randomness of the completion comes from this seed, so that the batch around it does not matter.
-    seed: int
-    #: The most tokens that the prompt and the completion may have together.
-    max_length: int | None = None
-    #: The dataset row of the prompt, for a decoder that scores text or reads further columns.
-    row: Mapping[str, Any] = field(default_factory=dict)
-    #: Where that row is in its dataset, for messages.
-    origin: str = ""
-
-
-def suffix_of(request: Request) -> str:
-    """The row's `suffix`: the text that follows the gap which the completion fills. It is empty if there is none."""
-    suffix = request.row.get("suffix") or ""
-    if not isinstance(suffix, str):
-        raise UserError(f"its `suffix` should be text, not {suffix!r:.60}.")
-    return suffix
-
-
-@dataclass(frozen=True)
-class Completion:
-    """What a decoder generated for one request."""
-
-    #: The generated token ids, including the token that ended the completion.
-    tokens: Tokens
-    #: The new text, without an end token or stop string. For a turn with reasoning or tool calls, only its content.
-    text: str
-    #: Whether it ended with an end token or a stop string, and not at a token limit.
-    finished: bool
-    #: All completions that a search arrived at, including this one.
-    candidates: tuple[Tokens, ...] = ()
-    #: Further columns for its row in the output, as JSON values.
-    columns: Mapping[str, Any] = field(default_factory=dict)
-    #: Its share of the time that an evaluation spent on generating.
-    seconds: float | None = None
-    reasoning: str = ""
-    tool_calls: tuple[ToolCall, ...] = ()
-    #: The text before it was parsed, if reward functions get that in place of the fields.
-    raw_text: str | None = None
-
-    @property
-    def message(self) -> Message:
-        """The completion as the assistant's turn in a conversation."""
-        return Message("assistant", self.text, self.reasoning, self.tool_calls, raw_text=self.raw_text)
-
-    def as_reward_input(self, request: Request, partial: bool = False) -> RewardInput:
-        """What a reward is given for this completion. `partial` says that a search may still extend it."""
-        return RewardInput(request.row, self.message, self.tokens, request.origin, partial)
-
-
-@dataclass(frozen=True)
-class DecodingContext:
-    """What a decoder needs beside the model: the tokenizer, the end tokens and, for a guided decoder, the reward."""
-
-    tokenizer: PreTrainedTokenizerBase
-    stop_tokens: frozenset[int]
-    reward: Rewards | None = None
-
-    @cached_property
-    def special_tokens(self) -> dict[int, str]:
-        """The text of each of the tokenizer's special tokens, by its id."""
-        added_tokens = self.tokenizer.added_tokens_decoder
-        return {token_id: token.content for token_id, token in added_tokens.items() if token.special}
-
-    @cached_property
-    def plain_tokens(self) -> list[int]:
-        """The ids of all tokens that are neither special tokens nor end tokens."""
-        excluded = self.special_tokens.keys() | self.stop_tokens
-        return [token for token in range(len(self.tokenizer)) if token not in excluded]
-
-    @cached_property
-    def end_of_turn(self) -> int:
-        """The token that ends the assistant's turn in a conversation."""
-        return self._chat.control_tokens.end_tokens[0]
-
-    @cached_property
-    def responses(self) -> ResponseParser:
-        """The parser that splits a generated turn into content, reasoning and tool calls."""
-        return ResponseParser(self._chat)
-
-    def text(self, prompt: Tokens, completion: Sequence[int]) -> str:
-        """The completion's text, unparsed, without the tokens that frame turns."""
-        return self.responses.text(prompt, completion)
-
-    def matches(self, prompt: Tokens, completion: Tokens, pattern: re.Pattern[str]) -> list[bool]:
-        """For each token of the completion, whether it overlaps a match of `pattern`, however the text is tokenised."""
-        spans = [match.span() for match in pattern.finditer(self.text(prompt, completion))]
-        return self.within(prompt, completion, spans)
-
-    def within(self, prompt: Tokens, completion: Tokens, spans: Sequence[tuple[int, int]]) -> list[bool]:
-        """For each token of the completion, whether it overlaps one of these (start, end) spans of its characters."""
-        if not spans:
-            return [False] * len(completion)
-        offsets = [len(self.text(prompt, completion[:length])) for length in range(len(completion) + 1)]
-        overlaps = []
-        for token_start, token_end in pairwise(offsets):
-            # A token that only completes a character adds none, and belongs to that character.
-            first_character = min(token_start, token_end - 1)
-            overlaps.append(any(first_character < end and start < token_end for start, end in spans))
-        return overlaps
-
-    def continuing(self, text: str, after: str = "a") -> Tokens:
-        """Tokenise `text` as it would be when it follows `after`. At the start, some tokenizers would add a space."""
-        lead = self._tokenize(after)
-        joined = self._tokenize(after + text)
-        splits_cleanly = joined[: len(lead)] == lead and joined != lead
-        if splits_cleanly:
-            return tuple(joined[len(lead) :])
-        return tuple(self._tokenize(text))
-
-    def _tokenize(self, text: str) -> list[int]:
-        encoding = self.tokenizer(text, add_special_tokens=False, split_special_tokens=True, verbose=False)
-        return encoding["input_ids"]
-
-    @cached_property
-    def _chat(self) -> Chat:
-        return Chat(self.tokenizer)
 
 
 class Decoder(Options):

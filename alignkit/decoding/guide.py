@@ -6,7 +6,9 @@ import torch
 from torch import Tensor
 
 from alignkit.core.groups import Tokens
-from alignkit.decoding.decoder import Decoder, DecodingContext, Request
+from alignkit.decoding.completions import Request
+from alignkit.decoding.context import DecodingContext
+from alignkit.decoding.decoder import Decoder
 from alignkit.models.classifier import Classifier
 from alignkit.models.prefix_cache import PrefixCache
 from alignkit.rewards.classifiers import ClassifierScorer

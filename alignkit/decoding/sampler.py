@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import Protocol
 
-from alignkit.decoding.decoder import Completion, Decoder, DecodingContext, Request
+from alignkit.decoding.completions import Completion, Request
+from alignkit.decoding.context import DecodingContext
+from alignkit.decoding.decoder import Decoder
 from alignkit.models.runner import ModelRunner
 
 #: The KV cache may hold this many tokens for each token of the training budget. A cached token takes at most one

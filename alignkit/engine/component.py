@@ -23,7 +23,8 @@ from transformers import PreTrainedTokenizerBase
 
 from alignkit.config.schema import Lora, Recipe
 from alignkit.core.groups import Group
-from alignkit.decoding.decoder import Decoder, DecodingContext
+from alignkit.decoding.context import DecodingContext
+from alignkit.decoding.decoder import Decoder
 from alignkit.distributed.context import DistributedContext
 from alignkit.models.kinds import ModelKind
 from alignkit.models.loading import Loader

@@ -10,7 +10,8 @@ from alignkit.core.errors import UserError
 from alignkit.core.hashing import derive_seed
 from alignkit.core.terms import Metrics
 from alignkit.data.rendering.renderer import Renderer
-from alignkit.decoding.decoder import Completion, DecodingContext
+from alignkit.decoding.completions import Completion
+from alignkit.decoding.context import DecodingContext
 from alignkit.engine.component import Component
 from alignkit.engine.learner import Learner
 from alignkit.engine.reference import Reference

@@ -19,7 +19,9 @@ from alignkit.data.conversation import Message
 from alignkit.data.formats.parsing import Example
 from alignkit.data.rendering.renderer import Renderer
 from alignkit.data.tally import Tally
-from alignkit.decoding.decoder import Completion, Decoder, DecodingContext, Request
+from alignkit.decoding.completions import Completion, Request
+from alignkit.decoding.context import DecodingContext
+from alignkit.decoding.decoder import Decoder
 from alignkit.decoding.sample import Sample
 from alignkit.decoding.sampler import LocalSampler
 from alignkit.evaluation.examples import EvalExample, metric_text

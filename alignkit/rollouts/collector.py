@@ -13,7 +13,7 @@ from alignkit.core.groups import Answer, Group
 from alignkit.core.hashing import derive_seed
 from alignkit.core.terms import Metrics, answers
 from alignkit.data.formats.completion_columns import as_columns
-from alignkit.decoding.decoder import Completion, Request
+from alignkit.decoding.completions import Completion, Request
 from alignkit.decoding.sampler import Sampler
 from alignkit.evaluation.repetition import seq_rep
 from alignkit.rewards.combined import Rewards, Scales

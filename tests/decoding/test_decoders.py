@@ -17,7 +17,7 @@ import alignkit
 from alignkit import UserError
 from alignkit.api.infer.model import InferenceModel
 from alignkit.config.schema import Model, Reward
-from alignkit.decoding.decoder import Request
+from alignkit.decoding.completions import Request
 from alignkit.decoding.greedy import Greedy
 from alignkit.decoding.session import Session
 from alignkit.evaluation.constraints import Constraints

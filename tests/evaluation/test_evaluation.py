@@ -17,7 +17,7 @@ from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
 import alignkit
 from alignkit import UserError
 from alignkit.core.files import read_lines
-from alignkit.decoding.decoder import Completion
+from alignkit.decoding.completions import Completion
 from alignkit.decoding.sampler import LocalSampler
 from alignkit.evaluation import repetition
 from alignkit.evaluation.bootstrap import Bootstrap

@@ -19,7 +19,7 @@ from alignkit import UserError
 from alignkit.config.schema import Model
 from alignkit.core.batch import Batch
 from alignkit.core.groups import Answer, Group
-from alignkit.decoding.decoder import DecodingContext
+from alignkit.decoding.context import DecodingContext
 from alignkit.evaluation.repetition import in_repeated_ngrams, seq_rep
 from alignkit.losses.candidates import EarlierTokens
 from alignkit.losses.likelihood import likelihood_and_unlikelihood, unlikelihood

@@ -18,7 +18,8 @@ from alignkit.data.formats.messages import read_text_or_turns
 from alignkit.data.formats.parsing import PROMPT_FORMATS, parse_row, prompt_of
 from alignkit.data.formats.values import as_text
 from alignkit.data.reading.files import Row, read_file
-from alignkit.decoding.decoder import Completion, Decoder, Request
+from alignkit.decoding.completions import Completion, Request
+from alignkit.decoding.decoder import Decoder
 from alignkit.evaluation.examples import EvalExample, metric_text
 
 logger = logging.getLogger(__name__)

@@ -21,7 +21,7 @@ from alignkit.core.user_code import no_silent_exit
 if TYPE_CHECKING:
     from alignkit.api.infer.model import InferenceModel
     from alignkit.data.sources import DatasetReader
-    from alignkit.decoding.decoder import Completion
+    from alignkit.decoding.completions import Completion
 
 Row = dict[str, Any]
 

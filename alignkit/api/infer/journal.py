@@ -8,7 +8,7 @@ from typing import Any
 from alignkit.core.errors import DifferentRun, UserError
 from alignkit.core.files import append_lines, exclusive, read_lines
 from alignkit.data.formats.completion_columns import as_columns
-from alignkit.decoding.decoder import Completion
+from alignkit.decoding.completions import Completion
 
 logger = logging.getLogger(__name__)
 

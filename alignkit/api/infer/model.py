@@ -24,7 +24,9 @@ from alignkit.data.reading.files import Row
 from alignkit.data.sources import DatasetReader, left_out_warnings
 from alignkit.data.tally import Tally
 from alignkit.decoding.choice import decoder_for
-from alignkit.decoding.decoder import Completion, Decoder, DecodingContext, Request
+from alignkit.decoding.completions import Completion, Request
+from alignkit.decoding.context import DecodingContext
+from alignkit.decoding.decoder import Decoder
 from alignkit.decoding.sampler import LocalSampler
 from alignkit.distributed.context import default_device
 from alignkit.engine.progress_bar import counted

@@ -13,7 +13,7 @@ from alignkit.core.files import json_line, write_text
 from alignkit.data.rendering.renderer import Renderer
 from alignkit.data.sources import DatasetReader
 from alignkit.decoding.choice import decoder_for
-from alignkit.decoding.decoder import DecodingContext
+from alignkit.decoding.context import DecodingContext
 from alignkit.distributed.context import DistributedContext
 from alignkit.engine.run import Run
 from alignkit.evaluation.candidates import ModelCandidate

@@ -21,7 +21,8 @@ from alignkit.data.selection import RowNeeds, Selector
 from alignkit.data.sources import DatasetReader
 from alignkit.decoding import DECODERS
 from alignkit.decoding.choice import with_default_name
-from alignkit.decoding.decoder import Decoder, DecodingContext
+from alignkit.decoding.context import DecodingContext
+from alignkit.decoding.decoder import Decoder
 from alignkit.engine.component import FurtherModel, Setup
 from alignkit.engine.evaluator import OWN_METRICS
 from alignkit.evaluation.metrics import METRICS, implied_metrics

@@ -15,7 +15,7 @@ from alignkit.core.batch import Batch
 from alignkit.core.groups import Answer, Group
 from alignkit.core.terms import Loss, Term, Terms, tokens
 from alignkit.data.selection import RowNeeds
-from alignkit.decoding.decoder import Completion
+from alignkit.decoding.completions import Completion
 from alignkit.engine.learner import Update
 from alignkit.engine.method import Updates
 from alignkit.engine.run import Run

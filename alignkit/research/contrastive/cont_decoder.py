@@ -9,7 +9,7 @@ from alignkit.core.batch import Batch
 from alignkit.core.errors import UserError
 from alignkit.core.groups import Answer, Group, Tokens
 from alignkit.decoding.beam import Beam
-from alignkit.decoding.decoder import Request
+from alignkit.decoding.completions import Request
 from alignkit.models.kinds import ModelKind
 from alignkit.models.policy import Policy
 from alignkit.research.contrastive.projection import ProjectedLM, similarities

@@ -14,7 +14,8 @@ from alignkit.core.errors import UserError
 from alignkit.core.groups import Tokens
 from alignkit.data.rendering.renderer import Renderer
 from alignkit.decoding.beam import Beam
-from alignkit.decoding.decoder import DecodingContext, Request
+from alignkit.decoding.completions import Request
+from alignkit.decoding.context import DecodingContext
 from alignkit.decoding.session import Session
 from alignkit.models import adapters
 from alignkit.models.loading import Loader

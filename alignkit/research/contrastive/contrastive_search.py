@@ -8,7 +8,9 @@ from pydantic import PositiveInt
 from torch import Tensor
 
 from alignkit.config.fields import Share
-from alignkit.decoding.decoder import DecodingContext, Request, StepwiseDecoder
+from alignkit.decoding.completions import Request
+from alignkit.decoding.context import DecodingContext
+from alignkit.decoding.decoder import StepwiseDecoder
 from alignkit.models.policy import Policy
 from alignkit.research.contrastive.lookahead import LookaheadSession
 

@@ -7,7 +7,9 @@ from pydantic import PositiveInt
 from torch import Tensor
 
 from alignkit.core.groups import Tokens
-from alignkit.decoding.decoder import DecodingContext, Request, StepwiseDecoder
+from alignkit.decoding.completions import Request
+from alignkit.decoding.context import DecodingContext
+from alignkit.decoding.decoder import StepwiseDecoder
 from alignkit.decoding.sample import draw
 from alignkit.models.policy import Policy
 from alignkit.research.contrastive.lookahead import LookaheadSession

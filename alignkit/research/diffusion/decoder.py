@@ -15,8 +15,9 @@ from alignkit.core.groups import Answer, Group, Tokens
 from alignkit.core.hashing import derive_seed
 from alignkit.core.noise import Noise
 from alignkit.core.terms import rows, tokens
+from alignkit.decoding.completions import Completion, Request, suffix_of
 from alignkit.decoding.consensus import consensus
-from alignkit.decoding.decoder import Completion, DecodingContext, Request, suffix_of
+from alignkit.decoding.context import DecodingContext
 from alignkit.decoding.sample import Sample
 from alignkit.models.kinds import ModelKind
 from alignkit.models.locate import ModelSource

@@ -10,7 +10,8 @@ from torch import Tensor
 from alignkit.core.batch import Batch
 from alignkit.core.errors import UserError
 from alignkit.core.groups import Answer
-from alignkit.decoding.decoder import DecodingContext, Request
+from alignkit.decoding.completions import Request
+from alignkit.decoding.context import DecodingContext
 from alignkit.models.classifier import Classifier
 from alignkit.research.diffusion.decoder import Diffusion, Sampling
 from alignkit.rewards.classifiers import ClassifierScorer

@@ -5,7 +5,8 @@ from pathlib import Path
 
 from alignkit.core.files import json_line, write_text
 from alignkit.core.groups import Group, Tokens
-from alignkit.decoding.decoder import DecodingContext, Request
+from alignkit.decoding.completions import Request
+from alignkit.decoding.context import DecodingContext
 from alignkit.decoding.sampler import LocalSampler
 from alignkit.engine.component import Component
 from alignkit.engine.run import Run

@@ -15,7 +15,9 @@ from alignkit.core.batch import Batch
 from alignkit.core.groups import Answer, Group, Tokens
 from alignkit.core.hashing import derive_seed
 from alignkit.core.terms import rows
-from alignkit.decoding.decoder import Decoder, DecodingContext, Request
+from alignkit.decoding.completions import Request
+from alignkit.decoding.context import DecodingContext
+from alignkit.decoding.decoder import Decoder
 from alignkit.decoding.sampler import LocalSampler
 from alignkit.engine.learner import Learner
 from alignkit.models.runner import ModelRunner

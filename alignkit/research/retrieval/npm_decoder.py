@@ -10,7 +10,9 @@ from pydantic import PositiveInt
 from alignkit.config.fields import Location
 from alignkit.core.errors import UserError
 from alignkit.core.groups import Tokens
-from alignkit.decoding.decoder import Completion, Decoder, DecodingContext, Request, suffix_of
+from alignkit.decoding.completions import Completion, Request, suffix_of
+from alignkit.decoding.context import DecodingContext
+from alignkit.decoding.decoder import Decoder
 from alignkit.evaluation.constraints import LETTER
 from alignkit.models.locate import ModelSource
 from alignkit.research.retrieval.index import Index

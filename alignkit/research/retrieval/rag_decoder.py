@@ -11,7 +11,8 @@ from torch import Tensor
 from alignkit.core.errors import UserError
 from alignkit.core.groups import Tokens
 from alignkit.data.rendering.renderer import Renderer
-from alignkit.decoding.decoder import Completion, DecodingContext, Request
+from alignkit.decoding.completions import Completion, Request
+from alignkit.decoding.context import DecodingContext
 from alignkit.decoding.sample import Sample
 from alignkit.decoding.session import Rows, Session
 from alignkit.models.loading import Loader

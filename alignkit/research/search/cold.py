@@ -12,7 +12,8 @@ from torch.nn.utils.rnn import pad_sequence
 
 from alignkit.core.errors import UserError
 from alignkit.core.groups import Tokens
-from alignkit.decoding.decoder import Completion, DecodingContext, Request, suffix_of
+from alignkit.decoding.completions import Completion, Request, suffix_of
+from alignkit.decoding.context import DecodingContext
 from alignkit.decoding.session import Session
 from alignkit.models.policy import Policy
 from alignkit.research.search.constrained import Constrained, spellings

@@ -5,7 +5,9 @@ from dataclasses import replace
 from pydantic import Field
 
 from alignkit.core.groups import Tokens
-from alignkit.decoding.decoder import Completion, Decoder, DecodingContext, Request
+from alignkit.decoding.completions import Completion, Request
+from alignkit.decoding.context import DecodingContext
+from alignkit.decoding.decoder import Decoder
 from alignkit.evaluation.constraints import Clauses, Constraints
 
 

@@ -14,7 +14,9 @@ from alignkit.core.errors import UserError
 from alignkit.core.groups import Tokens
 from alignkit.data.conversation import text_of
 from alignkit.data.formats.parsing import parse_row
-from alignkit.decoding.decoder import Completion, Decoder, DecodingContext, Request
+from alignkit.decoding.completions import Completion, Request
+from alignkit.decoding.context import DecodingContext
+from alignkit.decoding.decoder import Decoder
 from alignkit.decoding.guide import Draft, Guide
 from alignkit.decoding.sample import draw
 from alignkit.models.policy import Policy

@@ -9,7 +9,8 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 from torch import Tensor
 
 from alignkit.core.groups import Tokens
-from alignkit.decoding.decoder import Completion, DecodingContext, Request
+from alignkit.decoding.completions import Completion, Request
+from alignkit.decoding.context import DecodingContext
 from alignkit.evaluation.constraints import Constraints
 from alignkit.models.policy import Policy
 from alignkit.models.prefix_cache import PrefixCache

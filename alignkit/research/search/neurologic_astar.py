@@ -6,7 +6,7 @@ from typing import NamedTuple
 from pydantic import NonNegativeFloat, PositiveInt
 
 from alignkit.core.groups import Tokens
-from alignkit.decoding.decoder import DecodingContext
+from alignkit.decoding.context import DecodingContext
 from alignkit.models.policy import Policy
 from alignkit.models.prefix_cache import PrefixCache
 from alignkit.research.search.neurologic import (

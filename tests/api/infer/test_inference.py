@@ -11,7 +11,8 @@ from transformers import AutoModelForCausalLM, GenerationConfig
 
 import alignkit
 from alignkit import UserError
-from alignkit.decoding.decoder import DecodingContext, Request
+from alignkit.decoding.completions import Request
+from alignkit.decoding.context import DecodingContext
 from alignkit.decoding.sample import Sample
 from alignkit.models.network import Network
 from tests.api.train.test_training import plain_logp, with_adapter

@@ -16,7 +16,8 @@ from alignkit.config.schema import ComponentConfig, Model
 from alignkit.core.batch import Batch
 from alignkit.core.groups import Answer, Group
 from alignkit.core.terms import rows, tokens
-from alignkit.decoding.decoder import DecodingContext, Request
+from alignkit.decoding.completions import Request
+from alignkit.decoding.context import DecodingContext
 from alignkit.methods import METHODS
 from alignkit.models.kinds import TrainingStart
 from alignkit.models.loading import Loader

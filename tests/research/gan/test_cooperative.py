@@ -15,7 +15,7 @@ import alignkit
 from alignkit import UserError
 from alignkit.api.infer.model import InferenceModel
 from alignkit.config.schema import Model, Reward
-from alignkit.decoding.decoder import Request
+from alignkit.decoding.completions import Request
 from alignkit.decoding.guide import Guide
 from alignkit.models.network import Network
 from alignkit.models.prefix_cache import PrefixCache

@@ -7,7 +7,8 @@ from pydantic import NonNegativeInt, PositiveInt
 
 from alignkit.core.groups import Tokens
 from alignkit.core.hashing import derive_seed
-from alignkit.decoding.decoder import Completion, DecodingContext, Request
+from alignkit.decoding.completions import Completion, Request
+from alignkit.decoding.context import DecodingContext
 from alignkit.decoding.sample import Sample
 from alignkit.models.policy import Policy
 from alignkit.models.prefix_cache import PrefixCache

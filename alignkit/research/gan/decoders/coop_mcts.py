@@ -10,7 +10,9 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor
 
 from alignkit.core.groups import Tokens
-from alignkit.decoding.decoder import Completion, Decoder, DecodingContext, Request
+from alignkit.decoding.completions import Completion, Request
+from alignkit.decoding.context import DecodingContext
+from alignkit.decoding.decoder import Decoder
 from alignkit.decoding.guide import Draft, Guide
 from alignkit.models.policy import Policy
 from alignkit.models.prefix_cache import PrefixCache

@@ -20,7 +20,8 @@ from alignkit.data.rendering.renderer import Renderer
 from alignkit.data.selection import COMPLETION_FORMATS, RowNeeds, Selector
 from alignkit.data.sources import DatasetReader
 from alignkit.data.tokenised import items, select
-from alignkit.decoding.decoder import DecodingContext, Request
+from alignkit.decoding.completions import Request
+from alignkit.decoding.context import DecodingContext
 from alignkit.decoding.guide import Draft, Guide
 from alignkit.decoding.sampler import LocalSampler
 from alignkit.models.policy import Policy

@@ -9,7 +9,8 @@ from pydantic import NonNegativeFloat, PositiveInt
 from alignkit.core.batch import Batch
 from alignkit.core.groups import Answer, Group
 from alignkit.core.hashing import derive_seed
-from alignkit.decoding.decoder import Completion, DecodingContext, Request
+from alignkit.decoding.completions import Completion, Request
+from alignkit.decoding.context import DecodingContext
 from alignkit.decoding.guide import Guide
 from alignkit.decoding.sample import Sample
 from alignkit.models.policy import Policy

@@ -11,7 +11,9 @@ from pydantic import NonNegativeFloat, PositiveInt, model_validator
 from torch import Tensor
 
 from alignkit.core.groups import Tokens
-from alignkit.decoding.decoder import Completion, Decoder, DecodingContext, Request
+from alignkit.decoding.completions import Completion, Request
+from alignkit.decoding.context import DecodingContext
+from alignkit.decoding.decoder import Decoder
 from alignkit.decoding.guide import Draft, Guide
 from alignkit.decoding.session import Session
 from alignkit.models.policy import Policy
