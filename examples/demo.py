@@ -39,7 +39,7 @@ def main() -> None:
     interval = f"95% interval {accuracy['low']:.3f} to {accuracy['high']:.3f}, n = {accuracy['count']}"
     print(f"\nPreference accuracy, which starts at 0.5: {accuracy['value']:.3f} ({interval})")
     print(f"Training took {summary['train_seconds']:.0f} s. The adapter is in {run}/adapter")
-    print(f"All answers are in {run}-eval/report.html")
+    print(f"All completions are in {run}-eval/report.html")
 
 
 def print_completions(rows: list[dict[str, Any]]) -> None:
@@ -53,7 +53,7 @@ def print_completions(rows: list[dict[str, Any]]) -> None:
 
 def print_counts(evaluation: dict[str, Any], num_prompts: int) -> None:
     """Print how many of each model's completions open with a verdict, and how many end in a loop."""
-    print(f"\nOf {num_prompts} greedy answers to held-out prompts:")
+    print(f"\nOf {num_prompts} greedy completions of held-out prompts:")
     print(f"{'':<10}{'verdict first':>14}{'loop':>8}")
     for name in ("before", "after"):
         metrics = evaluation["systems"][name]["figures"]
