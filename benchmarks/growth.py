@@ -71,7 +71,8 @@ def dpo(folder: Path, pairs: int, length: int, model: str, train: dict[str, Any]
 def decoding(folder: Path, lengths: list[int]) -> Result:
     """Milliseconds a token."""
     from alignkit.api.infer.model import InferenceModel
-    from alignkit.config.schema import ComponentConfig, Model
+    from alignkit.config.model import Model
+    from alignkit.config.schema import ComponentConfig
     from alignkit.decoding.completions import Request
     from alignkit.decoding.context import DecodingContext
     from alignkit.decoding.sampler import LocalSampler

@@ -11,7 +11,8 @@ import torch
 from measure import hardware
 
 from alignkit.api.infer.model import InferenceModel
-from alignkit.config.schema import Model, Reward
+from alignkit.config.model import Model
+from alignkit.config.schema import Reward
 from alignkit.data.formats.parsing import parse_row
 from alignkit.decoding.completions import Request
 from alignkit.decoding.context import DecodingContext

@@ -20,7 +20,7 @@ from transformers import pipeline
 
 import alignkit
 from alignkit.api.infer.model import InferenceModel
-from alignkit.config.schema import Model
+from alignkit.config.model import Model
 from alignkit.config.source import Source
 from alignkit.core.batch import Batch
 from alignkit.core.groups import Answer, Group

@@ -12,8 +12,9 @@ from measure import Result, serve
 import alignkit
 from alignkit.api.infer.model import InferenceModel
 from alignkit.api.train.resolved_recipe import ResolvedRecipe
+from alignkit.config.model import Model
 from alignkit.config.recipes import read_recipe
-from alignkit.config.schema import Model, Recipe
+from alignkit.config.schema import Recipe
 from alignkit.config.source import Source
 from alignkit.core.groups import Group
 from alignkit.core.terms import tokens

@@ -13,7 +13,7 @@ from measure import Result, serve
 from peft import AutoPeftModelForSequenceClassification, LoraConfig
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
-from alignkit.config.schema import Lora
+from alignkit.config.model import Lora
 from alignkit.models.adapters import draw_head, seed_adapter
 
 GPU = torch.cuda.is_available()

@@ -9,7 +9,7 @@ from statistics import fmean
 from typing import Any
 
 import alignkit
-from alignkit.config.schema import Model
+from alignkit.config.model import Model
 from alignkit.distributed.context import default_device
 from alignkit.evaluation.tables import as_markdown
 from alignkit.models.embedder import Embedder

@@ -13,9 +13,11 @@ from pydantic_core import to_jsonable_python
 from alignkit.api.infer.commands import Generation, Scoring
 from alignkit.config import schema
 from alignkit.config.comparison import BaseJudgeOptions, CandidateOptions, Comparison
+from alignkit.config.model import Lora, Model
 from alignkit.config.options import Options
 from alignkit.config.preparation import Audit, Card, Prepare, ReadingOptions
 from alignkit.config.source import Source
+from alignkit.config.training import Train
 from alignkit.core.registry import Registry
 from alignkit.decoding import DECODERS
 from alignkit.methods import METHODS
@@ -24,11 +26,11 @@ from alignkit.research.retrieval.options import Indexing
 PAGE = Path(__file__).with_name("options.md")
 TABLE_HEAD = ["| Key | Default | Meaning |", "|---|---|---|"]
 SECTIONS = {
-    "`model`": schema.Model,
-    "`model.lora`": schema.Lora,
+    "`model`": Model,
+    "`model.lora`": Lora,
     "`data`": schema.Data,
     "A source": Source,
-    "`train`": schema.Train,
+    "`train`": Train,
     "A `reward` source": schema.Reward,
     "`eval`": schema.Eval,
     "`hub`": schema.Hub,

@@ -2,10 +2,8 @@
 
 import io
 import json
-import os
 import sys
-from collections.abc import Iterator
-from contextlib import redirect_stdout
+from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,12 +11,21 @@ import typer
 from typer.core import TyperGroup
 
 import alignkit
-from alignkit.cli.console import all_ranks_together, is_main_process, reporting
-from alignkit.core.escaping import visible, visible_json
+from alignkit.cli import inference, training
+from alignkit.cli.arguments import Models, Sources, Trust, names_and_overrides
+from alignkit.cli.console import reporting
+from alignkit.cli.output import print_json, print_text
+from alignkit.core.escaping import visible
 
 
 class _Commands(TyperGroup):
     """Shows control characters in Typer's usage errors as text: they quote arguments, such as file names."""
+
+    def list_commands(self, ctx: Any) -> list[str]:
+        """The commands as `--help` lists them: those that take a recipe come first."""
+        names = super().list_commands(ctx)
+        first = [command.callback.__name__ for command in training.app.registered_commands if command.callback]
+        return first + [name for name in names if name not in first]
 
     def invoke(self, ctx: Any) -> Any:
         try:
@@ -37,18 +44,24 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 data = typer.Typer(help="Make and inspect training data.", no_args_is_help=True)
+app.add_typer(training.app)
+app.add_typer(inference.app)
 app.add_typer(data, name="data")
 
-RecipeName = Annotated[str, typer.Argument(metavar="RECIPE", help="A YAML file, a shipped recipe, or a run folder.")]
-ModelName = Annotated[str, typer.Argument(metavar="MODEL", help="A Hub id, or a model, adapter or run folder.")]
-Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Overrides, as key=value.")]
-Models = Annotated[list[str], typer.Argument(metavar="MODEL... [KEY=VALUE]...", help="The models, then overrides.")]
-Sources = Annotated[
-    list[str], typer.Argument(metavar="SOURCE... [KEY=VALUE]...", help="Files, Hub ids or a YAML file, then overrides.")
-]
-Out = Annotated[Path | None, typer.Option(help="The JSON Lines file to write; by default, stdout.")]
-Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace --out if it exists.")]
-Trust = Annotated[bool, typer.Option("--trust-remote-code", help="Run code from the base model's repository.")]
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"alignkit {version('alignkit')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _common_options(
+    show_version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version and exit.")
+    ] = False,
+) -> None:
+    """Declare the options that come before a command."""
 
 
 @app.command()
@@ -60,7 +73,7 @@ def init(
     from alignkit.api.recipes import starting
 
     text = starting.init(name, out=out)
-    _print(f"{out}\n" if out else text, end="")
+    print_text(f"{out}\n" if out else text, end="")
 
 
 @app.command("import")
@@ -76,7 +89,7 @@ def import_(
     from alignkit.api.recipes.importing import import_recipe
 
     text = import_recipe(file, out=out, method=method, num_processes=num_processes)
-    _print(f"{out}\n" if out else text, end="")
+    print_text(f"{out}\n" if out else text, end="")
 
 
 @app.command()
@@ -84,79 +97,7 @@ def schema() -> None:
     """Print a JSON Schema of recipes, for editors."""
     from alignkit.api.recipes import starting
 
-    _print_json(starting.schema())
-
-
-@app.command()
-def train(
-    recipe: RecipeName,
-    overrides: Overrides = None,
-    deepspeed: Annotated[
-        Path | None, typer.Option(exists=True, dir_okay=False, help="A DeepSpeed config, for a launch with torchrun.")
-    ] = None,
-) -> None:
-    """Train a model from a recipe, or resume its run, and print the run's summary."""
-    if deepspeed:
-        os.environ.update(ACCELERATE_USE_DEEPSPEED="true", ACCELERATE_DEEPSPEED_CONFIG_FILE=str(deepspeed))
-    with redirect_stdout(sys.stderr), all_ranks_together():  # DeepSpeed logs to stdout
-        summary = alignkit.train(recipe, overrides or ())
-    if is_main_process():
-        _print_json(summary)
-
-
-@app.command()
-def check(
-    recipe: RecipeName,
-    overrides: Overrides = None,
-    backend: Annotated[
-        str | None, typer.Option(help="The distributed strategy: single, ddp, zero1, zero2 or zero3.")
-    ] = None,
-    num_processes: Annotated[
-        int, typer.Option("--num-processes", "--num_processes", help="The number of processes, over all nodes.")
-    ] = 1,
-    gpu_memory: Annotated[
-        float | None, typer.Option(help="The memory of one GPU in GiB; by default, that of this machine's device.")
-    ] = None,
-) -> None:
-    """Check a recipe without loading weights: show the data, a memory estimate and all that would fail."""
-    text = alignkit.check(recipe, overrides or (), backend=backend, num_processes=num_processes, gpu_memory=gpu_memory)
-    _print(text)
-
-
-@app.command()
-def prefetch(recipe: RecipeName, overrides: Overrides = None) -> None:
-    """Download a recipe's models and datasets and tokenise them, so that the run needs no network."""
-    _print_json(alignkit.prefetch(recipe, overrides or ()))
-
-
-@app.command()
-def generate(
-    model: ModelName,
-    prompts: Annotated[str, typer.Option(help="A file, glob or Hub id with a prompt in each row.")],
-    overrides: Overrides = None,
-    out: Out = None,
-    overwrite: Overwrite = False,
-) -> None:
-    """Generate a completion for each prompt. Choose the decoder with decoder.name=sample and its keys."""
-    from alignkit.api.infer.commands import stream_generations
-
-    rows = stream_generations(model, prompts, overrides or (), out, overwrite)
-    _consume(rows, to_stdout=out is None)
-
-
-@app.command()
-def score(
-    model: ModelName,
-    data: Annotated[str, typer.Option(help="A file, glob or Hub id with completions in each row.")],
-    overrides: Overrides = None,
-    out: Out = None,
-    overwrite: Overwrite = False,
-) -> None:
-    """Score each completion of each row: its log-probability, or a reward model's output."""
-    from alignkit.api.infer.commands import stream_scores
-
-    rows = stream_scores(model, data, overrides or (), out, overwrite)
-    _consume(rows, to_stdout=out is None)
+    print_json(starting.schema())
 
 
 @app.command("eval")
@@ -166,11 +107,11 @@ def evaluate(
     out: Annotated[Path, typer.Option(help="The folder for the metrics, the report and the generations.")],
 ) -> None:
     """Evaluate models, or files of completions, against the first. Set metrics=[...], decoder.*, reward= and judge=."""
-    models, overrides = _names_and_overrides(arguments)
+    models, overrides = names_and_overrides(arguments)
     result = alignkit.eval(models, data, overrides, out=out)
     from alignkit.evaluation.tables import as_markdown
 
-    _print(as_markdown(result))
+    print_text(as_markdown(result))
 
 
 @app.command()
@@ -179,7 +120,7 @@ def report(
     out: Annotated[Path | None, typer.Option(help="The page to write; by default, report.html.")] = None,
 ) -> None:
     """Write an offline HTML page with curves, metrics and completions, and print its path. Several runs overlay."""
-    _print(alignkit.report(runs, out=out))
+    print_text(alignkit.report(runs, out=out))
 
 
 @app.command()
@@ -190,8 +131,8 @@ def index(
     ] = None,
 ) -> None:
     """Build a retrieval index from text, Markdown or JSON Lines. Set encoder=, unit=token, remove= and more."""
-    corpora, overrides = _names_and_overrides(arguments or [])
-    _print_json(alignkit.index(corpora, overrides, out=out))
+    corpora, overrides = names_and_overrides(arguments or [])
+    print_json(alignkit.index(corpora, overrides, out=out))
 
 
 @app.command()
@@ -202,7 +143,7 @@ def merge(
     trust_remote_code: Trust = False,
 ) -> None:
     """Write a plain transformers model with the adapter merged in, and print how far its logits drift."""
-    _print_json(alignkit.merge(run, out=out, dtype=dtype, trust_remote_code=trust_remote_code))
+    print_json(alignkit.merge(run, out=out, dtype=dtype, trust_remote_code=trust_remote_code))
 
 
 @app.command()
@@ -233,7 +174,7 @@ def push(
         dry_run=dry_run,
         trust_remote_code=trust_remote_code,
     )
-    _print_json(result)
+    print_json(result)
 
 
 @data.command()
@@ -242,8 +183,8 @@ def prepare(
     out: Annotated[Path, typer.Option(help="The new folder for the rows, the manifest and the card.")],
 ) -> None:
     """Convert, clean and split a dataset. Set output=, pairs=all, test_fraction=, format=, columns= and more."""
-    sources, overrides = _names_and_overrides(arguments)
-    _print_json(alignkit.prepare(sources, overrides, out=out))
+    sources, overrides = names_and_overrides(arguments)
+    print_json(alignkit.prepare(sources, overrides, out=out))
 
 
 @data.command()
@@ -260,12 +201,12 @@ def audit(
     from alignkit.evaluation.audit_tables import audit_tables, finding_lines
     from alignkit.evaluation.tables import markdown
 
-    sources, overrides = _names_and_overrides(arguments)
+    sources, overrides = names_and_overrides(arguments)
     result = alignkit.audit(sources, overrides, model=model, out=out)
     if as_json:
-        _print(json.dumps(result, indent=2))
+        print_text(json.dumps(result, indent=2))
     else:
-        _print(markdown(audit_tables(result), finding_lines(result)))
+        print_text(markdown(audit_tables(result), finding_lines(result)))
     if strict and result["findings"]:
         raise typer.Exit(1)
 
@@ -278,8 +219,8 @@ def label(
     judge: Annotated[str | None, typer.Option(help="A reward model or file.py:function. Without it, you vote.")] = None,
 ) -> None:
     """Generate completions, and have a person or a judge compare them in pairs. Run it again to continue."""
-    models, overrides = _names_and_overrides(arguments)
-    _print_json(alignkit.label(models, prompts, overrides, out=out, judge=judge))
+    models, overrides = names_and_overrides(arguments)
+    print_json(alignkit.label(models, prompts, overrides, out=out, judge=judge))
 
 
 @app.command("list")
@@ -292,42 +233,11 @@ def list_(
 
     entries = list_names(kind)
     if as_json:
-        _print(json.dumps(entries, indent=2))
+        print_text(json.dumps(entries, indent=2))
         return
     width = max(len(entry["name"]) for entry in entries)
     for entry in entries:
-        _print(f"{entry['name']:<{width}}  {entry['description']}")
-
-
-def _names_and_overrides(arguments: list[str]) -> tuple[list[str], list[str]]:
-    """Separate names of models or files from `key=value` overrides. A path that exists is a name, even with `=`."""
-    names = []
-    overrides = []
-    for argument in arguments:
-        if "=" in argument and not os.path.exists(argument):  # noqa: PTH110
-            overrides.append(argument)
-        else:
-            names.append(argument)
-    return names, overrides
-
-
-def _print(text: object, end: str = "\n") -> None:
-    """Print a command's result, which may quote users' rows and file names."""
-    print(visible(str(text)), end=end)
-
-
-def _print_json(result: dict[str, Any]) -> None:
-    """Print a command's result as JSON."""
-    print(json.dumps(result, indent=2))
-
-
-def _consume(rows: Iterator[dict[str, Any]], to_stdout: bool) -> None:
-    """Run a stream of rows to its end. With --out, the stream writes the file itself."""
-    from alignkit.core.files import json_line
-
-    for row in rows:
-        if to_stdout:
-            sys.stdout.write(visible_json(json_line(row)))
+        print_text(f"{entry['name']:<{width}}  {entry['description']}")
 
 
 def main() -> None:

@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, NonNegativeFloat, model_validator
 
 from alignkit.config.fields import OneOrMore, Share
+from alignkit.config.model import Model
 from alignkit.config.options import Options
-from alignkit.config.schema import Model
 from alignkit.config.source import Source, Sources
 
 Output = Literal["pairs", "rankings", "unpaired", "sft", "prompts"]

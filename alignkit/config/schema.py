@@ -1,8 +1,8 @@
-"""The keys that all recipes share. The options of a method or a decoder are fields of its own class."""
+"""A recipe, and its smaller sections. The options of a method or a decoder are fields of its own class."""
 
 import os
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
 from pydantic import (
     BeforeValidator,
@@ -10,16 +10,17 @@ from pydantic import (
     Field,
     NonNegativeFloat,
     NonNegativeInt,
-    PositiveFloat,
     PositiveInt,
     field_serializer,
     field_validator,
     model_validator,
 )
 
-from alignkit.config.fields import HUB_ID, IN_MEMORY, Decay, Location, OneOrMore, Share, TokenBudget, as_list, either
+from alignkit.config.fields import HUB_ID, IN_MEMORY, Location, OneOrMore, Share, TokenBudget, as_list
+from alignkit.config.model import Model
 from alignkit.config.options import Options
 from alignkit.config.source import Source, Sources
+from alignkit.config.training import Train
 from alignkit.core.errors import UserError
 
 
@@ -39,60 +40,6 @@ class ComponentConfig(Options):
     def options(self) -> dict[str, Any]:
         """All keys other than `name`."""
         return dict(self.model_extra or {})
-
-
-class Lora(Options):
-    """The recipe's `model.lora`: the LoRA adapter, under the names of PEFT's `LoraConfig`."""
-
-    r: PositiveInt = 16
-    """The rank of the LoRA adapter."""
-    lora_alpha: PositiveInt = 32
-    """The LoRA scaling factor: the adapter's output is multiplied by `lora_alpha / r`."""
-    target_modules: Annotated[str | list[str], either("a name or a list of names")] = "all-linear"
-    """The modules that get an adapter: a list of names, a regular expression, or `all-linear` for every linear layer
-    but the output head."""
-    lora_dropout: Decay = 0.0
-    """The dropout probability on the adapter's input. Above 0, the result depends on the micro-batches and the number
-    of processes."""
-    use_rslora: bool = False
-    """Use rank-stabilised LoRA (rsLoRA), which scales by `lora_alpha / sqrt(r)` instead of `lora_alpha / r`."""
-    use_dora: bool = False
-    """Use DoRA, which learns the magnitude of each weight separately from its direction."""
-    modules_to_save: list[str] | None = None
-    """Modules that are trained in full and saved with the adapter."""
-
-
-class Model(Options):
-    """The recipe's `model`: which model is trained, in which precision, and with which adapter."""
-
-    name: Location
-    """The model to train (`model_name_or_path` in TRL): a Hub id, or a model, adapter or run folder. An adapter is
-    trained further."""
-    revision: str | None = None
-    """The branch, tag or commit of the model on the Hub."""
-    from_config: dict[str, Any] | None = None
-    """Train from scratch: start from random weights, with these changes to the named model's config. With `vocab_size`,
-    its tokenizer is trained anew on `data.train`. Only a recipe takes this key."""
-    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
-    """The precision of frozen weights and of arithmetic; `bfloat16` is bf16 mixed precision. `auto` is bfloat16 on a
-    GPU that supports it, and float32 elsewhere. Trained weights stay in float32."""
-    quantization: Literal["nf4", "int8"] | None = None
-    """Quantise the frozen weights with bitsandbytes (QLoRA): `nf4` is `load_in_4bit`, and `int8` is `load_in_8bit`."""
-    lora: Lora | None = Lora()
-    """The LoRA adapter (`peft_config` in TRL). `null` means full fine-tuning, which trains all weights."""
-    chat_template: str | None = None
-    """Replaces the model's chat template: Jinja text, a `.jinja` file, a model to copy it from, or `training` for TRL's
-    variant of the model's own."""
-    trust_remote_code: bool = False
-    """Allow code from the model's repository to run."""
-
-    @model_validator(mode="after")
-    def _lora_suits_the_weights(self) -> Self:
-        if self.quantization and self.lora is None:
-            raise ValueError("quantised weights cannot be trained. Set model.lora, or model.quantization to null.")
-        if self.from_config is not None and self.lora is not None:
-            raise ValueError("the random weights of from_config must all be trained. Set model.lora to null.")
-        return self
 
 
 class Data(Options):
@@ -130,72 +77,6 @@ class Data(Options):
                 f"data.max_length: {self.max_length} is past the model's context. Set it to {context_length} or less."
             )
         return context_length
-
-
-class Train(Options):
-    """The recipe's `train`: the optimizer, the schedule, the batch size, checkpoints and logging.
-
-    Names and meanings are those of `TrainingArguments`. Every `*_steps` counts steps of one global batch each, however
-    many optimizer steps the method makes within one.
-    """
-
-    learning_rate: NonNegativeFloat | None = None
-    """The peak learning rate. The default depends on the method and on whether LoRA is used."""
-    global_batch_size: PositiveInt = 16
-    """The effective batch size: rows in one step, over all processes. Online methods count prompts. It replaces
-    `per_device_train_batch_size` times `gradient_accumulation_steps` times the number of processes."""
-    micro_batch_tokens: TokenBudget = "auto"
-    """The number of tokens in one forward pass. Gradient accumulation is automatic: each step is split into
-    micro-batches of this size, and a longer row runs alone. It changes only speed and memory, so lower it when you run
-    out of memory."""
-    num_train_epochs: PositiveFloat = 1.0
-    """The number of epochs, or passes over the training data."""
-    max_steps: PositiveInt | None = None
-    """The number of steps to train. It overrides `num_train_epochs`."""
-    optim: Literal["adamw_torch", "sgd"] = "adamw_torch"
-    """The optimizer: PyTorch's AdamW, or plain stochastic gradient descent."""
-    weight_decay: NonNegativeFloat = 0.0
-    """The weight decay. It applies to weight matrices, not to biases and normalisation layers."""
-    adam_beta1: Decay = 0.9
-    """AdamW's beta1, the decay rate of its first moment."""
-    adam_beta2: Decay = 0.999
-    """AdamW's beta2, the decay rate of its second moment."""
-    adam_epsilon: PositiveFloat = 1e-8
-    """AdamW's epsilon, which is added to the denominator of its update."""
-    max_grad_norm: NonNegativeFloat = 1.0
-    """Gradient clipping: the gradient is scaled down to this norm. 0 turns clipping off."""
-    lr_scheduler_type: Literal["linear", "cosine", "constant", "constant_with_warmup", "inverse_sqrt"] = "linear"
-    """The learning rate schedule."""
-    warmup_steps: NonNegativeFloat = 0
-    """The number of learning rate warmup steps. A value below 1 is a share of all steps, like `warmup_ratio`."""
-    activation_checkpointing: bool = False
-    """Gradient checkpointing (`gradient_checkpointing` in TRL): each layer is recomputed in the backward pass, which
-    takes far less memory and more time."""
-    eval_steps: PositiveInt | None = None
-    """The number of steps between two evaluations."""
-    eval_on_start: bool = False
-    """Also evaluate before the first step."""
-    save_steps: PositiveInt = 100
-    """The number of steps between two checkpoints. The last step always saves one."""
-    save_minutes: PositiveFloat | None = None
-    """Also save a checkpoint after the first step that ends this many minutes after the last checkpoint."""
-    save_total_limit: PositiveInt | None = 2
-    """The number of checkpoints to keep. `null` keeps all."""
-    report_to: Annotated[list[str], OneOrMore] = Field(default_factory=list)
-    """The experiment trackers that metrics are logged to, by Accelerate's names, such as `tensorboard` or `wandb`."""
-    seed: int = 0
-    """The random seed. It decides the order of the rows, the adapter's initial weights and every sampled completion."""
-
-    @field_validator("report_to")
-    @classmethod
-    def _none_is_no_tracker(cls, names: list[str]) -> list[str]:
-        return [name for name in names if name != "none"]
-
-    @model_validator(mode="after")
-    def _constant_has_no_warmup(self) -> Self:
-        if self.warmup_steps and self.lr_scheduler_type == "constant":
-            raise ValueError("the `constant` schedule ignores warmup_steps. Use `constant_with_warmup`.")
-        return self
 
 
 class Hub(Options):

@@ -8,8 +8,9 @@ from itertools import islice
 import yaml
 from omegaconf import OmegaConf
 
+from alignkit.config.model import Model
 from alignkit.config.preparation import Card, Prepare
-from alignkit.config.schema import Hub, Label, Model, Recipe, Reward
+from alignkit.config.schema import Hub, Label, Recipe, Reward
 from alignkit.config.source import Join, Source
 
 logger = logging.getLogger(__name__)

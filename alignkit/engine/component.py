@@ -21,7 +21,8 @@ from accelerate import Accelerator
 from torch import nn
 from transformers import PreTrainedTokenizerBase
 
-from alignkit.config.schema import Lora, Recipe
+from alignkit.config.model import Lora
+from alignkit.config.schema import Recipe
 from alignkit.core.groups import Group
 from alignkit.decoding.context import DecodingContext
 from alignkit.decoding.decoder import Decoder

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import torch
 from transformers import get_scheduler
 
-from alignkit.config.schema import Train
+from alignkit.config.training import Train
 
 logger = logging.getLogger(__name__)
 

@@ -19,7 +19,7 @@ from typing import Any
 
 import torch
 
-from alignkit.config.schema import Train
+from alignkit.config.training import Train
 from alignkit.core.batch import Batch
 from alignkit.core.errors import UserError
 from alignkit.core.hashing import derive_seed

@@ -6,7 +6,8 @@ from functools import cached_property
 import numpy as np
 import torch
 
-from alignkit.config.schema import Eval, Model, Reward, Rewards
+from alignkit.config.model import Model
+from alignkit.config.schema import Eval, Reward, Rewards
 from alignkit.core.errors import UserError
 from alignkit.evaluation.bootstrap import Bootstrap, MetricValue
 from alignkit.evaluation.candidates import Candidate, turns_by_index

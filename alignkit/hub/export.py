@@ -11,7 +11,7 @@ from safetensors import safe_open
 from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase
 
-from alignkit.config.schema import Lora
+from alignkit.config.model import Lora
 from alignkit.core.errors import UserError
 from alignkit.core.files import disk_errors, remove, staged
 from alignkit.distributed.context import DistributedContext

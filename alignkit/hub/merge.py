@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from alignkit.config.schema import Model
+from alignkit.config.model import Model
 from alignkit.core.errors import UserError
 from alignkit.core.files import disk_errors
 from alignkit.core.groups import Tokens

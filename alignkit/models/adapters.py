@@ -17,7 +17,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from alignkit.config.schema import Lora
+from alignkit.config.model import Lora
 from alignkit.core.errors import UserError, first_line
 from alignkit.core.hashing import derive_seed
 from alignkit.models.locate import ADAPTER_CONFIG, ADAPTER_WEIGHTS

@@ -18,7 +18,7 @@ from typing import Any, ClassVar
 from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase
 
-from alignkit.config.schema import Lora, Model
+from alignkit.config.model import Lora, Model
 from alignkit.config.source import DatasetFormat
 from alignkit.core.batch import Batch
 from alignkit.core.errors import UserError

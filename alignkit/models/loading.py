@@ -22,7 +22,7 @@ from transformers import (
 from transformers.pytorch_utils import Conv1D
 from transformers.utils import logging as transformers_logging
 
-from alignkit.config.schema import Model
+from alignkit.config.model import Model
 from alignkit.core.errors import UserError, first_line, require
 from alignkit.models import adapters
 from alignkit.models.classifier import Classifier

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from transformers import AutoModelForSequenceClassification
 
-from alignkit.config.schema import Lora
+from alignkit.config.model import Lora
 from alignkit.core.errors import UserError
 from alignkit.models import adapters
 from alignkit.models.loading import language_model_class

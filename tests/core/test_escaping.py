@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from alignkit.api.label.voting import ask_person
-from alignkit.cli.app import _consume
+from alignkit.cli.output import consume
 from alignkit.core.escaping import visible
 from tests.support import runs, tiny
 from tests.support.preparing import pair
@@ -58,7 +58,7 @@ def test_check(output_of, recipe):
 
 def test_printed_rows_keep_their_value(capsys):
     row = {ESCAPES: f"é\x7f\ud83d {ESCAPES}"}
-    _consume(iter([row]), to_stdout=True)
+    consume(iter([row]), to_stdout=True)
     printed = capsys.readouterr().out
     assert is_plain(printed) and "\x7f" not in printed and json.loads(printed) == row
 

@@ -16,7 +16,8 @@ from transformers import AutoModelForCausalLM
 import alignkit
 from alignkit import UserError
 from alignkit.api.infer.model import InferenceModel
-from alignkit.config.schema import Model, Reward
+from alignkit.config.model import Model
+from alignkit.config.schema import Reward
 from alignkit.decoding.completions import Request
 from alignkit.decoding.greedy import Greedy
 from alignkit.decoding.session import Session

@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM
 
 import alignkit
 from alignkit import UserError
-from alignkit.config.schema import Model
+from alignkit.config.model import Model
 from alignkit.core.batch import Batch
 from alignkit.core.groups import Answer, Group
 from alignkit.decoding.context import DecodingContext

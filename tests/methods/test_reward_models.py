@@ -13,7 +13,8 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 import alignkit
 from alignkit import UserError
-from alignkit.config.schema import Model, Reward
+from alignkit.config.model import Model
+from alignkit.config.schema import Reward
 from alignkit.core.batch import Batch
 from alignkit.core.groups import Answer, Group
 from alignkit.data.conversation import Message

@@ -13,7 +13,7 @@ from peft import get_peft_model
 from peft.utils.integrations import dequantize_module_weight
 from transformers import AutoModelForCausalLM
 
-from alignkit.config.schema import Model
+from alignkit.config.model import Model
 from alignkit.core.batch import Batch
 from alignkit.core.errors import UserError
 from alignkit.core.groups import Answer, Group

@@ -13,7 +13,7 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
 import alignkit
-from alignkit.config.schema import Model
+from alignkit.config.model import Model
 from alignkit.models.embedder import Embedder
 from alignkit.models.kernels import fused
 from alignkit.models.kernels.cpu import onednn

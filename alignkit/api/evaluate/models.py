@@ -10,8 +10,9 @@ from typing import Any
 from alignkit.api.evaluate.generations import GenerationCache, names_file
 from alignkit.api.infer.model import InferenceModel
 from alignkit.config.comparison import Comparison
+from alignkit.config.model import Model
 from alignkit.config.recipes import merge
-from alignkit.config.schema import ComponentConfig, Model
+from alignkit.config.schema import ComponentConfig
 from alignkit.core.errors import UserError
 from alignkit.decoding.choice import with_default_name
 from alignkit.decoding.decoder import Decoder

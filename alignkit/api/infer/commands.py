@@ -8,9 +8,10 @@ from pydantic import Field
 
 from alignkit.config import schema
 from alignkit.config.fields import TokenBudget
+from alignkit.config.model import Model
 from alignkit.config.options import Options
 from alignkit.config.recipes import Overrides, PathLike, apply_overrides
-from alignkit.config.schema import ComponentConfig, Model, UnnamedConfig, decoder_named
+from alignkit.config.schema import ComponentConfig, UnnamedConfig, decoder_named
 from alignkit.config.source import Source
 from alignkit.core.connection import HUB
 from alignkit.core.errors import UserError

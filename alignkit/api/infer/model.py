@@ -11,7 +11,8 @@ from torch import Tensor
 
 from alignkit.api.infer.journal import Journal
 from alignkit.config import schema
-from alignkit.config.schema import ComponentConfig, Model
+from alignkit.config.model import Model
+from alignkit.config.schema import ComponentConfig
 from alignkit.config.source import DatasetFormat
 from alignkit.core.batch import Batch
 from alignkit.core.errors import UserError

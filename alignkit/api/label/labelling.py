@@ -15,7 +15,8 @@ import numpy as np
 
 from alignkit.api.infer.model import InferenceModel
 from alignkit.api.label.voting import Verdict, ask_person, stored_turn
-from alignkit.config.schema import Label, Model
+from alignkit.config.model import Model
+from alignkit.config.schema import Label
 from alignkit.config.source import Source
 from alignkit.core.errors import DifferentRun, UserError
 from alignkit.core.files import append_lines, atomic, locked, read_lines, read_versioned, require_unused, write_json

@@ -10,8 +10,9 @@ from accelerate.tracking import LOGGER_TYPE_TO_CLASS, get_available_trackers
 from torch import nn
 
 from alignkit.api.train.held_out import HeldOutMetrics
+from alignkit.config.model import Lora
 from alignkit.config.options import Options
-from alignkit.config.schema import ComponentConfig, Lora, MethodDecoder, Recipe
+from alignkit.config.schema import ComponentConfig, MethodDecoder, Recipe
 from alignkit.core.errors import UserError, require, suggest
 from alignkit.core.user_code import is_user_code
 from alignkit.data.formats.parsing import COLUMNS

@@ -9,7 +9,7 @@ from accelerate import Accelerator
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from alignkit.config.schema import Train
+from alignkit.config.training import Train
 from alignkit.models.network import Network
 from alignkit.models.runner import Host
 

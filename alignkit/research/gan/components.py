@@ -7,7 +7,9 @@ from typing import Literal
 
 from torch import nn
 
-from alignkit.config.schema import Lora, Reward, Train
+from alignkit.config.model import Lora
+from alignkit.config.schema import Reward
+from alignkit.config.training import Train
 from alignkit.core.errors import UserError
 from alignkit.distributed.strategies.replicated import ReplicatedStrategy
 from alignkit.engine.component import Component, FurtherModel, MemoryNeeds, Resources, Setup

@@ -6,7 +6,7 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from alignkit.config.schema import Model
+from alignkit.config.model import Model
 from alignkit.config.source import DatasetFormat
 from alignkit.data.rendering.renderer import Renderer
 from alignkit.models.kinds import SequenceClassifier, TrainingStart

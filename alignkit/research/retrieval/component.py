@@ -6,7 +6,7 @@ from typing import ClassVar
 
 from torch import nn
 
-from alignkit.config.schema import Model
+from alignkit.config.model import Model
 from alignkit.core.errors import UserError
 from alignkit.engine.component import Component, MemoryNeeds, Setup
 from alignkit.models.loading import Loader

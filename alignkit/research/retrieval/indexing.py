@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from alignkit.config.fields import IN_MEMORY
-from alignkit.config.schema import Model
+from alignkit.config.model import Model
 from alignkit.core.errors import UserError, require
 from alignkit.core.files import locked
 from alignkit.distributed.context import default_device

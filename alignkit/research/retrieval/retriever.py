@@ -9,7 +9,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from alignkit.config.schema import Lora
+from alignkit.config.model import Lora
 from alignkit.core.errors import DamagedFile
 from alignkit.core.files import read_versioned, write_json
 from alignkit.models import adapters

@@ -12,7 +12,8 @@ import torch
 import torch.nn.functional as F
 
 from alignkit import UserError
-from alignkit.config.schema import ComponentConfig, Model
+from alignkit.config.model import Model
+from alignkit.config.schema import ComponentConfig
 from alignkit.core.batch import Batch
 from alignkit.core.groups import Answer, Group
 from alignkit.core.terms import rows, tokens

@@ -14,7 +14,8 @@ import torch.nn.functional as F
 import alignkit
 from alignkit import UserError
 from alignkit.api.infer.model import InferenceModel
-from alignkit.config.schema import Model, Reward
+from alignkit.config.model import Model
+from alignkit.config.schema import Reward
 from alignkit.decoding.completions import Request
 from alignkit.decoding.guide import Guide
 from alignkit.models.network import Network

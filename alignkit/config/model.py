@@ -1,0 +1,65 @@
+"""The recipe's `model`: the model that is trained, and its adapter."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    PositiveInt,
+    model_validator,
+)
+
+from alignkit.config.fields import Decay, Location, either
+from alignkit.config.options import Options
+
+
+class Lora(Options):
+    """The recipe's `model.lora`: the LoRA adapter, under the names of PEFT's `LoraConfig`."""
+
+    r: PositiveInt = 16
+    """The rank of the LoRA adapter."""
+    lora_alpha: PositiveInt = 32
+    """The LoRA scaling factor: the adapter's output is multiplied by `lora_alpha / r`."""
+    target_modules: Annotated[str | list[str], either("a name or a list of names")] = "all-linear"
+    """The modules that get an adapter: a list of names, a regular expression, or `all-linear` for every linear layer
+    but the output head."""
+    lora_dropout: Decay = 0.0
+    """The dropout probability on the adapter's input. Above 0, the result depends on the micro-batches and the number
+    of processes."""
+    use_rslora: bool = False
+    """Use rank-stabilised LoRA (rsLoRA), which scales by `lora_alpha / sqrt(r)` instead of `lora_alpha / r`."""
+    use_dora: bool = False
+    """Use DoRA, which learns the magnitude of each weight separately from its direction."""
+    modules_to_save: list[str] | None = None
+    """Modules that are trained in full and saved with the adapter."""
+
+
+class Model(Options):
+    """The recipe's `model`: which model is trained, in which precision, and with which adapter."""
+
+    name: Location
+    """The model to train (`model_name_or_path` in TRL): a Hub id, or a model, adapter or run folder. An adapter is
+    trained further."""
+    revision: str | None = None
+    """The branch, tag or commit of the model on the Hub."""
+    from_config: dict[str, Any] | None = None
+    """Train from scratch: start from random weights, with these changes to the named model's config. With `vocab_size`,
+    its tokenizer is trained anew on `data.train`. Only a recipe takes this key."""
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    """The precision of frozen weights and of arithmetic; `bfloat16` is bf16 mixed precision. `auto` is bfloat16 on a
+    GPU that supports it, and float32 elsewhere. Trained weights stay in float32."""
+    quantization: Literal["nf4", "int8"] | None = None
+    """Quantise the frozen weights with bitsandbytes (QLoRA): `nf4` is `load_in_4bit`, and `int8` is `load_in_8bit`."""
+    lora: Lora | None = Lora()
+    """The LoRA adapter (`peft_config` in TRL). `null` means full fine-tuning, which trains all weights."""
+    chat_template: str | None = None
+    """Replaces the model's chat template: Jinja text, a `.jinja` file, a model to copy it from, or `training` for TRL's
+    variant of the model's own."""
+    trust_remote_code: bool = False
+    """Allow code from the model's repository to run."""
+
+    @model_validator(mode="after")
+    def _lora_suits_the_weights(self) -> Self:
+        if self.quantization and self.lora is None:
+            raise ValueError("quantised weights cannot be trained. Set model.lora, or model.quantization to null.")
+        if self.from_config is not None and self.lora is not None:
+            raise ValueError("the random weights of from_config must all be trained. Set model.lora to null.")
+        return self

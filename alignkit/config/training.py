@@ -1,0 +1,81 @@
+"""The recipe's `train`: the optimizer, the schedule, checkpoints and logging."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
+
+from alignkit.config.fields import Decay, OneOrMore, TokenBudget
+from alignkit.config.options import Options
+
+
+class Train(Options):
+    """The recipe's `train`: the optimizer, the schedule, the batch size, checkpoints and logging.
+
+    Names and meanings are those of `TrainingArguments`. Every `*_steps` counts steps of one global batch each, however
+    many optimizer steps the method makes within one.
+    """
+
+    learning_rate: NonNegativeFloat | None = None
+    """The peak learning rate. The default depends on the method and on whether LoRA is used."""
+    global_batch_size: PositiveInt = 16
+    """The effective batch size: rows in one step, over all processes. Online methods count prompts. It replaces
+    `per_device_train_batch_size` times `gradient_accumulation_steps` times the number of processes."""
+    micro_batch_tokens: TokenBudget = "auto"
+    """The number of tokens in one forward pass. Gradient accumulation is automatic: each step is split into
+    micro-batches of this size, and a longer row runs alone. It changes only speed and memory, so lower it when you run
+    out of memory."""
+    num_train_epochs: PositiveFloat = 1.0
+    """The number of epochs, or passes over the training data."""
+    max_steps: PositiveInt | None = None
+    """The number of steps to train. It overrides `num_train_epochs`."""
+    optim: Literal["adamw_torch", "sgd"] = "adamw_torch"
+    """The optimizer: PyTorch's AdamW, or plain stochastic gradient descent."""
+    weight_decay: NonNegativeFloat = 0.0
+    """The weight decay. It applies to weight matrices, not to biases and normalisation layers."""
+    adam_beta1: Decay = 0.9
+    """AdamW's beta1, the decay rate of its first moment."""
+    adam_beta2: Decay = 0.999
+    """AdamW's beta2, the decay rate of its second moment."""
+    adam_epsilon: PositiveFloat = 1e-8
+    """AdamW's epsilon, which is added to the denominator of its update."""
+    max_grad_norm: NonNegativeFloat = 1.0
+    """Gradient clipping: the gradient is scaled down to this norm. 0 turns clipping off."""
+    lr_scheduler_type: Literal["linear", "cosine", "constant", "constant_with_warmup", "inverse_sqrt"] = "linear"
+    """The learning rate schedule."""
+    warmup_steps: NonNegativeFloat = 0
+    """The number of learning rate warmup steps. A value below 1 is a share of all steps, like `warmup_ratio`."""
+    activation_checkpointing: bool = False
+    """Gradient checkpointing (`gradient_checkpointing` in TRL): each layer is recomputed in the backward pass, which
+    takes far less memory and more time."""
+    eval_steps: PositiveInt | None = None
+    """The number of steps between two evaluations."""
+    eval_on_start: bool = False
+    """Also evaluate before the first step."""
+    save_steps: PositiveInt = 100
+    """The number of steps between two checkpoints. The last step always saves one."""
+    save_minutes: PositiveFloat | None = None
+    """Also save a checkpoint after the first step that ends this many minutes after the last checkpoint."""
+    save_total_limit: PositiveInt | None = 2
+    """The number of checkpoints to keep. `null` keeps all."""
+    report_to: Annotated[list[str], OneOrMore] = Field(default_factory=list)
+    """The experiment trackers that metrics are logged to, by Accelerate's names, such as `tensorboard` or `wandb`."""
+    seed: int = 0
+    """The random seed. It decides the order of the rows, the adapter's initial weights and every sampled completion."""
+
+    @field_validator("report_to")
+    @classmethod
+    def _none_is_no_tracker(cls, names: list[str]) -> list[str]:
+        return [name for name in names if name != "none"]
+
+    @model_validator(mode="after")
+    def _constant_has_no_warmup(self) -> Self:
+        if self.warmup_steps and self.lr_scheduler_type == "constant":
+            raise ValueError("the `constant` schedule ignores warmup_steps. Use `constant_with_warmup`.")
+        return self
