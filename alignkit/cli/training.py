@@ -4,7 +4,7 @@ import os
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -15,6 +15,14 @@ from alignkit.cli.output import print_json, print_text
 
 app = typer.Typer()
 
+Extend = Annotated[
+    bool,
+    typer.Option(
+        "--extend",
+        help="Continue a finished run for more steps or epochs, with its optimizer state and its reference model.",
+    ),
+]
+
 
 @app.command()
 def train(
@@ -23,12 +31,14 @@ def train(
     deepspeed: Annotated[
         Path | None, typer.Option(exists=True, dir_okay=False, help="A DeepSpeed config, for a launch with torchrun.")
     ] = None,
+    extend: Extend = False,
 ) -> None:
     """Train a model from a recipe, or resume its run, and print the run's summary."""
+    options: dict[str, Any] = {"extend": True} if extend else {}
     if deepspeed:
         os.environ.update(ACCELERATE_USE_DEEPSPEED="true", ACCELERATE_DEEPSPEED_CONFIG_FILE=str(deepspeed))
     with redirect_stdout(sys.stderr), all_ranks_together():  # DeepSpeed logs to stdout
-        summary = alignkit.train(recipe, overrides or ())
+        summary = alignkit.train(recipe, overrides or (), **options)
     if is_main_process():
         print_json(summary)
 
@@ -46,9 +56,13 @@ def check(
     gpu_memory: Annotated[
         float | None, typer.Option(help="The memory of one GPU in GiB; by default, that of this machine's device.")
     ] = None,
+    extend: Extend = False,
 ) -> None:
     """Check a recipe without loading weights: show the data, a memory estimate and all that would fail."""
-    text = alignkit.check(recipe, overrides or (), backend=backend, num_processes=num_processes, gpu_memory=gpu_memory)
+    options: dict[str, Any] = {"extend": True} if extend else {}
+    text = alignkit.check(
+        recipe, overrides or (), backend=backend, num_processes=num_processes, gpu_memory=gpu_memory, **options
+    )
     print_text(text)
 
 
