@@ -1,5 +1,6 @@
 """What the methods on preference pairs share: their rows, and the metrics that TRL logs."""
 
+import torch
 from torch import Tensor
 
 from alignkit.core.batch import Batch
@@ -41,6 +42,11 @@ def pair_metrics(batch: Batch, reward: Tensor, logp: Tensor) -> Terms:
         "logps/chosen": Term(logp[batch.winners], pairs),
         "logps/rejected": Term(logp[batch.losers], pairs),
     }
+
+
+def by_pair(batch: Batch, values: Tensor) -> Tensor:
+    """Pick the values of each pair's chosen and rejected completion. [completions] -> [pairs, 2]"""
+    return torch.stack([values[batch.winners], values[batch.losers]], dim=1)
 
 
 def chosen_tokens(group: Group) -> int:
