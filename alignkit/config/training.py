@@ -35,8 +35,9 @@ class Train(Options):
     """The number of epochs, or passes over the training data."""
     max_steps: PositiveInt | None = None
     """The number of steps to train. It overrides `num_train_epochs`."""
-    optim: Literal["adamw_torch", "sgd"] = "adamw_torch"
-    """The optimizer: PyTorch's AdamW, or plain stochastic gradient descent."""
+    optim: Literal["adamw_torch", "adamw_bnb_8bit", "adamw_8bit", "paged_adamw_8bit", "sgd"] = "adamw_torch"
+    """The optimizer: PyTorch's AdamW, bitsandbytes' 8-bit AdamW, or plain stochastic gradient descent. The three 8-bit
+    names mean the same here: the moments take a quarter of the memory, and are never paged to the host."""
     weight_decay: NonNegativeFloat = 0.0
     """The weight decay. It applies to weight matrices, not to biases and normalisation layers."""
     adam_beta1: Decay = 0.9

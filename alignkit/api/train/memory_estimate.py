@@ -14,6 +14,7 @@ from alignkit.api.train.resolved_recipe import ResolvedRecipe
 from alignkit.config.hardware import Hardware
 from alignkit.core.groups import Group
 from alignkit.decoding.sampler import CACHE_TOKENS_PER_BUDGET
+from alignkit.distributed import adamw_8bit
 from alignkit.distributed.strategies.zero_config import refuse_quantised
 from alignkit.models.head import CHUNK_LOGITS
 from alignkit.models.locate import ModelSource
@@ -130,7 +131,7 @@ class _Estimator:
         num_ranks = self.hardware.num_processes
         trained = self.num_networks * self.trained_in_policy
         in_float32 = FLOAT32_BYTES * trained
-        moments = 2 * in_float32 if self.recipe.train.optim == "adamw_torch" else 0
+        moments = self.num_networks * self._moment_bytes()
         frozen = self.frozen_bytes(self.model)
         for source in self._models_with_own_weights():
             frozen += self.frozen_bytes(_meta_backbone(source))
@@ -144,6 +145,15 @@ class _Estimator:
             weights /= num_ranks
         gradient_copies = 2 / num_ranks if stage > 1 else 1 + 1 / num_ranks
         return weights, (in_float32 + moments) / num_ranks + in_float32 * gradient_copies
+
+    def _moment_bytes(self) -> float:
+        """The optimizer's moments for the policy, before any sharding."""
+        optim = self.recipe.train.optim
+        if optim in adamw_8bit.NAMES:
+            return adamw_8bit.state_bytes(self.model)
+        if optim == "sgd":
+            return 0
+        return 2 * FLOAT32_BYTES * self.trained_in_policy
 
     def _models_with_own_weights(self) -> list[ModelSource]:
         """Other frozen models beside the policy. Under LoRA, those on the policy's base model share its weights."""

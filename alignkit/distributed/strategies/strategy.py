@@ -10,11 +10,19 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from alignkit.config.training import Train
+from alignkit.distributed import adamw_8bit
+from alignkit.distributed.adamw_8bit import AdamW8bit, Fragment
 from alignkit.models.network import Network
 from alignkit.models.runner import Host
 
 #: The name under which the weights themselves stand among a parameter's optimizer moments.
 WEIGHTS = "weights"
+#: What each optimizer keeps for a parameter, by its name in `train.optim`.
+MOMENT_KINDS: dict[str, tuple[str, ...]] = {
+    "adamw_torch": ("exp_avg", "exp_avg_sq"),
+    "sgd": (),
+    **dict.fromkeys(adamw_8bit.NAMES, adamw_8bit.STATE_KINDS),
+}
 
 
 class Strategy(Host):
@@ -38,18 +46,20 @@ class Strategy(Host):
         #: The parameters that the optimizer updates, by name.
         self.trainable = {name: parameter for name, parameter in network.named_parameters() if parameter.requires_grad}
         #: What a checkpoint holds for each parameter: its weights, then the optimizer's moments.
-        self.state_kinds = (WEIGHTS, "exp_avg", "exp_avg_sq") if options.optim == "adamw_torch" else (WEIGHTS,)
+        self.state_kinds = (WEIGHTS, *MOMENT_KINDS[options.optim])
         #: The number of optimizer steps so far.
         self.steps = 0
         #: `module` is the network in its DDP or DeepSpeed wrapper. Only a pass through it exchanges gradients.
         self.module, self._optimizer = self._prepare()
+        if isinstance(self._optimizer, AdamW8bit):
+            self._optimizer.allocate(self._fragments(), adamw_8bit.quantised_parameters(network, self.trainable))
 
     @property
     def pending_bytes(self) -> int:
         """The memory that the first optimizer step will allocate on this device, for gradients and moments."""
         num_parameters = sum(parameter.numel() for parameter in self.trainable.values())
-        # A gradient is as large as the weights, so there is one float32 tensor for each of `state_kinds`.
-        return 4 * len(self.state_kinds) * num_parameters
+        num_copies = 1 + len(self._lazy_moment_kinds)  # the gradient and each moment, all in float32
+        return 4 * num_copies * num_parameters
 
     def accumulating(self, last: bool) -> AbstractContextManager[Any]:
         """Return the context for one micro-batch's forward and backward pass.
@@ -90,20 +100,47 @@ class Strategy(Host):
         They are views, which the next optimizer step changes. If `sharded`, they are flat pieces: joined in the order
         of the ranks, they make up the whole tensor and perhaps some padding.
         """
+        if kind != WEIGHTS and isinstance(self._optimizer, AdamW8bit):
+            return self._optimizer.local_state(kind)
+        return self._local_float_state(kind)
+
+    def load_state(self, state: Mapping[str, Mapping[str, Tensor]], steps: int) -> None:
+        """Restore the weights and moments after `steps` optimizer steps. All ranks must call it together.
+
+        `state[kind][name]` is the whole tensor, flattened, and may end in padding.
+        """
+        self._load_float_state(WEIGHTS, state[WEIGHTS])
+        if isinstance(self._optimizer, AdamW8bit):
+            self._optimizer.load_state(state, steps)
+        else:
+            for kind in self.state_kinds[1:]:
+                self._load_float_state(kind, state[kind])
+        self._set_steps(steps)
+
+    @property
+    def _lazy_moment_kinds(self) -> tuple[str, ...]:
+        """The moments that the optimizer makes at its first step. Those of 8-bit AdamW exist from the start."""
+        return () if self._options.optim in adamw_8bit.NAMES else self.state_kinds[1:]
+
+    def _local_float_state(self, kind: str) -> dict[str, Tensor]:
+        """Return this rank's weights, or one of the moments of a PyTorch optimizer, as `local_state` describes."""
         if kind == WEIGHTS:
             return {name: parameter.detach() for name, parameter in self.trainable.items()}
         return {name: self._moments(parameter)[kind] for name, parameter in self.trainable.items()}
 
-    def load_state(self, state: Mapping[str, Mapping[str, Tensor]], steps: int) -> None:
-        """Restore the weights and moments after `steps` optimizer steps.
+    def _load_float_state(self, kind: str, values: Mapping[str, Tensor]) -> None:
+        """Set the weights, or one of the moments of a PyTorch optimizer, from whole, flattened tensors."""
+        for name, tensor in self._local_float_state(kind).items():
+            unpadded = values[name][: tensor.numel()]
+            tensor.copy_(unpadded.view(tensor.shape))
 
-        `state[kind][name]` is the whole tensor, flattened, and may end in padding.
-        """
-        for kind in self.state_kinds:
-            for name, tensor in self.local_state(kind).items():
-                unpadded = state[kind][name][: tensor.numel()]
-                tensor.copy_(unpadded.view(tensor.shape))
-        self._set_steps(steps)
+    def _fragments(self) -> list[Fragment]:
+        """Say which part of each trained parameter this rank updates. Without sharding, that is all of it."""
+        fragments = []
+        for name, parameter in self.trainable.items():
+            size = parameter.numel()
+            fragments.append(Fragment(name, size, start=0, stop=size, holder=parameter, offset=0))
+        return fragments
 
     def _prepare(self) -> tuple[Any, Optimizer]:
         """Return the wrapped network and its optimizer."""
@@ -117,6 +154,8 @@ class Strategy(Host):
         if options.optim == "sgd":
             return torch.optim.SGD(groups, lr=0.0)
         betas = (options.adam_beta1, options.adam_beta2)
+        if options.optim in adamw_8bit.NAMES:
+            return AdamW8bit(groups, betas, options.adam_epsilon, self._accelerator.device, self.sharded)
         return torch.optim.AdamW(groups, lr=0.0, betas=betas, eps=options.adam_epsilon, fused=True)
 
     def _parameter_groups(self) -> list[dict[str, Any]]:

@@ -11,6 +11,7 @@ from deepspeed import utils
 from torch import Tensor
 from torch.optim import Optimizer
 
+from alignkit.distributed.adamw_8bit import Fragment
 from alignkit.distributed.strategies.strategy import WEIGHTS, Strategy
 from alignkit.distributed.strategies.zero_generation import gathered
 from alignkit.models.network import Network
@@ -36,7 +37,7 @@ class ZeroStrategy(Strategy):
             return gradient_bytes
         # In the other cases, the moments exist already or are on the host.
         creates_moments = stage == 3 and not self.module.zero_use_cpu_optimizer()
-        num_copies = len(self.state_kinds) if creates_moments else 2
+        num_copies = 1 + len(self._lazy_moment_kinds) if creates_moments else 2
         return gradient_bytes * num_copies // self._accelerator.num_processes
 
     def accumulating(self, last: bool) -> AbstractContextManager[Any]:
@@ -62,33 +63,6 @@ class ZeroStrategy(Strategy):
         for name, parameter in self.trainable.items():
             yield name, utils.safe_get_full_fp32_param(parameter)
 
-    def local_state(self, kind: str) -> dict[str, Tensor]:
-        """Return this rank's flat pieces of one of `state_kinds`, by parameter name, without communication."""
-        if kind != WEIGHTS and not self.steps:  # the optimizer makes its moments at the first step
-            return {name: torch.zeros_like(piece) for name, piece in self.local_state(WEIGHTS).items()}
-        key = None if kind == WEIGHTS else kind
-        pieces = {}
-        for name, parameter in self.trainable.items():
-            # DeepSpeed's public getters communicate, or copy offloaded state to the GPU.
-            if hasattr(parameter, "ds_id"):
-                pieces[name] = self.module.optimizer._get_fp32_opt_state_partition(parameter, True, key)[0].detach()
-            else:
-                mapping = vars(parameter)["_hp_mapping"]
-                if mapping is not None:  # this rank holds a part of the parameter
-                    pieces[name] = mapping.get_hp_fragment(key).detach()
-        return pieces
-
-    def load_state(self, state: Mapping[str, Mapping[str, Tensor]], steps: int) -> None:
-        """Restore this rank's shards from whole, flattened tensors. All ranks must call it together."""
-        self._write(WEIGHTS, state[WEIGHTS])
-        # A step of size zero makes the optimizer's moments exist, and copies the master weights into the model.
-        with self.accumulating(last=True):
-            self.backward(self.module(self._zero_loss))
-        self.step(0.0)
-        for kind in self.state_kinds[1:]:
-            self._write(kind, state[kind])
-        self._set_steps(steps)
-
     def independent(self, network: Network) -> AbstractContextManager[Any]:
         """Return a context in which the ranks may make different numbers of forward passes, as in generation."""
         if self.module.zero_optimization_stage() < 3:
@@ -106,13 +80,58 @@ class ZeroStrategy(Strategy):
         optimizer = self._new_optimizer()
         module, _ = self._accelerator.prepare(self.network, optimizer)
         self._optimizer = module.basic_optimizer
-        has_moments = len(self.state_kinds) > 1
-        if has_moments and module.zero_optimization_stage() < 3:
+        if self._lazy_moment_kinds and module.zero_optimization_stage() < 3:
             # ZeRO-1 and -2 look for the moments of all groups after the first group's first step.
             for group in self._optimizer.param_groups:
                 for shard in group["params"]:
                     self._moments(shard)
         return module, self._optimizer
+
+    def _local_float_state(self, kind: str) -> dict[str, Tensor]:
+        """Return this rank's flat pieces of the weights or of a moment, by parameter name, without communication."""
+        if kind != WEIGHTS and not self.steps:  # the optimizer makes its moments at the first step
+            return {name: torch.zeros_like(piece) for name, piece in self._local_float_state(WEIGHTS).items()}
+        key = None if kind == WEIGHTS else kind
+        pieces = {}
+        for name, parameter in self.trainable.items():
+            # DeepSpeed's public getters communicate, or copy offloaded state to the GPU.
+            if hasattr(parameter, "ds_id"):
+                pieces[name] = self.module.optimizer._get_fp32_opt_state_partition(parameter, True, key)[0].detach()
+            else:
+                mapping = vars(parameter)["_hp_mapping"]
+                if mapping is not None:  # this rank holds a part of the parameter
+                    pieces[name] = mapping.get_hp_fragment(key).detach()
+        return pieces
+
+    def _load_float_state(self, kind: str, values: Mapping[str, Tensor]) -> None:
+        """Restore this rank's shards from whole, flattened tensors. The weights must come before the moments."""
+        self._write(kind, values)
+        if kind == WEIGHTS:
+            # A step of size zero makes the optimizer's moments exist, and copies the master weights into the model.
+            with self.accumulating(last=True):
+                self.backward(self.module(self._zero_loss))
+            self.step(0.0)
+
+    def _fragments(self) -> list[Fragment]:
+        """Say which part of each trained parameter this rank updates, and where it lies in ZeRO's flat tensors."""
+        zero = self.module.optimizer
+        fragments = []
+        for name, parameter in self.trainable.items():
+            if hasattr(parameter, "ds_id"):  # ZeRO-3 cuts every parameter into equal pieces, and pads the last ones
+                size = vars(parameter)["ds_numel"]
+                sub_group, offset, piece_size = zero.grad_position[zero.get_param_id(parameter)]
+                holder = zero.fp32_partitioned_groups_flat[sub_group]
+                start = self._accelerator.process_index * piece_size
+                stop = min(start + piece_size, size)
+                if start < stop:
+                    fragments.append(Fragment(name, size, start, stop, holder, offset))
+            elif mapping := vars(parameter)["_hp_mapping"]:  # ZeRO-1 and -2 join a group's parameters, and cut that
+                (holder,) = self._optimizer.param_groups[mapping.param_group_index]["params"]
+                start = mapping.lp_fragment_address.start
+                stop = start + mapping.lp_fragment_address.numel
+                offset = mapping.hp_fragment_address.start
+                fragments.append(Fragment(name, parameter.numel(), start, stop, holder, offset))
+        return fragments
 
     def _write(self, kind: str, values: Mapping[str, Tensor]) -> None:
         """Set the float32 weights, or one of the optimizer's moments, from whole tensors."""

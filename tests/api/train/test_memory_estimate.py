@@ -36,6 +36,13 @@ def test_weights_and_optimizer_state_are_those_worked_out_on_paper(parts):
     assert parts("train.activation_checkpointing=true")["activations"] < parts()["activations"] / 5
 
 
+def test_8_bit_moments_take_two_bytes_and_their_scales_except_for_the_embedding(parts):
+    embedding = 32000 * 4096
+    moments = (2 + 8 / 256) * (WEIGHTS - embedding) + 8 * embedding
+    estimate = parts("model.lora=null", "train.optim=adamw_8bit")
+    assert estimate["gradients and optimizer"] == megabytes(4 * WEIGHTS + moments)
+
+
 def test_a_judge_is_whole_on_every_rank(parts, recipe):
     judged = parts(f"data.eval={recipe['data']['train']}", "eval.judge=7b", backend="zero3", num_processes=8)
     assert judged["judges and embedders"] == megabytes(2 * (WEIGHTS - 32000 * 4096))
