@@ -12,6 +12,8 @@ from pydantic import (
     WrapValidator,
 )
 
+from alignkit.core import user_code
+
 
 def _path_as_text(value: Any) -> Any:
     return str(value) if isinstance(value, os.PathLike) else value
@@ -25,7 +27,7 @@ Decay = Annotated[float, Field(ge=0, lt=1)]
 Location = Annotated[str, Field(min_length=1), BeforeValidator(_path_as_text)]
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 #: Stands in a saved recipe for something that was passed as a Python object.
-IN_MEMORY = "<passed in Python>"
+IN_MEMORY = user_code.IN_MEMORY
 
 
 def as_list(value: Any) -> Any:

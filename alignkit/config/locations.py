@@ -13,7 +13,7 @@ METHOD_PATH_OPTIONS = ("value_model", "discriminator", "generator", "index")
 DECODER_PATH_OPTIONS = ("index", "amateur")
 #: Keys whose text may be a local path. An item of a list counts as the list's key.
 PATH_KEYS = re.compile(
-    r"model\.(name|chat_template)|"
+    r"model\.(name|tokenizer|chat_template)|"
     r"(data\.train|data\.eval|label\.prompts)(\.path|\.join\.path)?"
     r"|prepare\.(sources|test_sources|exclude)(\.path|\.join\.path)?|prepare\.join\.path"
     r"|(reward|label\.(judge|reward)|eval\.reward|eval\.judge)(\.source)?|label\.models(\..+)?|eval\.(coherence|fluency|mauve)_model"

@@ -17,6 +17,9 @@ from platformdirs import user_cache_path
 
 from alignkit.core.errors import DamagedFile, UserError
 
+#: The subfolder of a run that holds the model and the tokenizer that were passed in Python. It is written first.
+PASSED_FOLDER = "passed_in_python"
+
 
 def cache_folder(name: str) -> Path:
     """Return the subfolder `name` of alignkit's cache, and create it if it is missing."""
@@ -195,8 +198,8 @@ def json_line(row: object) -> str:
 
 
 def require_unused(folder: Path) -> None:
-    """Refuse an output folder that is a file, or that holds anything but hidden files."""
-    if folder.is_file() or any(folder.glob("[!.]*")):
+    """Refuse an output folder that is a file, or that holds anything but hidden files and `PASSED_FOLDER`."""
+    if folder.is_file() or any(path.name != PASSED_FOLDER for path in folder.glob("[!.]*")):
         raise UserError(f"{folder} holds files that are not an alignkit run of this kind. Choose another folder.")
 
 

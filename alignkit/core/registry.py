@@ -64,6 +64,14 @@ class Registry(Generic[T]):
         """The name under which one of alignkit's own entries is registered."""
         return next(name for name in self if self[name] is entry)
 
+    def name_passed_class(self, passed: type) -> str:
+        """The name for a class that was passed in Python: its registered one if it is alignkit's own."""
+        location = f"{passed.__module__}:{passed.__qualname__}"
+        for name, entry in self._entries.items():
+            if entry is passed or entry == location:
+                return name
+        return user_code.name_passed_class(passed)
+
     def check(self, name: str) -> None:
         """Refuse a misspelt name, without importing the entry."""
         if not user_code.is_user_code(name):

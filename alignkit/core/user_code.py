@@ -1,24 +1,52 @@
-"""Import what a recipe or a command names as `file.py:name` or `package.module:name`. Nothing else runs users' code."""
+"""Import what a recipe or a command names as `file.py:name` or `package.module:name`. Nothing else runs users' code.
+
+A class that is passed in Python has the name `<passed in Python>:Class`, for as long as the call that got it lasts.
+"""
 
 import pkgutil
 import sys
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 from typing import Any
 
+from alignkit.core.class_fingerprint import class_fingerprint
 from alignkit.core.errors import UserError, suggest
 from alignkit.core.hashing import file_fingerprint, fingerprint
 
 #: Files that have been run, by a fingerprint of their path and content.
 _MODULES: dict[str, dict[str, Any]] = {}
+#: Stands for the file of a class that was passed in Python.
+IN_MEMORY = "<passed in Python>"
+#: The classes that the current call was given, by their names, each with the fingerprint of its code at that time.
+_PASSED: ContextVar[dict[str, tuple[type, str]]] = ContextVar("passed_classes")
 
 
 def is_user_code(name: object) -> bool:
     """Whether `name` refers to a user's code, as `file.py:name` or `module:name`, rather than to a built-in."""
     return isinstance(name, str) and (":" in name or name.endswith(".py"))
+
+
+@contextmanager
+def passing_classes() -> Iterator[None]:
+    """A block in which `name_passed_class` may be called, and in which the names that it gives can be loaded."""
+    token = _PASSED.set({})
+    try:
+        yield
+    finally:
+        _PASSED.reset(token)
+
+
+def name_passed_class(passed: type) -> str:
+    """Return the name by which a recipe refers to a class that was passed in Python."""
+    name = f"{IN_MEMORY}:{passed.__name__}"
+    known, _ = _PASSED.get().setdefault(name, (passed, class_fingerprint(passed)))
+    if known is not passed:
+        raise UserError(f"Two different classes are called {passed.__name__}. Rename one.")
+    return name
 
 
 @contextmanager
@@ -55,6 +83,13 @@ def load(source: str, key: str, modules: dict[str, Any] | None = None) -> Any:
     location, _, name = source.rpartition(":")
     if not location:
         raise UserError(f"{key}: {source} names no function or class. Write {source}:NAME.")
+    if location == IN_MEMORY:
+        if source not in _PASSED.get({}):
+            raise UserError(
+                f"{key}: the class {name} was passed in Python, and a recipe file cannot hold it. Run the script or "
+                "the notebook again, which passes it to alignkit.train."
+            )
+        return _PASSED.get()[source][0]
     is_file = location.endswith(".py")
     if is_file and not Path(location).is_file():
         raise UserError(f"{key}: {location}: no such file. Check the path.")
@@ -75,7 +110,9 @@ def load(source: str, key: str, modules: dict[str, Any] | None = None) -> Any:
 
 
 def version_of(source: str) -> str | None:
-    """Return a fingerprint of the file that `file.py:name` refers to, or None for a module or a missing file."""
+    """Return a fingerprint of a passed class or of the file in `file.py:name`; None for a module or a missing file."""
+    if source in _PASSED.get({}):
+        return _PASSED.get()[source][1]
     path = Path(source.rpartition(":")[0])
     if path.suffix == ".py" and path.is_file():
         return file_fingerprint(path)
