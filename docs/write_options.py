@@ -16,7 +16,7 @@ from alignkit.config.comparison import BaseJudgeOptions, CandidateOptions, Compa
 from alignkit.config.model import Lora, Model
 from alignkit.config.options import Options
 from alignkit.config.preparation import Audit, Card, Prepare, ReadingOptions
-from alignkit.config.source import Source
+from alignkit.config.source import TrainingSource
 from alignkit.config.training import Train
 from alignkit.core.registry import Registry
 from alignkit.decoding import DECODERS
@@ -29,7 +29,7 @@ SECTIONS = {
     "`model`": Model,
     "`model.lora`": Lora,
     "`data`": schema.Data,
-    "A source": Source,
+    "A source": TrainingSource,
     "`train`": Train,
     "A `reward` source": schema.Reward,
     "`eval`": schema.Eval,

@@ -1,10 +1,10 @@
 """The options of a data source: where its rows come from, and how they are read."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, Literal, get_args
 
-from pydantic import Field, PositiveInt, field_serializer, field_validator, model_validator
+from pydantic import AfterValidator, Field, PositiveInt, field_serializer, field_validator, model_validator
 
 from alignkit.config.fields import IN_MEMORY, Location, OneOrMore, either
 from alignkit.config.options import Options
@@ -33,6 +33,16 @@ Format = Annotated[
 ]
 
 
+#: The largest `weight` of a source. An epoch's order holds one number for each time that a row is seen.
+MAX_WEIGHT = 1000
+
+
+def is_stream(rows: object) -> bool:
+    """Whether `rows` is an `IterableDataset` of datasets or of torch, without a length. Neither library is imported."""
+    is_iterable_dataset = any(base.__name__ == "IterableDataset" for base in type(rows).__mro__)
+    return is_iterable_dataset and not hasattr(rows, "__len__")
+
+
 class Join(Options):
     """A second source, whose columns are added to the rows of the first."""
 
@@ -46,7 +56,8 @@ class Source(Options):
     """A dataset, with the options that select its rows and map its columns. A path alone is a source too."""
 
     path: Any
-    """A file, a glob, a folder with `train` and `test` files, or a Hub id. In Python, also a `Dataset` or rows."""
+    """A file, a glob, a folder with `train` and `test` files, or a Hub id. In Python, also a `Dataset`, an
+    `IterableDataset` or rows."""
     name: str | None = None
     """The subset of a Hub dataset, or the sheet of a workbook."""
     split: str | None = None
@@ -84,10 +95,22 @@ class Source(Options):
                 expressions.extend(value)
         return expressions
 
+    @property
+    def is_streamed(self) -> bool:
+        """Whether only as many rows are read as `train.max_steps` needs. Every other source is read to its end."""
+        return False
+
     @model_validator(mode="before")
     @classmethod
     def _from_path(cls, value: Any) -> Any:
-        return value if isinstance(value, Mapping | Source) else {"path": value}
+        if not isinstance(value, Mapping | Source):
+            return {"path": value}
+        if isinstance(value, Mapping) and "weight" in value and "weight" not in cls.model_fields:
+            raise ValueError(
+                "only a source of data.train takes a `weight`; here each row counts once. Remove it. To take fewer "
+                "rows, set `fraction` or `max_rows`."
+            )
+        return value
 
     @field_validator("path")
     @classmethod
@@ -96,6 +119,13 @@ class Source(Options):
             return str(path)
         if path == IN_MEMORY:
             raise ValueError("these rows were passed in Python, and a recipe file cannot hold them. Name a file.")
+        if is_stream(path):
+            return path
+        if isinstance(path, Iterator):
+            raise ValueError(
+                "an iterator can be read only once, so a run could not resume. Pass a list, or wrap the function "
+                "that yields the rows: datasets.IterableDataset.from_generator(function)."
+            )
         if not hasattr(path, "__len__") or isinstance(path, Mapping) or path == "":
             raise ValueError(f"should be a file, a folder, a Hub id or one Dataset, not {path!r:.80}.")
         return path
@@ -105,4 +135,47 @@ class Source(Options):
         return path if isinstance(path, str) else IN_MEMORY
 
 
+class TrainingSource(Source):
+    """A source of `data.train`, which may also have a weight in the mixture."""
+
+    weight: Annotated[float, Field(gt=0, le=MAX_WEIGHT)] = 1.0
+    """How often each row is seen in an epoch: 3 upsamples the source threefold, and 0.25 takes another quarter of it in
+    each epoch. Only a source of `data.train` takes it."""
+
+    @property
+    def is_streamed(self) -> bool:
+        """Whether it is an `IterableDataset` without `max_rows`, which may be endless."""
+        return is_stream(self.path) and self.max_rows is None
+
+
+def _streams_stand_alone(sources: list[TrainingSource]) -> list[TrainingSource]:
+    """A mixture is defined by the epoch, and an endless source has none."""
+    for source in sources:
+        if source.is_streamed and (len(sources) > 1 or source.weight != 1):
+            raise ValueError(
+                "an IterableDataset has no known length, so it cannot be weighted or mixed with other sources. Give "
+                "it `max_rows`, or mix them into one with datasets.interleave_datasets."
+            )
+    return sources
+
+
+def check_streaming(
+    sources: list[TrainingSource], max_steps: int | None, from_config: Mapping[str, Any] | None
+) -> None:
+    """Raise `ValueError` if a recipe's `train.max_steps` or `model.from_config` would need the end of a stream."""
+    if not any(source.is_streamed for source in sources):
+        return
+    if max_steps is None:
+        raise ValueError(
+            "train.max_steps: is required, because data.train is an IterableDataset and has no known length. Set it. "
+            "To count epochs instead, give the source `max_rows`."
+        )
+    if from_config and "vocab_size" in from_config:
+        raise ValueError(
+            "model.from_config.vocab_size: a new tokenizer is trained on all of data.train, which is an "
+            "IterableDataset and has no known length. Give the source `max_rows`."
+        )
+
+
 Sources = Annotated[list[Source], OneOrMore, Field(min_length=1)]
+TrainingSources = Annotated[list[TrainingSource], OneOrMore, Field(min_length=1), AfterValidator(_streams_stand_alone)]

@@ -15,13 +15,13 @@ from alignkit.core.hashing import derive_seed
 from alignkit.curation.ledger import Ledger
 from alignkit.curation.masking import masked
 from alignkit.curation.records import Record
-from alignkit.curation.spool import Spool
 from alignkit.data.formats.annotations import RESULTS, Annotations, majority, named_models
 from alignkit.data.formats.column_use import listed
 from alignkit.data.formats.columns import ANSWERS, is_blank, normal, number, pick
 from alignkit.data.formats.parsing import Example, parse_row
 from alignkit.data.reading.files import Row, Rows
 from alignkit.data.sources import DatasetReader
+from alignkit.data.spool import Spool
 
 _FORMATS_WITH_COMPLETIONS: tuple[DatasetFormat, ...] = (
     "preference",

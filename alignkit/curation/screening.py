@@ -9,7 +9,7 @@ from alignkit.curation.decontamination import EvaluationPrompts
 from alignkit.curation.ledger import Ledger, Rejection
 from alignkit.curation.records import Record, whole_text
 from alignkit.curation.similarity import NearDuplicates
-from alignkit.curation.spool import Spool
+from alignkit.data.spool import Spool
 
 
 def screen(candidates: Iterable[Record], options: ReadingOptions, ledger: Ledger) -> Iterator[Record]:

@@ -12,7 +12,7 @@ from typing import Any
 
 from alignkit.config.fields import HUB_ID
 from alignkit.config.locations import matching_files
-from alignkit.config.source import DatasetFormat, Source
+from alignkit.config.source import DatasetFormat, Source, TrainingSource, is_stream
 from alignkit.core import user_code
 from alignkit.core.errors import UserError, suggest
 from alignkit.core.hashing import file_fingerprint, fingerprint
@@ -27,6 +27,7 @@ from alignkit.data.formats.plain_rows import without_mixed_forms
 from alignkit.data.formats.threads import Converted
 from alignkit.data.reading.files import SUFFIXES, Row, Rows, read_file, suffix_of, without_filler
 from alignkit.data.reading.hub_rows import hub_rows
+from alignkit.data.reading.streams import Stream, StreamCopy, unformatted
 from alignkit.data.reasons import LEFT_OUT
 
 #: The options of a source that decide which rows it gives. Those that say where the rows lie are not among them.
@@ -36,15 +37,20 @@ _FINGERPRINTED_OPTIONS = {"fraction", "max_rows", "format", "rename", "columns",
 class DatasetReader:
     """A source's rows in TRL's dataset formats, each with its origin. It can be read any number of times.
 
-    `default_split` is read unless the source names a split. `group_answers` is for callers that compare completions:
-    rows of one scored completion each then become a ranking for each prompt, and a row whose prompt is blank is left
-    out.
+    `default_split` is read unless the source names a split. `group_completions` is for callers that compare
+    completions: rows of one scored completion each then become a ranking for each prompt, and a row whose prompt is
+    blank is left out.
     """
+
+    #: How many of the first rows decide whether the source has prompts, and whether its rows are conversations.
+    look_ahead = 1000
 
     def __init__(self, source: Source, default_split: str, group_completions: bool = False) -> None:
         self.source = source
         #: What messages call the source.
         self.label = source.path if isinstance(source.path, str) else "the given rows"
+        #: How often each row is seen in an epoch of training.
+        self.weight = source.weight if isinstance(source, TrainingSource) else 1.0
         #: The dataset format that the source names, if it is one of TRL's.
         self.format = next((name for name in COLUMNS if name == source.format), None)
         #: How many stored rows the last pass left out, by reason.
@@ -64,6 +70,12 @@ class DatasetReader:
             split = source.split or default_split
             self._files = _local_files(source, split)
             self._rows = None if self._files else hub_rows(source, split)
+        elif source.is_streamed:
+            self._rows = Stream(source.path)
+        elif is_stream(source.path):
+            self._rows = StreamCopy(source.path, is_limited=source.max_rows is not None)
+        #: Whether the rows are those of the library datasets, which fills in the columns that a row lacks.
+        self._is_dataset = hasattr(self._rows if isinstance(source.path, str) else source.path, "with_format")
 
     def __iter__(self) -> Rows:
         self.left_out.clear()
@@ -71,6 +83,8 @@ class DatasetReader:
             if item.reason == "malformed":
                 raise UserError(f"{item.origin}: {item.detail}")
             if item.reason is None:
+                if isinstance(self._rows, Stream):
+                    self._rows.row_was_usable()
                 yield item.origin, item.row
             else:
                 self.left_out[item.reason] += 1
@@ -94,8 +108,8 @@ class DatasetReader:
         self.column_use = ColumnUse.of(self.source)
         items = convert(self._with_joined_columns(raw), self.source, self._group_completions, self.column_use)
         if self._group_completions:
-            items = without_blank_prompts(items)
-        for item in without_mixed_forms(items, self.column_use):
+            items = without_blank_prompts(items, self.look_ahead)
+        for item in without_mixed_forms(items, self.column_use, self.look_ahead):
             if item.reason is None:
                 self.column_use.add_converted(item.origin, item.row)
             yield item
@@ -108,9 +122,16 @@ class DatasetReader:
         """What the last pass found out about columns that do not reach the model."""
         return list(self.column_use.warnings(self.label, self.formats(wanted), read_elsewhere))
 
-    @cached_property
+    @property
     def fingerprint(self) -> str:
-        """A hash of the rows and of how they are taken, but not of where they lie. Stored runs depend on it."""
+        """A hash of the rows, of how they are taken and of their weight. Stored runs depend on it."""
+        if self.weight == 1:
+            return self.rows_fingerprint
+        return fingerprint(self.rows_fingerprint, self.weight)
+
+    @cached_property
+    def rows_fingerprint(self) -> str:
+        """A hash of the rows and of how they are taken, but not of where they lie or of their weight."""
         source = self.source
         settings = source.model_dump(include=_FINGERPRINTED_OPTIONS, exclude_defaults=True)
         if source.format and user_code.is_user_code(source.format):
@@ -123,6 +144,8 @@ class DatasetReader:
     def _content_fingerprints(self) -> list[str]:
         if self._files:
             return [file_fingerprint(path) for path in self._files]
+        if self.source.is_streamed:
+            return ["stream"]  # it may be endless, so a run compares the rows that it has read instead
         digest = ""
         for _, row in self.raw():
             digest = fingerprint(digest, row)
@@ -135,14 +158,12 @@ class DatasetReader:
             yield from read_file(path, header_names(self.source), self.source.name)
 
     def _rows_in_memory(self) -> Rows:
-        is_dataset = hasattr(self._rows, "with_format")
-        rows = self._rows.with_format(None) if is_dataset else self._rows
         mapped = header_names(self.source)
-        for number, row in enumerate(rows, start=1):
+        for number, row in enumerate(unformatted(self._rows), start=1):
             origin = f"{self.label}, row {number}"
             if not isinstance(row, Mapping):
                 raise UserError(f"{origin}: a row is a mapping of column names to values, not {row!r:.60}.")
-            row = without_filler(dict(row)) if is_dataset else dict(row)
+            row = without_filler(dict(row)) if self._is_dataset else dict(row)
             require_unambiguous({str(name): value for name, value in row.items()}, origin, mapped)
             yield origin, row
 

@@ -7,15 +7,15 @@ import numpy as np
 
 from alignkit.core.batch import Batch
 from alignkit.core.hashing import derive_seed
+from alignkit.data.ordering import MOST_KEPT_TOGETHER as MOST_KEPT_TOGETHER
+from alignkit.data.ordering import mixed, rows_per_epoch, shuffled
 from alignkit.data.tokenised import Tokenised
-
-#: Rows with a more common prompt are shuffled apart, or data with few prompts would be trained one prompt at a time.
-MOST_KEPT_TOGETHER = 16
 
 
 class StepBatches:
-    """The batch of every step, by the step's index. Each epoch visits every row once; its last batch may be smaller.
+    """The batch of every step, by the step's index. An epoch's last batch may be smaller.
 
+    An epoch visits every row once, or as often as the weight of its source says.
     Rows that share a prompt stay adjacent, so that the prompt is computed once. The order therefore depends on the
     prompts' tokens: if one of them changes, all rows are shuffled anew.
     """
@@ -23,7 +23,7 @@ class StepBatches:
     def __init__(self, data: Tokenised, size: int, seed: int) -> None:
         self.data = data
         #: The number of steps in an epoch.
-        self.per_epoch = math.ceil(len(data) / size)
+        self.per_epoch = math.ceil(sum(rows_per_epoch(data.source_sizes, data.weights)) / size)
         self._batch_size = size
         self._seed = seed
         # The order of the rows in the epoch that was last asked for.
@@ -45,16 +45,10 @@ class StepBatches:
             yield self[step]
 
     def _shuffle(self, epoch: int) -> np.ndarray:
-        """The indices of all rows, in their order for this epoch. Stored runs depend on it: never change it."""
-        # RandomState's stream is frozen across NumPy releases, which a resumed run relies on.
-        random = np.random.RandomState(derive_seed(self._seed, "order", epoch) % 2**32)
-
-        # A bundle is a set of rows that stay adjacent: all rows of one prompt, or one row of a very common prompt.
-        _, prompt_of_row, rows_per_prompt = np.unique(self.data.prompt_keys, return_inverse=True, return_counts=True)
-        stands_alone = rows_per_prompt[prompt_of_row] > MOST_KEPT_TOGETHER
-        single_row_bundle = len(rows_per_prompt) + stands_alone.cumsum() - 1
-        bundle_of_row = np.where(stands_alone, single_row_bundle, prompt_of_row)
-
-        rank_within_bundle = random.permutation(len(bundle_of_row))
-        rank_of_bundle = random.permutation(bundle_of_row.max() + 1)
-        return np.lexsort((rank_within_bundle, rank_of_bundle[bundle_of_row]))  # the last key sorts first
+        """The indices of the epoch's rows, in their order. Stored runs depend on it: never change it."""
+        data = self.data
+        if data.keeps_order and epoch == 0:
+            return np.arange(len(data))
+        if all(weight == 1 for weight in data.weights):
+            return shuffled(data.prompt_keys, derive_seed(self._seed, "order", epoch))
+        return mixed(data.prompt_keys, data.source_sizes, data.weights, self._seed, epoch)

@@ -29,7 +29,7 @@ from alignkit.data.tally import Tally
 logger = logging.getLogger(__name__)
 
 #: Part of the cache's key: raise it whenever the same rows would give other tokens or another layout.
-FORMAT_VERSION = 5
+FORMAT_VERSION = 6
 #: The number of rows that a worker process gets at a time.
 CHUNK_ROWS = 512
 #: With fewer chunks than this, starting worker processes is not worth it.
@@ -55,18 +55,23 @@ Item = tuple[str, Row, DatasetFormat | None]
 Outcome = tuple[str, str | None, list[str]]
 
 
-class _TokenisedChunk(NamedTuple):
+class TokenisedChunk(NamedTuple):
+    """Some consecutive rows, once they are tokenised."""
+
     kept_rows: pa.RecordBatch
     #: One for every row, kept or dropped.
     outcomes: list[Outcome]
-    #: The fingerprints of the kept rows, joined.
-    fingerprints: bytes
+    #: The fingerprint of each kept row.
+    fingerprints: list[str]
 
 
 class Tokenised:
     """The kept rows of some datasets, as groups of tokens. Only the rows that are asked for come into memory."""
 
-    def __init__(self, folder: Path) -> None:
+    #: Whether the first epoch takes the rows in their stored order, and not shuffled.
+    keeps_order = False
+
+    def __init__(self, folder: Path, weights: Sequence[float] = (1.0,)) -> None:
         mapped_file = pa.memory_map(str(folder / "groups.arrow"))
         self._table = pa.ipc.open_file(mapped_file).read_all()
         record = _read_record(folder)
@@ -75,6 +80,10 @@ class Tokenised:
         self.tally = Tally(**record["tally"] | counters)
         #: Identifies the tokens of all rows in their order, with their masks and scores.
         self.fingerprint: str = record["fingerprint"]
+        #: How many rows each source has kept. They are stored one source after the other.
+        self.source_sizes: list[int] = record["source_sizes"]
+        #: For each source, how often its rows are seen in an epoch.
+        self.weights = list(weights)
         #: The columns that any row has.
         self.columns: set[str] = set(record["columns"])
         #: The warnings about columns that do not reach the model.
@@ -112,7 +121,7 @@ def tokenise(sources: Sequence[DatasetReader], selector: Selector, processes: in
     """The datasets' rows as tokens. They come from the cache if they are there and undamaged."""
     folder = cache_folder("data") / fingerprint(
         FORMAT_VERSION,
-        [(source.label, source.fingerprint) for source in sources],
+        [(source.label, source.rows_fingerprint) for source in sources],
         tokenizer_fingerprint(selector.renderer.tokenizer),
         selector.renderer.settings,
         asdict(selector.needs),
@@ -121,13 +130,13 @@ def tokenise(sources: Sequence[DatasetReader], selector: Selector, processes: in
         sorted(selector.read_elsewhere),
     )
     with FileLock(folder.with_suffix(".lock")):  # one process builds it, and the others find it built
-        if folder.exists() and not _is_undamaged(folder):
+        if folder.exists() and not is_undamaged(folder):
             logger.warning("The cached tokens in %s are damaged, and are made again.", folder)
             remove(folder)
         if not folder.exists():
             with atomic(folder) as scratch:
-                _build(scratch, sources, selector, processes or min(os.cpu_count() or 1, _MOST_PROCESSES))
-    return Tokenised(folder)
+                _build(scratch, sources, selector, processes)
+    return Tokenised(folder, [source.weight for source in sources])
 
 
 def items(sources: Sequence[DatasetReader]) -> Iterator[Item]:
@@ -182,7 +191,8 @@ def _read_record(folder: Path) -> dict[str, Any]:
     return record
 
 
-def _is_undamaged(folder: Path) -> bool:
+def is_undamaged(folder: Path) -> bool:
+    """Whether `folder` holds tokens and their record as they were written."""
     try:
         record = _read_record(folder)
         stored_checksum: str = record.pop("checksum")
@@ -195,39 +205,62 @@ def _checksum(folder: Path, record: dict[str, Any]) -> str:
     return fingerprint(file_fingerprint(folder / "groups.arrow"), record)
 
 
-def _build(folder: Path, sources: Sequence[DatasetReader], selector: Selector, processes: int) -> None:
+def write_record(folder: Path, record: dict[str, Any]) -> str:
+    """Write all that is known about the folder's `groups.arrow` to `record.json`. Returns the checksum of both."""
+    checksum = _checksum(folder, record)
+    (folder / "record.json").write_text(json.dumps(record | {"checksum": checksum}), encoding="utf-8")
+    return checksum
+
+
+def in_chunks(rows: Iterator[Item], columns: set[str]) -> Iterator[list[Item]]:
+    """The rows in lists of `CHUNK_ROWS`. The names of their columns are added to `columns`."""
+    while chunk := list(islice(rows, CHUNK_ROWS)):
+        for _, row, _ in chunk:
+            columns.update(map(str, row))
+        yield chunk
+
+
+def _build(folder: Path, sources: Sequence[DatasetReader], selector: Selector, processes: int | None) -> None:
     """Write the tokens to `groups.arrow`, and all that is known about them to `record.json`."""
     folder.mkdir()
     tally = Tally()
     columns = set[str]()
     digest = xxhash.xxh3_128()
+    source_sizes = [0] * len(sources)
+    # The index of the source of each row that has been read, and whose outcome has not come back yet.
+    pending_sources = deque[int]()
 
-    def chunks() -> Iterator[list[Item]]:
-        rows = items(sources)
-        while chunk := list(islice(rows, CHUNK_ROWS)):
-            for _, row, _ in chunk:
-                columns.update(map(str, row))
-            yield chunk
+    def rows() -> Iterator[Item]:
+        for index, source in enumerate(sources):
+            for item in items([source]):
+                pending_sources.append(index)
+                yield item
 
     with pa.ipc.new_file(str(folder / "groups.arrow"), SCHEMA) as writer:
-        for tokenised in _tokenise_chunks(chunks(), selector, processes):
+        for tokenised in tokenise_chunks(in_chunks(rows(), columns), selector, processes):
             writer.write_batch(tokenised.kept_rows)
-            digest.update(tokenised.fingerprints)
-            for outcome in tokenised.outcomes:
-                tally.add(*outcome)
+            digest.update("".join(tokenised.fingerprints).encode())
+            for origin, dropped, notes in tokenised.outcomes:
+                tally.add(origin, dropped, notes)
+                source_index = pending_sources.popleft()
+                if not dropped:
+                    source_sizes[source_index] += 1
     tally.left_out = left_out(sources)
     record = {
         "tally": vars(tally),
         "fingerprint": digest.hexdigest(),
+        "source_sizes": source_sizes,
         "columns": sorted(columns),
         "column_warnings": column_warnings(sources, selector),
     }
-    checksum = _checksum(folder, record)
-    (folder / "record.json").write_text(json.dumps(record | {"checksum": checksum}), encoding="utf-8")
+    write_record(folder, record)
 
 
-def _tokenise_chunks(chunks: Iterator[list[Item]], selector: Selector, processes: int) -> Iterator[_TokenisedChunk]:
+def tokenise_chunks(
+    chunks: Iterator[list[Item]], selector: Selector, processes: int | None
+) -> Iterator[TokenisedChunk]:
     """Tokenise the chunks in their order. Few are in flight at once, so that memory does not grow with the dataset."""
+    processes = processes or min(os.cpu_count() or 1, _MOST_PROCESSES)
     first_chunks = list(islice(chunks, _FEWEST_PARALLEL_CHUNKS))
     all_chunks = chain(first_chunks, chunks)
     if processes == 1 or len(first_chunks) < _FEWEST_PARALLEL_CHUNKS:
@@ -236,7 +269,7 @@ def _tokenise_chunks(chunks: Iterator[list[Item]], selector: Selector, processes
         return
 
     with ProcessPoolExecutor(processes, initializer=_start_worker, initargs=(selector,)) as pool:
-        pending: deque[Future[_TokenisedChunk]] = deque()
+        pending: deque[Future[TokenisedChunk]] = deque()
         for chunk in all_chunks:
             pending.append(pool.submit(_tokenise_in_worker, chunk))
             if len(pending) > 2 * processes:
@@ -245,7 +278,7 @@ def _tokenise_chunks(chunks: Iterator[list[Item]], selector: Selector, processes
             yield future.result()
 
 
-def _tokenise_chunk(chunk: list[Item], selector: Selector) -> _TokenisedChunk:
+def _tokenise_chunk(chunk: list[Item], selector: Selector) -> TokenisedChunk:
     groups = []
     outcomes = []
     for item in chunk:
@@ -254,8 +287,7 @@ def _tokenise_chunk(chunk: list[Item], selector: Selector) -> _TokenisedChunk:
         if group is not None:
             groups.append(group)
     kept_rows = pa.RecordBatch.from_pylist([_as_record(group) for group in groups], SCHEMA)
-    fingerprints = "".join(map(tokens_fingerprint, groups))
-    return _TokenisedChunk(kept_rows, outcomes, fingerprints.encode())
+    return TokenisedChunk(kept_rows, outcomes, [tokens_fingerprint(group) for group in groups])
 
 
 def _as_record(group: Group) -> dict[str, Any]:
@@ -279,5 +311,5 @@ def _start_worker(selector: Selector) -> None:
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
 
 
-def _tokenise_in_worker(chunk: list[Item]) -> _TokenisedChunk:
+def _tokenise_in_worker(chunk: list[Item]) -> TokenisedChunk:
     return _tokenise_chunk(chunk, _worker_selector)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import groupby, islice
 from typing import Any
 
@@ -13,12 +13,16 @@ from transformers import PreTrainedTokenizerBase
 from alignkit.api.publish.publishing import check_push
 from alignkit.api.train.memory_estimate import MemoryEstimate, estimate_memory
 from alignkit.api.train.resolved_recipe import ResolvedRecipe
-from alignkit.api.train.training_rows import overlap_warnings
+from alignkit.api.train.source_shares import SourceShare, share_lines, source_share
+from alignkit.api.train.streams import is_streamed, read_stream, rows_needed, tokens_of_later_rows
+from alignkit.api.train.training_rows import empty_source_warnings, overlap_warnings
 from alignkit.config.hardware import Hardware
 from alignkit.core.errors import UserError
 from alignkit.core.groups import Group
 from alignkit.data.formats.parsing import parse_row
 from alignkit.data.reasons import DROP_REASONS, LEFT_OUT, NOTES
+from alignkit.data.sources import DatasetReader
+from alignkit.data.streamed_rows import StreamedRows
 from alignkit.data.tally import Tally
 from alignkit.data.tokenised import column_warnings, items, left_out, select
 from alignkit.engine.schedule import total_steps
@@ -41,12 +45,17 @@ class RowsReport:
     tally: Tally
     #: The tokens of each `prompt`, of each completion (`answer`) and of `both`, after any cut: min, median, p95, max.
     lengths: dict[str, list[int]]
+    #: Each source's part in an epoch, if `data.train` has several sources or a weight.
+    sources: list[SourceShare] = field(default_factory=list)
+    #: Whether the rows are only the first of a stream, whose length is not known.
+    is_start_of_stream: bool = False
 
     def lines(self, key: str) -> Iterator[str]:
         """The report as text, for the rows of `data.KEY`."""
         tally = self.tally
         sample = f", of which a sample of {tally.read} was checked" if tally.read < self.rows else ""
-        yield f"data.{key}: {self.rows} rows{sample}; {tally.dropped.total()} would be dropped"
+        rows = f"the first {self.rows} rows of a stream" if self.is_start_of_stream else f"{self.rows} rows"
+        yield f"data.{key}: {rows}{sample}; {tally.dropped.total()} would be dropped"
         for reason, count in tally.left_out.most_common():
             yield f"  {count} more {reason}: {LEFT_OUT[reason]}"
         for counts, meanings in ((tally.dropped, DROP_REASONS), (tally.notes, NOTES)):
@@ -57,6 +66,8 @@ class RowsReport:
         yield _table_row("tokens", ("min", "median", "p95", "max"))
         for part, lengths in self.lengths.items():
             yield _table_row("completion" if part == "answer" else part, lengths)
+        if self.sources:
+            yield from share_lines(self.sources)
 
 
 @dataclass(frozen=True)
@@ -85,7 +96,10 @@ def check_training(resolved: ResolvedRecipe, hardware: Hardware) -> CheckReport:
     reports = {}
     samples = {}
     for key in resolved.datasets:
-        reports[key], samples[key] = _check_rows(resolved, key)
+        if is_streamed(resolved, key):
+            reports[key], samples[key] = _check_stream(resolved)
+        else:
+            reports[key], samples[key] = _check_rows(resolved, key)
     train_groups = samples["train"]
     if "eval" in samples:
         resolved.own_metrics(has_pairs=any(group.pairs for group in samples["eval"]))
@@ -94,9 +108,10 @@ def check_training(resolved: ResolvedRecipe, hardware: Hardware) -> CheckReport:
     used_tokens = set[int]()
     for group in train_groups:
         used_tokens.update(group.prompt, *group.sequences)
+    if is_streamed(resolved):
+        used_tokens |= tokens_of_later_rows(resolved)
     new_tokens = resolved.new_tokens(used_tokens)
-    kept_rows = round(reports["train"].rows * len(train_groups) / reports["train"].tally.read)
-    plan = _plan(resolved, kept_rows, new_tokens)
+    plan = _plan(resolved, _epoch_rows(reports["train"]), new_tokens)
     check_push(resolved, claim=False)
     model = resolved.meta_model(new_tokens)
     memory = estimate_memory(resolved, model, train_groups, hardware)
@@ -105,9 +120,20 @@ def check_training(resolved: ResolvedRecipe, hardware: Hardware) -> CheckReport:
     for key, report in reports.items():
         for warning in (*column_warnings(resolved.datasets[key], resolved.selector), *report.tally.warnings()):
             warnings.append(f"data.{key}: {warning}")
+    shares = reports["train"].sources
+    for warning in empty_source_warnings([share.label for share in shares], [share.rows for share in shares]):
+        warnings.append(f"data.train: {warning}")
     if "eval" in samples:
         warnings += overlap_warnings(train_groups, samples["eval"])
     return CheckReport(plan, reports, _marked(train_groups[0], resolved.context.tokenizer), memory, warnings)
+
+
+def _epoch_rows(report: RowsReport) -> int:
+    """The number of rows in an epoch, as far as the samples show it."""
+    if report.sources:
+        return sum(share.epoch_rows for share in report.sources)
+    kept_share = 1 - report.tally.dropped.total() / report.tally.read
+    return round(report.rows * kept_share)
 
 
 def _plan(resolved: ResolvedRecipe, num_rows: int, new_tokens: list[int]) -> str:
@@ -150,15 +176,9 @@ def _adapter_holds_embeddings(resolved: ResolvedRecipe, model: Any) -> bool:
 def _check_rows(resolved: ResolvedRecipe, key: str) -> tuple[RowsReport, list[Group]]:
     """Parse every row of `data.KEY`, and tokenise a sample. Returns the report and the sample's kept rows."""
     datasets = resolved.datasets[key]
-    num_rows = 0
     columns = set[str]()
-    for origin, row, dataset_format in items(datasets):
-        num_rows += 1
-        columns.update(map(str, row))
-        try:
-            parse_row(row, [dataset_format] if dataset_format else resolved.method.rows.shapes)
-        except UserError as error:
-            raise UserError(f"{origin}: {error}") from None
+    source_sizes = [_parse_rows(resolved, dataset, columns) for dataset in datasets]
+    num_rows = sum(source_sizes)
 
     stride = max(math.ceil(num_rows / SAMPLE_ROWS), 1)
     tally = Tally(left_out=left_out(datasets))
@@ -170,7 +190,36 @@ def _check_rows(resolved: ResolvedRecipe, key: str) -> tuple[RowsReport, list[Gr
             groups.append(group)
     tally.require_enough(f"data.{key}", resolved.recipe.data.max_dropped)
     resolved.require_columns(columns, f"data.{key}")
-    return RowsReport(num_rows, tally, _length_percentiles(groups)), groups
+
+    shares = []
+    if key == "train" and (len(datasets) > 1 or datasets[0].weight != 1):
+        for dataset, size in zip(datasets, source_sizes, strict=True):
+            shares.append(source_share(dataset, size, resolved.selector))
+    return RowsReport(num_rows, tally, _length_percentiles(groups), shares), groups
+
+
+def _parse_rows(resolved: ResolvedRecipe, dataset: DatasetReader, columns: set[str]) -> int:
+    """Refuse a malformed row, add the rows' column names to `columns`, and return the number of rows."""
+    num_rows = 0
+    for origin, row in dataset:
+        num_rows += 1
+        columns.update(map(str, row))
+        try:
+            parse_row(row, dataset.formats(resolved.method.rows.shapes))
+        except UserError as error:
+            raise UserError(f"{origin}: {error}") from None
+    return num_rows
+
+
+def _check_stream(resolved: ResolvedRecipe) -> tuple[RowsReport, list[Group]]:
+    """Tokenise the first rows of a streamed `data.train`. Returns the report and the kept rows."""
+    wanted = min(rows_needed(resolved), SAMPLE_ROWS)
+    rows = StreamedRows(read_stream(resolved, wanted), wanted)
+    rows.tally.require_enough("data.train", resolved.recipe.data.max_dropped)
+    resolved.require_columns(rows.columns, "data.train")
+    groups = list(rows)
+    may_go_on = len(rows) == wanted
+    return RowsReport(rows.tally.read, rows.tally, _length_percentiles(groups), is_start_of_stream=may_go_on), groups
 
 
 def _length_percentiles(groups: list[Group]) -> dict[str, list[int]]:

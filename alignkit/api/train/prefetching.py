@@ -29,4 +29,6 @@ class Prefetcher:
                 self.models[source.base] = source.commit
         if isinstance(work, ResolvedRecipe):
             for datasets in work.datasets.values():
+                if datasets[0].source.is_streamed:
+                    continue  # every start of the run reads it anew
                 self.rows += len(tokenise(datasets, work.selector, work.recipe.data.num_proc))

@@ -10,19 +10,19 @@ from alignkit.data.formats.parsing import parse_row
 from alignkit.data.formats.threads import Converted
 from alignkit.data.formats.values import is_filled
 
-#: If none of this many first rows has a prompt, the source is taken to have none, as pairs of whole texts do.
-_ROWS_LOOKED_AT = 1000
 
+def without_blank_prompts(items: Iterable[Converted], look_ahead: int) -> Iterator[Converted]:
+    """The rows, with the reason `empty_prompt` on those that lack a prompt, if one of the first rows has one.
 
-def without_blank_prompts(items: Iterable[Converted]) -> Iterator[Converted]:
-    """The rows, with the reason `empty_prompt` on those that lack a prompt, if one of the first rows has one."""
+    If none of the first `look_ahead` rows has a prompt, the source is taken to have none, as pairs of whole texts do.
+    """
     remaining = iter(items)
     first_items: list[Converted] = []
     has_prompts = False
     for item in remaining:
         first_items.append(item)
         has_prompts = item.reason is None and _has_prompt_column(item)
-        if has_prompts or len(first_items) >= _ROWS_LOOKED_AT:
+        if has_prompts or len(first_items) >= look_ahead:
             break
     for item in chain(first_items, remaining):
         if has_prompts and item.reason is None and _lacks_prompt(item):

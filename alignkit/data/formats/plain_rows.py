@@ -16,13 +16,11 @@ from alignkit.data.formats.threads import Converted
 from alignkit.data.formats.values import is_filled
 from alignkit.data.reading.cells import holds_conversation
 
-#: Plain rows are held back until a system prompt occurs, but no more than this many.
-_ROWS_LOOKED_AT = 1000
 
-
-def without_mixed_forms(items: Iterable[Converted], column_use: ColumnUse) -> Iterator[Converted]:
+def without_mixed_forms(items: Iterable[Converted], column_use: ColumnUse, look_ahead: int) -> Iterator[Converted]:
     """The rows, with every plain prompt as a user's turn if one of the first rows gets a system turn.
 
+    Plain rows are held back until such a row occurs, but no more than `look_ahead` of them.
     If the first such row comes later than that, `column_use` is told, so that the user is warned.
     """
     remaining = iter(items)
@@ -32,7 +30,7 @@ def without_mixed_forms(items: Iterable[Converted], column_use: ColumnUse) -> It
         first_items.append(item)
         has_system_turns = _gets_system_turn(item)
         is_other_format = item.reason is None and not _is_plain(item)
-        if has_system_turns or is_other_format or len(first_items) >= _ROWS_LOOKED_AT:
+        if has_system_turns or is_other_format or len(first_items) >= look_ahead:
             break
 
     has_plain_rows = False

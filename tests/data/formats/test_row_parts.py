@@ -8,7 +8,6 @@ import alignkit
 from alignkit import UserError
 from alignkit.config.source import Source
 from alignkit.data.conversation import Message, ToolCall, as_json
-from alignkit.data.formats import plain_rows
 from alignkit.data.formats.parsing import parse_row
 from alignkit.data.sources import DatasetReader
 from alignkit.data.tally import Tally
@@ -120,7 +119,7 @@ def test_rows_with_and_without_a_system_prompt_get_one_form(monkeypatch):
     assert [as_json(example.prompt) for example in examples] == expected and warnings == []
     assert read(rows[::2])[0][0].prompt == "Q?"
 
-    monkeypatch.setattr(plain_rows, "_ROWS_LOOKED_AT", 1)
+    monkeypatch.setattr(DatasetReader, "look_ahead", 1)
     (warning,) = read(rows)[1]
     assert "row 2" in warning and "rename: {prompt: instruction}" in warning
     assert [as_json(example.prompt) for example in read(rows, rename={"prompt": "instruction"})[0]] == expected
