@@ -28,11 +28,7 @@ def is_whole(path: Path) -> bool:
     """Whether the file exists, and its tensors have the checksum that was written with them."""
     try:
         with safe_open(path, "pt") as file:
-            metadata = file.metadata() or {}
-            tensors = ((name, file.get_tensor(name)) for name in sorted(file.keys()))
-            if VALUES_CHECKSUM in metadata:
-                return bool(metadata[VALUES_CHECKSUM] == _checksum(tensors, values_only=True))
-            return bool(metadata.get(CHECKSUM) == _checksum(tensors))
+            return _has_its_checksum(file)
     except (SafetensorError, FileNotFoundError):
         return False
 
@@ -41,10 +37,24 @@ class Joined(Mapping[str, Tensor]):
     """Flat tensors whose pieces lie in several files, read one at a time."""
 
     def __init__(self, paths: Sequence[Path]) -> None:
+        self.paths = paths
+        self._files = [safe_open(path, "pt") for path in paths]
         self._holders: dict[str, list[safe_open]] = {}
-        for file in (safe_open(path, "pt") for path in paths):
+        for file in self._files:
             for name in file.keys():  # noqa: SIM118
                 self._holders.setdefault(name, []).append(file)
+
+    @property
+    def checksums(self) -> list[dict[str, str] | None]:
+        """The checksums that were written with the files. They identify the tensors, if no file is damaged."""
+        return [file.metadata() for file in self._files]
+
+    def find_damaged(self) -> Path | None:
+        """The first file whose tensors lack the checksum that was written with them, if there is one."""
+        for path, file in zip(self.paths, self._files, strict=True):
+            if not _has_its_checksum(file):
+                return path
+        return None
 
     def __getitem__(self, name: str) -> Tensor:
         return torch.cat([file.get_tensor(name).flatten() for file in self._holders[name]])
@@ -54,6 +64,14 @@ class Joined(Mapping[str, Tensor]):
 
     def __len__(self) -> int:
         return len(self._holders)
+
+
+def _has_its_checksum(file: safe_open) -> bool:
+    metadata = file.metadata() or {}
+    tensors = ((name, file.get_tensor(name)) for name in sorted(file.keys()))
+    if VALUES_CHECKSUM in metadata:
+        return bool(metadata[VALUES_CHECKSUM] == _checksum(tensors, values_only=True))
+    return bool(metadata.get(CHECKSUM) == _checksum(tensors))
 
 
 def _checksum(tensors: Iterable[tuple[str, Tensor]], values_only: bool = False) -> str:

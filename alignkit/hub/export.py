@@ -54,10 +54,7 @@ def export(
                 scratch.mkdir(exist_ok=True)
                 _save_auxiliary(module, trained, scratch / file_name)
             if isinstance(model, PeftModel):
-                model.save_pretrained(
-                    scratch, selected_adapters=[TRAINED], state_dict=state, save_embedding_layers=False
-                )
-                _sort_target_modules(scratch / ADAPTER_CONFIG)
+                save_adapter(model, state, scratch)
                 _require_whole(scratch / ADAPTER_WEIGHTS, list(trained.values()))
             else:
                 cast = {value: value.to(strategy.network.dtype) for value in trained.values()}
@@ -75,6 +72,12 @@ def export(
             f"{folder} could not be written: {error}. The trained weights are safe in the last checkpoint. Check the "
             "free space and the permissions, and run the same command again."
         ) from error
+
+
+def save_adapter(model: PeftModel, state: dict[str, Tensor], folder: Path) -> None:
+    """Write the trained adapter's config, and as its weights `state`, which has the names of the model's parameters."""
+    model.save_pretrained(str(folder), selected_adapters=[TRAINED], state_dict=state, save_embedding_layers=False)
+    _sort_target_modules(folder / ADAPTER_CONFIG)
 
 
 def write_stand_in(

@@ -1,4 +1,4 @@
-"""A finished run, as `merge` and `push` read it."""
+"""A finished run, or a run up to one of its checkpoints, as `merge` and `push` read it."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,12 +9,13 @@ from alignkit.core.files import read_versioned
 from alignkit.evaluation.results import SUMMARY_KEYS
 from alignkit.hub.card import HubBaseModel
 from alignkit.models.exports import further_exports, require_intact
-from alignkit.models.locate import RUN_FORMAT, ModelSource, locate
+from alignkit.models.locate import ModelSource, locate
+from alignkit.models.run_records import RUN_FORMAT
 
 
 @dataclass(frozen=True)
 class FinishedRun:
-    """A model that a run has exported, with that run's recipe and summary."""
+    """A model that a run has exported, with that run's recipe and summary. A checkpoint's summary ends at its step."""
 
     source: ModelSource
     recipe: dict[str, Any]
@@ -23,6 +24,8 @@ class FinishedRun:
     @classmethod
     def of(cls, source: ModelSource) -> "FinishedRun | None":
         """Return the run that exported the model `source`, or None if the model lies in no run's folder."""
+        if source.checkpoint:
+            return cls(source, source.checkpoint.record["recipe"], source.checkpoint.summary)
         model_folder = Path(str(source))
         run_folder = model_folder.parent
         summary_file = run_folder / "summary.json"
@@ -41,7 +44,7 @@ class FinishedRun:
     @property
     def output(self) -> Path:
         """The exported folder, such as the run's `adapter` or `model`."""
-        return Path(str(self.source))
+        return self.source.adapter or Path(self.source.base)
 
     @property
     def base(self) -> HubBaseModel | None:
@@ -55,11 +58,13 @@ def recipe_of_further_model(recipe: dict[str, Any], name: str) -> dict[str, Any]
 
 
 def open_run(name: str, trust_remote_code: bool) -> FinishedRun:
-    """Open the folder of a finished run or pipeline, and refuse anything else."""
+    """Open the folder of a run, a pipeline or a checkpoint, and refuse anything else."""
     folder = Path(name)
     require_intact(folder)
-    if folder.is_dir():
+    if folder.is_dir() or folder.parent.name == "checkpoints":  # `locate` lists the checkpoints that are left
         run = FinishedRun.of(locate(name, trust_remote_code=trust_remote_code))
         if run is not None:
             return run
-    raise UserError(f"{name} is no folder of a finished run or pipeline, or of prepared data. Name one.")
+    raise UserError(
+        f"{name} is no folder of a finished run or pipeline, of a checkpoint, or of prepared data. Name one."
+    )

@@ -30,9 +30,10 @@ PROBE = (
 def merge_into(folder: Path, source: ModelSource, dtype: str | None = None) -> dict[str, Any]:
     """Write the adapter `source` into `folder` as a plain transformers model, and return its dtype and drift.
 
+    A checkpoint with all weights trained is written too, since only alignkit reads it as it is.
     The model is never quantised. `dtype` defaults to the precision of the training.
     """
-    if source.adapter is None:
+    if source.adapter is None and source.checkpoint is None:
         raise UserError(f"{source} is a whole model, with no adapter to merge. Use it as it is.")
     if source.has_head:
         source.require_head()

@@ -73,7 +73,7 @@ def pack(run: FinishedRun, folder: Path, hub: Hub) -> UploadFiles:
     texts["recipe.yaml"] = _public_recipe(run, base)
 
     for name, text in texts.items():
-        _require_no_secret(name, text, run.output.parent)
+        _require_no_secret(name, text, run.source.run_folder)
         files[name] = text.encode()
     return files
 
@@ -145,7 +145,10 @@ def _public_recipe(run: FinishedRun, base: HubBaseModel | None) -> str:
     recipe.pop("hub", None)
     if base and run.recipe["model"]["name"] == run.summary["base_model"]:
         recipe["model"] |= {"name": base.name, "revision": base.commit}
-    return yaml.safe_dump(recipe, sort_keys=False, allow_unicode=True)
+    text = yaml.safe_dump(recipe, sort_keys=False, allow_unicode=True)
+    if run.source.checkpoint:
+        return f"# The model is this run's checkpoint after step {run.source.checkpoint.step}.\n{text}"
+    return text
 
 
 def _with_licence(dataset_card: str, license: str) -> str:

@@ -15,10 +15,10 @@ from safetensors import SafetensorError, safe_open
 from alignkit.core.errors import UserError
 from alignkit.core.files import read_versioned, write_json
 from alignkit.core.hashing import file_fingerprint
+from alignkit.models.run_records import SUMMARY
 
 EXPORTS_RECORD = "exports.json"
 FORMAT_VERSION = 1
-SUMMARY = "summary.json"
 
 
 def record_exports(run: Path, folders: Iterable[Path]) -> None:

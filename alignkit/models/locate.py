@@ -1,8 +1,8 @@
 """Turn a model's name into a `ModelSource`, without loading its weights.
 
-A name is a Hub id, or the folder of a model, an adapter, a run or a pipeline. `locate` follows it to a base model and,
-if there is one, an adapter. Everything that can be checked from their configs is then known before anything large is
-loaded.
+A name is a Hub id, or the folder of a model, an adapter, a checkpoint, a run or a pipeline. `locate` follows it to a
+base model and, if there is one, an adapter. Everything that can be checked from their configs is then known before
+anything large is loaded.
 """
 
 import json
@@ -26,16 +26,17 @@ from alignkit.core.connection import HUB
 from alignkit.core.errors import UserError, first_line, suggest
 from alignkit.core.files import read_versioned
 from alignkit.core.hashing import file_fingerprint, fingerprint
+from alignkit.models.checkpoint_models import CheckpointModel, find_checkpoint
 from alignkit.models.exports import require_loadable
+from alignkit.models.run_records import PIPELINE_FORMAT as PIPELINE_FORMAT
+from alignkit.models.run_records import PIPELINE_RECORD as PIPELINE_RECORD
+from alignkit.models.run_records import RUN_FORMAT as RUN_FORMAT
+from alignkit.models.run_records import RUN_RECORD as RUN_RECORD
+from alignkit.models.run_records import run_record as run_record
 from alignkit.models.saved_kinds import ADDED_FILES, SAVED_KINDS, SavedKind
 
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
-#: The files that describe a pipeline and a run, with the versions of their formats.
-PIPELINE_RECORD = "pipeline.json"
-PIPELINE_FORMAT = 1
-RUN_RECORD = "run.json"
-RUN_FORMAT = 1
 #: Matches the names of a classification head's weights.
 HEAD_WEIGHT = re.compile(r"\.(score|classifier|classifier\.out_proj)\.weight$")
 
@@ -55,9 +56,19 @@ class ModelSource:
     adapter: Path | None = None
     #: The extra files that its model kind saved beside the weights, by their names in `ADDED_FILES`.
     added: Mapping[str, Path] = field(default_factory=dict)
+    #: The checkpoint of which these files are the export, if the model's name stood for one.
+    checkpoint: CheckpointModel | None = None
 
     def __str__(self) -> str:
+        """A name by which the model can be located again."""
+        if self.checkpoint:
+            return str(self.checkpoint.folder)
         return str(self.adapter or self.base)
+
+    @property
+    def run_folder(self) -> Path:
+        """The folder of the run that trained the model. It has no run's record if no run did."""
+        return self.checkpoint.run if self.checkpoint else Path(str(self)).parent
 
     @cached_property
     def adapter_settings(self) -> dict[str, Any]:
@@ -72,8 +83,8 @@ class ModelSource:
     @property
     def recipe(self) -> dict[str, Any] | None:
         """The resolved recipe of the run whose folder holds the model, if there is one."""
-        run_folder = Path(str(self)).parent
-        return run_record(run_folder).get("recipe")
+        record = self.checkpoint.record if self.checkpoint else run_record(self.run_folder)
+        return record.get("recipe")
 
     @property
     def saved_kind(self) -> SavedKind | None:
@@ -123,7 +134,10 @@ class ModelSource:
         """The entry for a run's record with which its adapter can find and verify a local base model later."""
         if self.commit is not None:
             return None
-        return {"path": os.path.relpath(self.base, run.resolve()), "fingerprint": _base_fingerprint(Path(self.base))}
+        folder = Path(self.base)
+        if self.checkpoint and self.adapter is None:
+            folder = self.checkpoint.export_in(run)
+        return {"path": os.path.relpath(folder, run.resolve()), "fingerprint": _base_fingerprint(Path(self.base))}
 
     def require_head(self) -> None:
         """Refuse a model that has no trained classification head."""
@@ -177,12 +191,15 @@ class ModelSource:
 
 def locate(name: str, revision: str | None = None, trust_remote_code: bool = False) -> ModelSource:
     """Find the model that a Hub id or a folder stands for. From the Hub, it downloads no base model's weights."""
+    checkpoint = find_checkpoint(name, trust_remote_code)
+    if checkpoint:
+        name = str(checkpoint.export)
     folder = _config_folder(name, revision)
     added = {file: folder / file for file in ADDED_FILES if (folder / file).is_file()}
     adapter = None
     if (folder / ADAPTER_CONFIG).is_file():
         adapter = folder
-        name, folder = _locate_base(adapter)
+        name, folder = _locate_base(adapter, checkpoint)
 
     if Path(name).is_dir():
         if not _weight_files(folder):
@@ -201,7 +218,7 @@ def locate(name: str, revision: str | None = None, trust_remote_code: bool = Fal
             "If it has code of its own that you trust, set model.trust_remote_code=true (for `index`, without "
             "`model.`; for `merge` and `push`, pass --trust-remote-code)."
         ) from None
-    return ModelSource(base, commit, config, trust_remote_code, adapter, added)
+    return ModelSource(base, commit, config, trust_remote_code, adapter, added, checkpoint)
 
 
 def download_weights(source: ModelSource) -> None:
@@ -223,39 +240,32 @@ def download_weights(source: ModelSource) -> None:
     raise UserError(f"{source.base} has no weights in the Hub or its cache. Check the id and the network.")
 
 
-def run_record(run: Path) -> dict[str, Any]:
-    """Read a run folder's `run.json`. The result is empty if the folder has none."""
-    path = run / RUN_RECORD
-    if not path.is_file():
-        return {}
-    return read_versioned(path, RUN_FORMAT, recipe=dict, fingerprints=dict)
-
-
 def _read_adapter_config(adapter: Path) -> dict[str, Any]:
     settings: dict[str, Any] = json.loads((adapter / ADAPTER_CONFIG).read_text(encoding="utf-8"))
     return settings
 
 
-def _locate_base(adapter: Path) -> tuple[str, Path]:
+def _locate_base(adapter: Path, checkpoint: CheckpointModel | None) -> tuple[str, Path]:
     """The name of an adapter's base model, and the folder with that model's config."""
     if not (adapter / ADAPTER_WEIGHTS).is_file():
         raise UserError(f"{adapter}: the adapter has no {ADAPTER_WEIGHTS}. Save it again with PEFT.")
     try:
         settings = _read_adapter_config(adapter)
-        name = _current_base_name(adapter, settings["base_model_name_or_path"] or "")
+        name = _current_base_name(adapter, settings["base_model_name_or_path"] or "", checkpoint)
         return name, _config_folder(name, settings.get("revision"))
     except (ValueError, KeyError, UserError) as error:
-        raise UserError(f"{adapter / ADAPTER_CONFIG} does not lead to its base model: {error}") from None
+        described = checkpoint.folder if checkpoint else adapter / ADAPTER_CONFIG
+        raise UserError(f"{described} does not lead to its base model: {error}") from None
 
 
-def _current_base_name(adapter: Path, saved_name: str) -> str:
+def _current_base_name(adapter: Path, saved_name: str, checkpoint: CheckpointModel | None) -> str:
     """Where the base model that an adapter's config calls `saved_name` is now.
 
     A local base model may have moved with the run, or have been set aside when a pipeline redid its stage. The run's
     record has the fingerprint by which it is recognised.
     """
-    run = adapter.parent
-    record = run_record(run)
+    run = checkpoint.run if checkpoint else adapter.parent
+    record = checkpoint.record if checkpoint else run_record(run)
     export_record = record.get(adapter.name)  # a further model of the run has an entry under its folder's name
     if isinstance(export_record, dict) and "base" in export_record:
         record = export_record
@@ -269,7 +279,8 @@ def _current_base_name(adapter: Path, saved_name: str) -> str:
     for folder in (Path(saved_name), moved_with_run, *set_aside):
         if (folder / "config.json").is_file() and _base_fingerprint(folder) == base_record["fingerprint"]:
             return str(folder)
-    raise UserError(f"{saved_name} no longer holds the weights that it was trained on. Name their folder in that file.")
+    advice = "Put them back there." if checkpoint else "Name their folder in that file."
+    raise UserError(f"{saved_name} no longer holds the weights that it was trained on. {advice}")
 
 
 def _base_fingerprint(folder: Path) -> str:
@@ -306,8 +317,12 @@ def _local_config_folder(name: str, revision: str | None) -> Path:
         if (folder / ADAPTER_CONFIG).is_file() or (folder / "config.json").is_file():
             return folder.resolve()
     if (path / "recipe.yaml").is_file():
-        raise UserError(f"{name}: this run has not finished. Finish it with: alignkit train {shlex.quote(name)}")
-    raise UserError(f"{name}: this folder has no config.json or {ADAPTER_CONFIG}. Name a model, adapter or run.")
+        lacks = "its last stage has" if (path / PIPELINE_RECORD).is_file() else "has"
+        raise UserError(
+            f"{name}: this run has not finished, and {lacks} no checkpoint yet. Wait for one (train.save_steps says "
+            f"how often they are saved), or if the run is stopped, continue it with: alignkit train {shlex.quote(name)}"
+        )
+    raise UserError(f"{name}: this folder has no config.json or {ADAPTER_CONFIG}. Name a model, a run or a checkpoint.")
 
 
 def _hub_config_folder(name: str, revision: str | None) -> Path:

@@ -21,6 +21,7 @@ from alignkit.evaluation.context import EvaluationContext
 from alignkit.evaluation.examples import UNLIMITED_TOKENS
 from alignkit.evaluation.judges import ScorerJudge
 from alignkit.evaluation.provenance import trained_from
+from alignkit.models.checkpoint_models import UsedCheckpoints
 
 
 class ComparedModels:
@@ -29,13 +30,17 @@ class ComparedModels:
     def __init__(self, options: Comparison, cache_folder: Path) -> None:
         self._options = options
         self._cache_folder = cache_folder
+        self._checkpoints = UsedCheckpoints()  # a running run is the same model in all its candidates
         names = [name for name, candidate in options.models.items() if not names_file(candidate.name)]
         #: All models, by their candidate's name. Files of ready completions are not among them.
         self.all = {name: self._inference_model({"name": options.models[name].name}) for name in names}
         #: The models that can generate, which are all but the reward models.
         self.generators = {name: model for name, model in self.all.items() if not model.kind.gives_scores}
-        #: What `eval.json` records about each model: its `decoder` and its `starting_model`.
+        #: What `eval.json` records about each model: its `decoder`, its `starting_model` and its `checkpoint`.
         self.settings: dict[str, dict[str, Any]] = {name: {} for name in names}
+        for name, model in self.all.items():
+            if model.source.checkpoint:
+                self.settings[name]["checkpoint"] = str(model.source.checkpoint.folder)
         self._reference_models: list[InferenceModel] = []
         self._guides: dict[str, ScorerJudge] = {}
 
@@ -115,7 +120,8 @@ class ComparedModels:
         options = self._options
         given = {key: value for key, value in overrides.items() if value}
         model_options = Model.parse(options.model | given, "model")
-        return InferenceModel(model_options, options.chat_template_kwargs, options.micro_batch_tokens, beside)
+        with self._checkpoints.active():
+            return InferenceModel(model_options, options.chat_template_kwargs, options.micro_batch_tokens, beside)
 
     def _decoder(self, name: str) -> tuple[str, Decoder]:
         """A candidate's own decoder keeps the common length and stop strings, and all else if it has the same name."""

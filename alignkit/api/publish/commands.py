@@ -13,7 +13,7 @@ from alignkit.core.files import atomic
 
 @HUB.falling_back_to_cache()
 def merge(run: PathLike, *, out: PathLike, dtype: str | None = None, trust_remote_code: bool = False) -> dict[str, Any]:
-    """Write a run's or an adapter's model as a plain transformers folder, and return the drift of its logits."""
+    """Write a run, a checkpoint or an adapter as a plain transformers folder, and return the drift of its logits."""
     folder = Path(out).expanduser()
     if folder.exists() and (folder.is_file() or any(folder.iterdir())):
         raise UserError(f"{out} exists. Choose another folder.")
@@ -23,6 +23,8 @@ def merge(run: PathLike, *, out: PathLike, dtype: str | None = None, trust_remot
     source = locate(os.path.expanduser(run), trust_remote_code=trust_remote_code)  # noqa: PTH111 (it may be a Hub id)
     with atomic(folder.resolve()) as scratch:
         result = merge_into(scratch, source, dtype)
+    if source.checkpoint:
+        result["checkpoint"] = str(source.checkpoint.folder)
     return {"output_dir": str(folder), **result}
 
 
@@ -38,7 +40,7 @@ def push(
     dry_run: bool = False,
     trust_remote_code: bool = False,
 ) -> dict[str, Any]:
-    """Upload a finished run's adapter, tokenizer, recipe and card, or a prepared folder, in one commit.
+    """Upload a run's or a checkpoint's model, tokenizer, recipe and card, or a prepared folder, in one commit.
 
     The options mean the same as the keys of a recipe's `hub`. With `dry_run`, nothing is sent.
     """

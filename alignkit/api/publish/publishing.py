@@ -34,7 +34,10 @@ def push(run: FinishedRun, hub: Hub, dry_run: bool = False) -> dict[str, Any]:
         repository.claim()
 
     result: dict[str, Any] = hub.model_dump(include={"repo_id", "private", "merged"})
-    # A merged model is written beside the run: a cluster's temporary folder is often too small for it.
+    checkpoint = run.source.checkpoint
+    if checkpoint:
+        result["checkpoint"] = str(checkpoint.folder)
+    # A merged model is written beside the export: a cluster's temporary folder is often too small for it.
     scratch_parent = run.output.parent if needs_merge else None
     with TemporaryDirectory(prefix=".merged-", dir=scratch_parent) as scratch:
         model_folder = run.output
@@ -47,9 +50,11 @@ def push(run: FinishedRun, hub: Hub, dry_run: bool = False) -> dict[str, Any]:
             result["card"] = bytes(files["README.md"]).decode()
             result["recipe"] = bytes(files["recipe.yaml"]).decode()
             return result
-        commit = repository.upload(files, f"Upload the result of {run.summary['method']}")
+        uploaded = f"step {checkpoint.step}" if checkpoint else "the result"
+        commit = repository.upload(files, f"Upload {uploaded} of {run.summary['method']}")
 
-    _record_push(run.output.parent, hub, commit)
+    if not checkpoint:  # a record would keep the run from pushing its result
+        _record_push(run.output.parent, hub, commit)
     return result | {"private": repository.is_private, "commit": commit, "url": repository.url}
 
 
