@@ -197,7 +197,7 @@ def _trained_tensor(weights: Joined, name: str, shape: list[int]) -> Tensor:
 
 
 def _meta_model(files: Path, auto_class: str, trust_remote_code: bool) -> Any:
-    """The model without weights. Its `save_pretrained` knows the names that this architecture's tensors have on disk."""
+    """The model without weights. Its `save_pretrained` knows what this architecture calls its tensors on disk."""
     try:
         config = AutoConfig.from_pretrained(files, trust_remote_code=trust_remote_code)
         with torch.device("meta"):
