@@ -24,7 +24,7 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_MASKED_LM_MAPPIN
 
 from alignkit.core.connection import HUB
 from alignkit.core.errors import UserError, first_line, suggest
-from alignkit.core.files import read_versioned
+from alignkit.core.files import PASSED_FOLDER, read_versioned
 from alignkit.core.hashing import file_fingerprint, fingerprint
 from alignkit.models.checkpoint_models import CheckpointModel, find_checkpoint
 from alignkit.models.exports import require_loadable
@@ -264,6 +264,8 @@ def _current_base_name(adapter: Path, saved_name: str, checkpoint: CheckpointMod
     A local base model may have moved with the run, or have been set aside when a pipeline redid its stage. The run's
     record has the fingerprint by which it is recognised.
     """
+    if adapter.parent.name == PASSED_FOLDER and Path(saved_name).parent.name == PASSED_FOLDER:
+        return str(adapter.parent / Path(saved_name).name)  # the two move together, with their run
     run = checkpoint.run if checkpoint else adapter.parent
     record = checkpoint.record if checkpoint else run_record(run)
     export_record = record.get(adapter.name)  # a further model of the run has an entry under its folder's name

@@ -125,7 +125,8 @@ def test_the_last_checkpoint_of_any_kind_of_model_is_its_export(case, sft):
     elif name == "bert" or case == "rag":
         tiny.save_encoder("bert")
     if case == "rag":
-        alignkit.index([{"text": "the red cat"}, {"text": "a blue dog"}], {"encoder": "bert"}, out="index")
+        options = {"encoder": "bert", "passage_tokens": 8}
+        alignkit.index([{"text": "the red cat"}, {"text": "a blue dog"}], options, out="index")
     alignkit.train(sft, CASES[case] | {"train.max_steps": 1})
     assert_last_checkpoint_is_the_export("run", 1, can_be_rebuilt=case not in ("soft_masked", "rag"))
 
@@ -225,7 +226,7 @@ def test_the_cache_is_written_once_and_loses_only_exports_that_are_not_in_use(st
 def test_eval_tells_checkpoints_apart_and_gives_them_the_run_s_reference_model(sft, llama):
     alignkit.train(sft)
     models = [step(1), step(3), "run"]
-    systems = alignkit.eval(models, {"data": ROWS, "metrics": ["kl"], "decoder.max_new_tokens": 3}, out="e")["systems"]
+    systems = alignkit.eval(models, ROWS, {"metrics": ["kl"], "decoder.max_new_tokens": 3}, out="e")["systems"]
     assert list(systems) == ["step-00000001", "step-00000003", "run"]
     assert [system["starting_model"] for system in systems.values()] == [llama] * 3
     assert systems["step-00000001"]["checkpoint"] == str(Path(step(1)).resolve())
@@ -274,8 +275,8 @@ def test_a_run_keeps_to_the_checkpoint_that_it_began_from(start, first_lora, sft
     shutil.rmtree("run")
     shutil.rmtree("cache")
     assert alignkit.train("whole")["steps"] == 3
-    options = {"data": ROWS, "metrics": ["preference_accuracy"]}
-    reference = alignkit.eval("whole", options, out="e")["systems"]["whole"]["starting_model"]
+    options = {"metrics": ["preference_accuracy"]}
+    reference = alignkit.eval("whole", ROWS, options, out="e")["systems"]["whole"]["starting_model"]
     assert alignkit.score(reference, ROWS) == start_scores
     assert AutoPeftModelForCausalLM.from_pretrained("whole/adapter")
     Path("whole").rename("moved")

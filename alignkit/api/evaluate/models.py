@@ -41,6 +41,8 @@ class ComparedModels:
         for name, model in self.all.items():
             if model.source.checkpoint:
                 self.settings[name]["checkpoint"] = str(model.source.checkpoint.folder)
+        #: The fingerprint of each candidate's reference model, for those that have one.
+        self.reference_fingerprints: dict[str, str] = {}
         self._reference_models: list[InferenceModel] = []
         self._guides: dict[str, ScorerJudge] = {}
 
@@ -97,6 +99,7 @@ class ComparedModels:
         except UserError as error:
             raise UserError(f"The reference model of {candidate.name}: {error} Set starting_model=MODEL.") from None
         self.settings[candidate.name]["starting_model"] = reference_name
+        self.reference_fingerprints[candidate.name] = reference.source.fingerprint
         if reference.source.fingerprint == self.all[candidate.name].source.fingerprint:
             candidate.reference_model = candidate
         else:
