@@ -42,6 +42,11 @@ class DecodingContext:
         return self._chat.control_tokens.end_tokens[0]
 
     @cached_property
+    def framing_texts(self) -> list[str]:
+        """The texts of the tokens that frame turns, which are left out of a completion's text."""
+        return list(self.tokenizer.convert_ids_to_tokens(sorted(self._chat.control_tokens.hidden)))
+
+    @cached_property
     def responses(self) -> ResponseParser:
         """The parser that splits a generated turn into content, reasoning and tool calls."""
         return ResponseParser(self._chat)

@@ -3,7 +3,7 @@
 import logging
 import sys
 from abc import abstractmethod
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Self
 
@@ -35,6 +35,9 @@ from alignkit.rewards.combined import Rewards
 
 logger = logging.getLogger(__name__)
 
+#: Is called with a completion's tokens so far, each time that it has grown and has not ended.
+OnToken = Callable[[Tokens], None]
+
 
 class Decoder(Options):
     """A way to generate completions. Its fields are its options under `decoder`.
@@ -65,6 +68,13 @@ class Decoder(Options):
     @abstractmethod
     def decode(self, policy: Policy, context: DecodingContext, requests: Sequence[Request]) -> list[Completion]:
         """Generate one completion for each request, in order."""
+
+    def decode_streaming(
+        self, policy: Policy, context: DecodingContext, request: Request, on_token: OnToken
+    ) -> Completion:
+        """Generate what `decode` would for one request. A decoder that may still revise tokens reports none."""
+        (completion,) = self.decode(policy, context, [request])
+        return completion
 
     def open(self, policy: Policy, context: DecodingContext, requests: Sequence[Request]) -> Rows:
         """Start the session that the decoding loop runs on, with one row for each request."""
@@ -229,6 +239,21 @@ class StepwiseDecoder(Decoder):
 
     def decode(self, policy: Policy, context: DecodingContext, requests: Sequence[Request]) -> list[Completion]:
         """Call `step` until every request's completion has ended."""
+        return self._decode_stepwise(policy, context, requests)
+
+    def decode_streaming(
+        self, policy: Policy, context: DecodingContext, request: Request, on_token: OnToken
+    ) -> Completion:
+        """Generate what `decode` would for one request, and call `on_token` after each token but the last."""
+        if type(self).decode is not StepwiseDecoder.decode:
+            # A subclass with its own `decode` may discard what `step` chose, as `best_of_n` does.
+            return super().decode_streaming(policy, context, request, on_token)
+        (completion,) = self._decode_stepwise(policy, context, [request], on_token)
+        return completion
+
+    def _decode_stepwise(
+        self, policy: Policy, context: DecodingContext, requests: Sequence[Request], on_token: OnToken | None = None
+    ) -> list[Completion]:
         session = self.open(policy, context, requests)
         generators = [torch.Generator(policy.device).manual_seed(request.seed) for request in requests]
         generated: list[list[int]] = [[] for _ in requests]
@@ -241,8 +266,11 @@ class StepwiseDecoder(Decoder):
             unfinished_rows = []
             for row, (index, token) in enumerate(zip(active, next_tokens, strict=True)):
                 generated[index].append(token)
-                if not self.ended(context, requests[index], generated[index]):
-                    unfinished_rows.append(row)
+                if self.ended(context, requests[index], generated[index]):
+                    continue
+                unfinished_rows.append(row)
+                if on_token:
+                    on_token(tuple(generated[index]))
             if not unfinished_rows:
                 break
 
