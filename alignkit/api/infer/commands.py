@@ -1,11 +1,12 @@
 """`score` and `generate`: run a model over the rows of a dataset."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import Field
 
+from alignkit.api.infer.typed_text import checked_texts
 from alignkit.config import schema
 from alignkit.config.fields import TokenBudget
 from alignkit.config.model import Model
@@ -69,7 +70,13 @@ def score(
 
 @HUB.falling_back_to_cache()
 def generate(
-    model: PathLike, prompts: Any, overrides: Overrides = (), *, out: PathLike | None = None, overwrite: bool = False
+    model: PathLike,
+    prompts: Any = None,
+    overrides: Overrides = (),
+    *,
+    prompt: str | Sequence[str] | None = None,
+    out: PathLike | None = None,
+    overwrite: bool = False,
 ) -> list[Row]:
     """Each row of `prompts` plus `completion`: the model's new text. `overrides` choose the decoder.
 
@@ -78,8 +85,11 @@ def generate(
 
     `prompts` is a source as in a recipe, a `datasets.Dataset`, or a list of rows or of strings. With `out`, a call
     that was interrupted continues from its finished rows.
+
+    In place of `prompts`, `prompt` takes one text or several. A model with a chat template gets each as the user's
+    turn, and any other model continues it. A string in `prompts` is always continued as plain text.
     """
-    return list(stream_generations(model, prompts, overrides, out, overwrite))
+    return list(stream_generations(model, prompts, overrides, out, overwrite, prompt))
 
 
 def stream_scores(
@@ -93,21 +103,41 @@ def stream_scores(
 
 
 def stream_generations(
-    model: PathLike, prompts: Any, overrides: Overrides, out: PathLike | None, overwrite: bool
+    model: PathLike,
+    prompts: Any,
+    overrides: Overrides,
+    out: PathLike | None,
+    overwrite: bool,
+    prompt: str | Sequence[str] | None = None,
 ) -> Iterator[Row]:
     """The rows that `generate` returns, one at a time, so that memory does not grow with the dataset."""
+    if prompts is None and prompt is None:
+        raise UserError("There is nothing to complete. Give a text with --prompt TEXT, or rows with --prompts FILE.")
+    if prompts is not None and prompt is not None:
+        raise UserError("--prompt and --prompts cannot be combined. Give one of them.")
+    user_turns = None
+    if prompt is not None:
+        prompts = user_turns = checked_texts(prompt, "--prompt")
     with no_silent_exit():
-        yield from _generations(model, prompts, overrides, out, overwrite)
+        yield from _generations(model, prompts, overrides, out, overwrite, user_turns)
 
 
 def _generations(
-    model: PathLike, prompts: Any, overrides: Overrides, out: PathLike | None, overwrite: bool
+    model: PathLike,
+    prompts: Any,
+    overrides: Overrides,
+    out: PathLike | None,
+    overwrite: bool,
+    user_turns: list[str] | None,
 ) -> Iterator[Row]:
+    """`user_turns` take the place of the plain `prompts` if the model has a chat template."""
     if isinstance(prompts, list):
         prompts = [{"prompt": prompt} if isinstance(prompt, str) else prompt for prompt in prompts]
     options = Generation.parse(_settings(model, prompts, overrides))
     target = _output_path(out, overwrite)
     inference_model, dataset = _open(options)
+    if user_turns and inference_model.has_chat_template:
+        dataset = _conversations(user_turns, options.data)
     decoder = inference_model.decoder(options.decoder)
     reward = inference_model.guide(decoder, options.reward)
     journal = None
@@ -122,6 +152,14 @@ def _generations(
     yield from _written(rows, target, overwrite)
     if journal:
         journal.path.unlink()
+
+
+def _conversations(user_turns: list[str], source: Source) -> "DatasetReader":
+    """The source with other rows: for each text, a conversation in which the user says it."""
+    from alignkit.data.sources import DatasetReader
+
+    rows = [{"prompt": [{"role": "user", "content": text}]} for text in user_turns]
+    return DatasetReader(source.model_copy(update={"path": rows}), "test")
 
 
 def _with_prompt(row: Row, dataset: "DatasetReader") -> Row:

@@ -83,6 +83,11 @@ class InferenceModel:
         self.kind = kind_of(self.source)
         self.renderer = self.kind.inference_renderer(self.source, tokenizer, template_defaults)
 
+    @property
+    def has_chat_template(self) -> bool:
+        """Whether it can be given a conversation. A base model without a template only continues text."""
+        return bool(self.renderer.tokenizer.chat_template)
+
     @cached_property
     def runner(self) -> ModelRunner:
         """Runs the model, whose weights are loaded on first use."""
@@ -156,6 +161,15 @@ class InferenceModel:
         decoder.check_reward(reward, self.context)
         return reward
 
+    def sampler(self, decoder: Decoder, reward: Rewards | None = None) -> LocalSampler:
+        """Load the weights of the model and of the reward, and fit the decoder to them."""
+        # The policy is loaded first, so that a reward model which is an adapter can share its base weights.
+        runner = self.runner
+        if reward is not None:
+            reward.load(self._loader, self._budget)
+        context = replace(self.context, reward=reward)
+        return LocalSampler(runner, decoder.fitted(runner, self.renderer, context), context)
+
     def generations(
         self,
         dataset: DatasetReader,
@@ -170,12 +184,7 @@ class InferenceModel:
         The completions that `journal` has are not generated again. The others are added to it batch by batch.
         """
         windows = self.prompts(dataset, decoder, reward, quiet)
-        # The policy is loaded first, so that a reward model which is an adapter can share its base weights.
-        runner = self.runner
-        if reward is not None:
-            reward.load(self._loader, self._budget)
-        context = replace(self.context, reward=reward)
-        sampler = LocalSampler(runner, decoder.fitted(runner, self.renderer, context), context)
+        sampler = self.sampler(decoder, reward)
 
         first_index = 0
         for window in windows:
@@ -221,7 +230,7 @@ class InferenceModel:
 
     def plain_prompt_warnings(self, origin: str, prompt: str) -> list[str]:
         """A warning if a chat model gets plain text that is not written out in its template. It often ends at once."""
-        if not self.renderer.tokenizer.chat_template or not prompt:
+        if not self.has_chat_template or not prompt:
             return []
         if self.renderer.chat.control_tokens.occur_in(prompt):
             return []

@@ -1,0 +1,1 @@
+"""`chat`: a conversation with one model, or with several in turn."""

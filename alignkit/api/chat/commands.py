@@ -1,0 +1,130 @@
+"""The function `alignkit.chat`. It imports torch only once its options are checked."""
+
+import json
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from pydantic import Field, field_validator
+
+from alignkit.api.infer.typed_text import checked_texts, require_utf8
+from alignkit.config import schema
+from alignkit.config.fields import TokenBudget
+from alignkit.config.model import Model
+from alignkit.config.options import Options
+from alignkit.config.recipes import Overrides, PathLike, apply_overrides
+from alignkit.config.schema import ComponentConfig, UnnamedConfig, decoder_named
+from alignkit.core.connection import HUB
+from alignkit.core.errors import UserError, first_line
+from alignkit.core.user_code import no_silent_exit
+
+if TYPE_CHECKING:
+    from alignkit.api.chat.conversation import Conversation
+
+Row = dict[str, Any]
+ModelNames = PathLike | Sequence[PathLike] | Mapping[str, PathLike]
+
+
+class Chatting(Options):
+    """The overrides that `chat` takes. They hold for all of its models."""
+
+    model: Model
+    decoder: Annotated[ComponentConfig, decoder_named("greedy")] = UnnamedConfig(name="greedy")
+    reward: schema.Rewards | None = None
+    """The reward models or functions that guide the decoder, given as in a recipe."""
+    seed: int = 0
+    """The random seed. Together with the number of replies that a model has given, it decides its next sample."""
+    system: str | None = None
+    """The system prompt. On the command line, `--system TEXT` takes any text without YAML's quoting."""
+    tools: list[dict[str, Any]] = Field(default_factory=list)
+    """The definitions of the tools that the model may call: a list of JSON schemas, or a JSON file with that list."""
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    """Keyword arguments for the chat template, such as `enable_thinking`."""
+    micro_batch_tokens: TokenBudget = "auto"
+    """The number of tokens in one forward pass. It changes only speed and memory, not the result."""
+
+    @field_validator("tools", mode="before")
+    @classmethod
+    def _read_tools_file(cls, tools: Any) -> Any:
+        if not isinstance(tools, str | os.PathLike):
+            return tools
+        try:
+            return json.loads(Path(tools).expanduser().read_bytes())
+        except (OSError, ValueError) as error:
+            raise ValueError(f"{tools} cannot be read ({first_line(error)}). Name a JSON file with a list.") from None
+
+
+@HUB.falling_back_to_cache()
+@no_silent_exit()
+def chat(
+    models: ModelNames,
+    messages: str | Sequence[str] | None = None,
+    overrides: Overrides = (),
+    *,
+    system: str | None = None,
+) -> list[Row]:
+    """Send `messages` one after another to each of `models`, and return a row for each reply.
+
+    Each model keeps its own history. A row has `model`, `prompt` (the conversation that the model was given),
+    `completion` and `finished`, and `reasoning_content` and `tool_calls` if there are any. `overrides` choose the
+    decoder, as for `generate`. Without `messages`, they are read from standard input and the replies are printed, as by
+    `alignkit chat`.
+    """
+    if messages is None:
+        return chat_at_terminal(models, overrides, system)
+    texts = checked_texts(messages, "message")
+    conversations = _open(models, overrides, system)
+    from alignkit.api.chat.session import Display, Session
+
+    session = Session(conversations, Display())
+    for number, text in enumerate(texts, 1):
+        session.check(text, f"message {number}")
+    for number, text in enumerate(texts, 1):
+        session.send(text, f"message {number}")
+    return session.replies
+
+
+@no_silent_exit()
+def chat_at_terminal(models: ModelNames, overrides: Overrides, system: str | None, as_json: bool = False) -> list[Row]:
+    """Read messages from standard input until it ends, and print the replies. Returns what `chat` does."""
+    conversations = _open(models, overrides, system)
+    from alignkit.api.chat.terminal import converse
+
+    return converse(conversations, as_json)
+
+
+def _open(models: ModelNames, overrides: Overrides, system: str | None) -> list["Conversation"]:
+    """An empty conversation with each model. All is checked, and no weights are loaded."""
+    named_models = _named(models)
+    settings = apply_overrides({"model": {}, "system": system}, overrides)
+    if not isinstance(settings["model"], Mapping) or "name" in settings["model"]:
+        raise UserError("model.name: `chat` takes its models as arguments. Name them there.")
+    all_options = []
+    for _, location in named_models:
+        all_options.append(Chatting.parse(settings | {"model": {**settings["model"], "name": location}}))
+    require_utf8(all_options[0].system or "", "The system prompt")
+
+    # These import torch, which is slow. Bad options are refused before that.
+    from alignkit.api.chat.conversation import Conversation
+    from alignkit.api.infer.model import InferenceModel
+
+    conversations: list[Conversation] = []
+    for (name, _), options in zip(named_models, all_options, strict=True):
+        first_model = conversations[0].model if conversations else None
+        model = InferenceModel(options.model, options.chat_template_kwargs, options.micro_batch_tokens, first_model)
+        conversations.append(Conversation(name, model, options))
+    return conversations
+
+
+def _named(models: ModelNames) -> list[tuple[str, PathLike]]:
+    """Each model with the name under which its replies are shown."""
+    if isinstance(models, Mapping):
+        named_models = list(models.items())
+    elif isinstance(models, list | tuple):
+        named_models = [(str(model), model) for model in models]
+    else:
+        named_models = [(str(models), models)]
+    if not named_models:
+        raise UserError("Name at least one model to chat with.")
+    return named_models
