@@ -20,7 +20,7 @@ def class_fingerprint(users_class: type) -> str:
 
 
 def _describe(value: object, seen: set[int]) -> object:
-    """Describe a value in JSON's types. `seen` holds the ids of the classes and functions that are described already."""
+    """Describe a value in JSON's types. `seen` holds the ids of the classes and functions described so far."""
     if isinstance(value, _PLAIN_TYPES):
         return repr(value)
     if isinstance(value, tuple):

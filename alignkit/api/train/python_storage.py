@@ -129,8 +129,8 @@ def _names_for(section: dict[str, Any], store: _Store) -> dict[str, Any]:
     names: dict[str, Any] = {}
     own_tokenizer = None
     if is_object(section.get("name")):
-        if tokenizer is None and options.tokenizer:
-            tokenizer = _tokenizer_in(options.tokenizer, options)
+        if tokenizer is None and section.get("tokenizer"):
+            tokenizer = _tokenizer_in(section["tokenizer"], options)
         names, own_tokenizer = _model_names(PassedModel(section["name"]), tokenizer, options, store)
     if is_object(section.get("tokenizer")):
         names["tokenizer"] = None
@@ -144,7 +144,7 @@ def _names_for(section: dict[str, Any], store: _Store) -> dict[str, Any]:
 
 
 def _model_names(model: PassedModel, tokenizer: Any, options: Model, store: _Store) -> tuple[dict[str, Any], Any]:
-    """The `name`, `revision` and `quantization` that stand for a model, and the tokenizer that is found by that name."""
+    """The `name`, `revision` and `quantization` that stand for a model, and the tokenizer saved with it."""
     _check_options(model, options)
     base = _place_base_model(model, tokenizer, options, store)
     names = {"name": base.name, "revision": base.commit, "quantization": model.quantization or options.quantization}

@@ -5,27 +5,24 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import xxhash
-from peft import LoraConfig, PeftModel, get_peft_model_state_dict
+from peft import PeftModel
 from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils import AuxiliaryTrainingWrapper
-from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from alignkit.api.train.python_adapter import PassedAdapter, tensor_fingerprint
 from alignkit.api.train.python_quantization import dequantized, quantization_of, quantizes_to
 from alignkit.core.errors import UserError, first_line
 from alignkit.core.hashing import fingerprint
-from alignkit.models.locate import ADAPTER_WEIGHTS
 from alignkit.models.network import is_quantized_layer
 
 #: Hooks and patched `forward` functions from these packages change no output, and may be left behind.
 _HARMLESS_PACKAGES = ("torch", "transformers", "accelerate", "peft", "trl", "bitsandbytes", "liger_kernel")
 #: Config keys that say how a model was loaded or is run, and not what it computes.
 _INCIDENTAL_KEYS = ("_name_or_path", "architectures", "dtype", "transformers_version", "use_cache", "pad_token_id")
-#: The prefix under which PEFT saves the names of a model's modules.
-_PEFT_PREFIX = "base_model.model."
+_LABEL_KEYS = ("id2label", "label2id", "problem_type")
 
 
 class PassedModel:
@@ -48,6 +45,8 @@ class PassedModel:
 
         self.config = deepcopy(model.config)
         vars(self.config).pop("quantization_config", None)
+        if getattr(self.config, "tie_word_embeddings", False) and _has_untied_head(model):
+            self.config.tie_word_embeddings = False
         self._meta_model = self._build_meta_model()
         #: The modules, by their names in a model without an adapter.
         self._modules = _base_modules(model)
@@ -55,26 +54,36 @@ class PassedModel:
 
     def fingerprint(self) -> str:
         """A hash of the config, the stop tokens and every weight."""
-        weights = {name: _tensor_fingerprint(self._weight(name)) for name in self._meta_model.state_dict()}
-        return fingerprint(type(self._model).__name__, _settings(self._model), weights)
+        weights = {name: tensor_fingerprint(self._weight(name)) for name in self._meta_model.state_dict()}
+        config = _config_values(self.config.to_dict())
+        return fingerprint(type(self._model).__name__, config, _stop_tokens(self._model), weights)
 
     def equals(self, folder: Path, rounds_to_bfloat16: bool) -> bool:
-        """Whether the model in `folder` has the same config and weights.
+        """Whether the model in `folder` has the same config, stop tokens and weights.
 
         With `rounds_to_bfloat16` the run rounds the saved weights, so it makes no difference that these are rounded.
         """
+        # A classifier's adapter holds the head, so the base model need not have one.
+        has_adapter_head = self.adapter is not None and self.adapter.holds_head
+        ignored_keys = _LABEL_KEYS if has_adapter_head else ()
         try:
-            saved_config = type(self.config).from_pretrained(folder)
-            if _config_values(saved_config) != _config_values(self.config) or hasattr(
-                saved_config, "quantization_config"
-            ):
+            config = type(self.config).from_pretrained(folder)
+            if hasattr(config, "quantization_config"):
+                return False
+            if _config_values(config.to_dict(), ignored_keys) != _config_values(self.config.to_dict(), ignored_keys):
                 return False
             saved, loading_info = type(self._model).from_pretrained(folder, output_loading_info=True, use_kernels=False)
         except (OSError, ValueError, RuntimeError):  # its weights are missing, or have other shapes
             return False
-        if loading_info["missing_keys"] or _settings(saved) != _settings(self._model):
+        if _stop_tokens(saved) != _stop_tokens(self._model):
             return False
-        return all(self._has_weight(name, value, rounds_to_bfloat16) for name, value in saved.state_dict().items())
+
+        for name, value in saved.state_dict().items():
+            if has_adapter_head and name.partition(".")[0] in ("score", "classifier"):
+                continue
+            if name in loading_info["missing_keys"] or not self._has_weight(name, value, rounds_to_bfloat16):
+                return False
+        return True
 
     def save(self, folder: Path) -> None:
         """Save it as a plain transformers model. Quantised layers are saved with their dequantised values."""
@@ -146,59 +155,6 @@ class PassedModel:
                 )
 
 
-class PassedAdapter:
-    """The active LoRA adapter of a `PeftModel`, or of a transformers model that has loaded one."""
-
-    def __init__(self, model: Any) -> None:
-        names = model.active_adapters if isinstance(model, PeftModel) else model.active_adapters()
-        configs = [model.peft_config[name] for name in names]
-        if len(configs) != 1 or type(configs[0]) is not LoraConfig:
-            raise UserError(
-                "model: only a single active LoRA adapter can be trained further. Choose one with `set_adapter`, or "
-                "pass the result of `merge_and_unload()`."
-            )
-        layers = [module for module in model.modules() if isinstance(module, BaseTunerLayer)]
-        if any(layer.merged or layer.disable_adapters for layer in layers):
-            raise UserError(
-                "model: its adapter is merged or switched off. Undo that with `unmerge_adapter()` or "
-                "`enable_adapter_layers()`, or pass the result of `merge_and_unload()` or `unload()`."
-            )
-
-        self._config = deepcopy(configs[0])
-        # PiSSA and its like changed the base weights when they ran, and must not do so again at each load.
-        self._config.init_lora_weights = True
-        self._config.inference_mode = True
-        self._config.base_model_name_or_path = None
-        self._config.revision = None
-        for key, value in vars(self._config).items():
-            if isinstance(value, set):  # its order differs between processes
-                setattr(self._config, key, sorted(value))
-        base_model = model.get_base_model() if isinstance(model, PeftModel) else model
-        if self._config.task_type is None and base_model.can_generate():
-            self._config.task_type = "CAUSAL_LM"
-
-        prefix = "" if isinstance(model, PeftModel) else _PEFT_PREFIX
-        # The model's own `state_dict` would make bitsandbytes repack its weights.
-        parameters = dict(model.named_parameters(remove_duplicate=False))
-        state = get_peft_model_state_dict(model, parameters, names[0], save_embedding_layers=False)
-        self._weights = {prefix + name: value.detach().cpu().clone() for name, value in state.items()}
-
-    def fingerprint(self) -> str:
-        """A hash of the adapter's settings and weights."""
-        settings = self._config.to_dict()
-        settings.pop("peft_version", None)
-        return fingerprint(settings, {name: _tensor_fingerprint(value) for name, value in self._weights.items()})
-
-    def save(self, folder: Path, base: str, revision: str | None) -> None:
-        """Save it as PEFT does, as an adapter for the model `base`."""
-        config = deepcopy(self._config)
-        config.base_model_name_or_path = base
-        config.revision = revision
-        config.save_pretrained(folder)
-        weights = {name: value.contiguous() for name, value in self._weights.items()}
-        save_file(weights, folder / ADAPTER_WEIGHTS, metadata={"format": "pt"})
-
-
 def _require_supported_class(model: Any) -> None:
     class_name = type(model).__name__
     if not isinstance(model, PreTrainedModel):
@@ -213,8 +169,8 @@ def _require_supported_class(model: Any) -> None:
         )
     if not model.can_generate() and not class_name.endswith(("ForSequenceClassification", "ForMaskedLM")):
         raise UserError(
-            f"model: a {class_name} has no head that can be trained. Load it with AutoModelForCausalLM, or for a reward "
-            "model with AutoModelForSequenceClassification."
+            f"model: a {class_name} has no head that can be trained. Load it with AutoModelForCausalLM, or for a "
+            "reward model with AutoModelForSequenceClassification."
         )
 
 
@@ -260,17 +216,24 @@ def _has_own_code(module: nn.Module) -> bool:
     return False
 
 
-def _config_values(config: Any) -> dict[str, Any]:
-    values = config.to_dict()
-    return {key: value for key, value in values.items() if key not in (*_INCIDENTAL_KEYS, "quantization_config")}
+def _config_values(config: dict[str, Any], ignored_keys: tuple[str, ...] = ()) -> dict[str, Any]:
+    """The entries of a config, and of the configs within it, that decide what the model computes."""
+    values = {}
+    for key, value in config.items():
+        if key not in _INCIDENTAL_KEYS and key not in ignored_keys:
+            values[key] = _config_values(value) if isinstance(value, dict) else value
+    return values
 
 
-def _settings(model: Any) -> tuple[dict[str, Any], Any]:
-    """What decides a run beside the weights: the config, and the tokens at which generation stops."""
-    stop_tokens = model.generation_config.eos_token_id if model.can_generate() else None
-    return _config_values(model.config), stop_tokens
+def _stop_tokens(model: Any) -> Any:
+    return model.generation_config.eos_token_id if model.can_generate() else None
 
 
-def _tensor_fingerprint(tensor: Tensor) -> str:
-    raw_bytes = tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()
-    return fingerprint(tensor.dtype, list(tensor.shape), xxhash.xxh3_128_hexdigest(raw_bytes.data))
+def _has_untied_head(model: Any) -> bool:
+    """Whether the vocabulary head has other values than the embedding, whatever the config says."""
+    head = model.get_output_embeddings()
+    if head is None:
+        return False
+    head_weight = _base_modules(head)[""].weight
+    embedding_weight = _base_modules(model.get_input_embeddings())[""].weight
+    return head_weight is not embedding_weight and not torch.equal(head_weight.cpu(), embedding_weight.cpu())
