@@ -1,13 +1,16 @@
 """The recipe's `model`: the model that is trained, and its adapter."""
 
+import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
+    Field,
     PositiveInt,
+    field_validator,
     model_validator,
 )
 
-from alignkit.config.fields import Decay, Location, either
+from alignkit.config.fields import Decay, Location, OneOrMore, either
 from alignkit.config.options import Options
 
 
@@ -50,11 +53,32 @@ class Model(Options):
     """Quantise the frozen weights with bitsandbytes (QLoRA): `nf4` is `load_in_4bit`, and `int8` is `load_in_8bit`."""
     lora: Lora | None = Lora()
     """The LoRA adapter (`peft_config` in TRL). `null` means full fine-tuning, which trains all weights."""
+    tokenizer: Location | None = None
+    """Replaces the model's tokenizer: a Hub id or a folder. It must give the model's own tokens the same ids. Any
+    further tokens are trained like `add_tokens`."""
     chat_template: str | None = None
-    """Replaces the model's chat template: Jinja text, a `.jinja` file, a model to copy it from, or `training` for TRL's
-    variant of the model's own."""
+    """Replaces the model's chat template: the name of one that TRL ships, such as `qwen3`, Jinja text, a `.jinja` file,
+    a model to copy it from, or `training` for TRL's variant of the model's own."""
+    add_tokens: Annotated[
+        list[str], either("a list of texts, each in quotes, as in ['<plan>', '[STEP]']"), OneOrMore
+    ] = Field(default_factory=list)
+    """Texts that each become one new token. Their embedding rows are trained, with LoRA too, and exported."""
     trust_remote_code: bool = False
     """Allow code from the model's repository to run."""
+
+    @field_validator("add_tokens")
+    @classmethod
+    def _tokens_are_distinct_texts(cls, tokens: list[str]) -> list[str]:
+        seen = set()
+        for token in tokens:
+            if not token.strip():
+                raise ValueError(f"{token!r} is empty or only white space, which cannot be a new token. Remove it.")
+            if token in seen:
+                raise ValueError(f"{token!r} is listed twice. Remove one.")
+            if re.search(r"[>\]](\s*,\s*|\s+)[<\[]", token):
+                raise ValueError(f"{token!r} looks like several tokens. Give a list, as in ['<plan>', '</plan>'].")
+            seen.add(token)
+        return tokens
 
     @model_validator(mode="after")
     def _lora_suits_the_weights(self) -> Self:

@@ -11,6 +11,8 @@ from pathlib import Path
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model, set_peft_model_state_dict
 from peft.tuners.lora import LoraLayer
+from peft.tuners.trainable_tokens import TrainableTokensLayer
+from peft.tuners.tuners_utils import check_target_module_exists
 from peft.utils import ModulesToSaveWrapper
 from peft.utils.integrations import gather_params_ctx
 from safetensors.torch import load_file
@@ -40,21 +42,21 @@ def create(
 
     Args:
         revision: The base model's commit, which the adapter's config records.
-        new_tokens: For a language model, the tokens whose embedding rows are trained too.
+        new_tokens: The tokens whose embedding rows are trained too.
         heads: For a classifier, the names of the modules that are trained in full. None for a language model.
     """
     _require_named_modules(model, options)
     settings = options.model_dump()
     if heads is None:
         settings["task_type"] = "CAUSAL_LM" if model.can_generate() else None
-        settings["trainable_token_indices"] = _trainable_token_indices(model, options, new_tokens)
     else:
         settings["task_type"] = "SEQ_CLS"
         settings["modules_to_save"] = [*(options.modules_to_save or ()), *heads]
+    settings["trainable_token_indices"] = _trainable_token_indices(model, options, new_tokens, heads is None)
     has_vocabulary_head = model.get_output_embeddings() is not None
     try:
         adapted = _apply_config(model, LoraConfig(**settings), revision)
-    except (ValueError, re.error) as error:
+    except ValueError as error:
         raise UserError(f"model.lora: {first_line(error)} {_describe_modules(model)}") from None
     if options.use_dora and has_vocabulary_head and hasattr(model.get_output_embeddings(), "lora_A"):
         raise UserError("model.lora: use_dora does not work on the vocabulary head. Take it out of target_modules.")
@@ -129,7 +131,7 @@ def merge(model: PeftModel) -> PreTrainedModel:
     """Merge the adapter into the base weights. If ZeRO-3 has sharded them, one layer is gathered at a time."""
     _untie_if_adapted(model.get_base_model())
     for layer in model.modules():
-        if isinstance(layer, LoraLayer):
+        if isinstance(layer, LoraLayer | TrainableTokensLayer):
             with gather_params_ctx(list(layer.parameters())):
                 layer.merge()
     with warnings.catch_warnings():
@@ -255,7 +257,12 @@ def _gathered_trainable_weights(model: nn.Module) -> dict[str, Tensor]:
 
 
 def _require_named_modules(model: nn.Module, options: Lora) -> None:
-    """Refuse a listed module name that the model lacks. PEFT is content if any one name matches."""
+    """Refuse a broken pattern, and a listed module that the model lacks. PEFT is content if any one name matches."""
+    if isinstance(options.target_modules, str):
+        try:
+            re.compile(options.target_modules)
+        except re.error as error:
+            raise UserError(f"model.lora: {first_line(error)} {_describe_modules(model)}") from None
     module_names = [f".{name}" for name, _ in model.named_modules()]
     for key in ("target_modules", "modules_to_save"):
         listed_names = getattr(options, key)
@@ -277,23 +284,31 @@ def _names_by_module(model: nn.Module) -> dict[nn.Module, str]:
 
 
 def _trainable_token_indices(
-    model: PreTrainedModel, options: Lora, tokens: Sequence[int]
+    model: PreTrainedModel, options: Lora, tokens: Sequence[int], uses_head: bool
 ) -> dict[str, list[int]] | None:
     """PEFT's option that trains these tokens' rows in the embedding and the head, where those are not trained whole."""
     if not tokens:
         return None
     names = _names_by_module(model)
     embedding = model.get_input_embeddings()
-    head = model.get_output_embeddings()
+    head = model.get_output_embeddings() if uses_head else None
+    layers = [embedding] if head is None else [embedding, head]
+    for layer in layers:
+        if check_target_module_exists(LoraConfig(target_modules=options.target_modules), names[layer]):
+            raise UserError(
+                f"model.lora.target_modules: {names[layer]} cannot have a LoRA adapter and train the rows of new "
+                "tokens too. Take it out. To train all of it, name it in model.lora.modules_to_save."
+            )
     modules_to_save = tuple(options.modules_to_save or ())
-    trained_whole = {layer for layer in (embedding, head) if names[layer].endswith(modules_to_save)}
-    is_tied = head.weight is embedding.weight
+    trained_whole = {layer for layer in layers if names[layer].endswith(modules_to_save)}
+    is_tied = head is not None and head.weight is embedding.weight
     if is_tied and len(trained_whole) == 1:
         raise UserError(
-            f"model.lora.modules_to_save: {names[embedding]} and {names[head]} are tied, and the chat template's "
+            f"model.lora.modules_to_save: {names[embedding]} and {names[head]} are tied, and the new "
             "tokens must be trained in both. Name both, or neither."
         )
     # PEFT ties a tied head's rows to the embedding's by itself. An untied head must be named too.
-    layers = [embedding] if is_tied else [embedding, head]
+    if is_tied:
+        layers = [embedding]
     indices = {names[layer]: list(tokens) for layer in layers if layer not in trained_whole}
     return indices or None

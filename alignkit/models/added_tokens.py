@@ -15,7 +15,8 @@ from transformers import AddedToken, AutoTokenizer, PreTrainedModel, PreTrainedT
 
 from alignkit.core.errors import UserError
 
-#: For the id of each new token, the ids into which its text was split before it was added.
+#: For the id of each new token, the ids into which its text was split before it was added. There are none if
+#: the model's embedding has a row for the token that is to be kept.
 AddedTokens = Mapping[int, tuple[int, ...]]
 
 
@@ -59,11 +60,16 @@ def require_same_ids(original: PreTrainedTokenizerBase, replacement: PreTrainedT
             )
 
 
-def tokens_beyond(original: PreTrainedTokenizerBase, extended: PreTrainedTokenizerBase) -> AddedTokens:
-    """The tokens of `extended` whose ids `original` does not use."""
+def tokens_beyond(
+    original: PreTrainedTokenizerBase, extended: PreTrainedTokenizerBase, kept_rows: int = 0
+) -> AddedTokens:
+    """The tokens of `extended` whose ids `original` does not use. Ids below `kept_rows` keep their rows."""
     new_ids = set(extended.get_vocab().values()) - set(original.get_vocab().values())
-    added_tokens = {}
+    added_tokens: dict[int, tuple[int, ...]] = {}
     for token_id in sorted(new_ids):
+        if token_id < kept_rows:
+            added_tokens[token_id] = ()
+            continue
         text = extended.decode([token_id], clean_up_tokenization_spaces=False)
         added_tokens[token_id] = tuple(original(text, add_special_tokens=False)["input_ids"])
     return added_tokens

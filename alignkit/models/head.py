@@ -9,8 +9,8 @@ example, a GPU takes 8 chunks of 1,024 tokens. Each is projected to 512 MiB of l
 its logits are dropped before the next chunk begins.
 
 The backward pass keeps no logits either. If the head is frozen, as it usually is with LoRA, the gradient with respect
-to the hidden states is computed in the forward pass, while the chunk's logits are at hand. If the head is trained,
-each chunk is recomputed.
+to the hidden states is computed in the forward pass, while the chunk's logits are at hand. So is that of the few rows
+that an adapter trains for new tokens. If the whole head is trained, each chunk is recomputed.
 """
 
 from collections.abc import Callable, Sequence
@@ -19,6 +19,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from peft.utils import TrainableTokensWrapper
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
@@ -96,6 +97,16 @@ def most_likely_token(logp: Tensor, selected_logp: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
+class TrainedRows:
+    """The rows of an otherwise frozen head that an adapter trains."""
+
+    #: [rows]
+    token_ids: Tensor
+    #: [rows, hidden]
+    values: Tensor
+
+
+@dataclass(frozen=True)
 class Head:
     """A model's projection from hidden states to the vocabulary.
 
@@ -110,22 +121,31 @@ class Head:
     #: None if the architecture does not soft-cap its logits.
     cap: float | None
     temperature: float = 1.0
+    #: Set if only these rows of `weight`, which already holds them, are trained.
+    trained_rows: TrainedRows | None = None
 
     @classmethod
     def of(cls, model: PreTrainedModel, temperature: float = 1.0) -> "Head":
-        """Take the head of a model, including any LoRA update to it.
+        """Take the head of a model, including any LoRA update to it and the adapter's rows for new tokens.
 
         Under ZeRO-3, call this inside the wrapped forward pass and after the backbone, which frees a tied weight.
         """
         layer = model.get_output_embeddings()
         config = model.config.get_text_config()
+        trained_rows = None
+        if isinstance(layer, TrainableTokensWrapper):
+            # The wrapper's own `weight` has the adapter's rows even while the adapter is off.
+            trained_rows = _active_rows(layer)
+            layer = layer.original_module
         weight = layer.weight
+        if trained_rows is not None:
+            weight = weight.index_copy(0, trained_rows.token_ids, trained_rows.values.to(weight.dtype))
         if hasattr(layer, "lora_A") and not layer.disable_adapters:
             adapter_names = [name for name in layer.active_adapters if name in layer.lora_A]
             weight = weight + sum(layer.get_delta_weight(name) for name in adapter_names)
         bias = getattr(layer, "bias", None)
         cap = getattr(config, "final_logit_softcapping", None)
-        return cls(weight, bias, _logit_scale(config), cap, temperature)
+        return cls(weight, bias, _logit_scale(config), cap, temperature, trained_rows)
 
     def chunk_size(self, device: torch.device) -> int:
         """The number of positions whose logits are computed at once."""
@@ -165,7 +185,8 @@ class Head:
         vocab_size = len(self.weight)
         chunk_size = self.chunk_size(hidden.device)
         is_trained = self.weight.requires_grad or (self.bias is not None and self.bias.requires_grad)
-        recomputes = is_trained and torch.is_grad_enabled()
+        recomputes = is_trained and self.trained_rows is None and torch.is_grad_enabled()
+        row_values = None if self.trained_rows is None else self.trained_rows.values
 
         workspace = None
         if hidden.is_cpu and len(hidden) > chunk_size and not recomputes:
@@ -182,7 +203,7 @@ class Head:
             elif recomputes:
                 chunk_values, chunk_statistic = checkpoint(self._read_chunk, *arguments, use_reentrant=False)
             else:
-                chunk_values, chunk_statistic = _FrozenHead.apply(*arguments, self)
+                chunk_values, chunk_statistic = _FrozenHead.apply(*arguments, self, row_values)
             values.append(chunk_values)
             statistics.append(chunk_statistic)
         return torch.cat(values), torch.cat(statistics)
@@ -225,12 +246,19 @@ class _FrozenHead(torch.autograd.Function):
     """Answers a query for one chunk, and computes its gradient in the forward pass.
 
     With a frozen weight, the only gradient needed is d value / d hidden, one vector for each position. Keeping it
-    saves the backward pass from projecting to the vocabulary a second time.
+    saves the backward pass from projecting to the vocabulary a second time. For a head's `trained_rows`, whose values
+    are passed as `row_values`, it also keeps the gradient of their few logits.
     """
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, chunk: slice, query: LogProbQuery, workspace: Workspace | None, head: Head
+        ctx: Any,
+        hidden: Tensor,
+        chunk: slice,
+        query: LogProbQuery,
+        workspace: Workspace | None,
+        head: Head,
+        row_values: Tensor | None,
     ) -> tuple[Tensor, Tensor]:
         logits, logp = head.distributions(hidden, workspace)
         token_ids = query.token_ids(chunk)
@@ -253,14 +281,32 @@ class _FrozenHead(torch.autograd.Function):
         scale = head.scale / head.temperature
         grad_hidden = linear(grad_logits.to(head.weight.dtype), head.weight.T).float() * scale
 
-        ctx.save_for_backward(grad_hidden)
+        if head.trained_rows is None:
+            ctx.save_for_backward(grad_hidden, None, None)
+        else:
+            grad_row_logits = grad_logits[:, head.trained_rows.token_ids] * scale  # [chunk, rows]
+            ctx.save_for_backward(grad_hidden, grad_row_logits, hidden)
         ctx.mark_non_differentiable(statistic)
         return values.detach(), statistic
 
     @staticmethod
     def backward(ctx: Any, grad_values: Tensor, grad_statistic: Tensor) -> tuple[Tensor | None, ...]:
-        (grad_hidden,) = ctx.saved_tensors
-        return grad_values[:, None] * grad_hidden, None, None, None, None
+        grad_hidden, grad_row_logits, hidden = ctx.saved_tensors
+        grad_rows = None
+        if grad_row_logits is not None:
+            grad_rows = (grad_values[:, None] * grad_row_logits).T @ hidden.float()  # [rows, hidden]
+        return grad_values[:, None] * grad_hidden, None, None, None, None, grad_rows
+
+
+def _active_rows(wrapper: TrainableTokensWrapper) -> TrainedRows | None:
+    """The rows that the active adapter replaces, or None while it is switched off."""
+    layer = wrapper.token_adapter
+    adapter_names = [name for name in layer.active_adapters if name in layer.trainable_tokens_delta]
+    if layer.disable_adapters or not adapter_names:
+        return None
+    (name,) = adapter_names
+    values = layer.trainable_tokens_delta[name].float()
+    return TrainedRows(torch.tensor(layer.token_indices[name], device=values.device), values)
 
 
 def _logit_scale(config: Any) -> float:

@@ -201,7 +201,7 @@ class SequenceClassifier(ModelKind):
         return loader.classifier(source)
 
     def load_for_training(self, start: TrainingStart) -> Network:
-        return start.loader.trained_classifier(start.source)
+        return start.loader.trained_classifier(start.source, new_tokens=start.new_tokens)
 
     def probe(self, network: Any, tokens: Tokens) -> Tensor:
         prefixes = tuple(Answer(tokens[:length]) for length in range(1, len(tokens) + 1))

@@ -3,7 +3,7 @@
 Networks on the same base model, such as a policy and a reward adapter, share one copy of its frozen weights.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
 from typing import Any, TypeVar
@@ -25,6 +25,7 @@ from transformers.utils import logging as transformers_logging
 from alignkit.config.model import Model
 from alignkit.core.errors import UserError, first_line, require
 from alignkit.models import adapters
+from alignkit.models.added_tokens import add_embedding_rows
 from alignkit.models.classifier import Classifier
 from alignkit.models.kernels.cpu.allocator import keep_freed_memory
 from alignkit.models.kernels.fused import with_fast_kernels
@@ -53,8 +54,8 @@ class Loader:
         self.dtype = compute_dtype(options, device)
         if device.type == "cpu":
             keep_freed_memory()
-        #: The frozen base models that have been loaded, by name and commit.
-        self._base_models: dict[tuple[str, str | None], PreTrainedModel] = {}
+        #: The frozen base models that have been loaded, by `_base_key`.
+        self._base_models: dict[object, PreTrainedModel] = {}
 
     @classmethod
     def beside(cls, network: Network) -> "Loader":
@@ -81,8 +82,8 @@ class Loader:
             return self.trained_policy(source, []).requires_grad_(False)
 
         base_weights = {}
-        if source.adapter is None:
-            # With no adapter merged in, the base model's weights serve, and reward adapters share them.
+        if source.adapter is None and not source.added_tokens:
+            # With no adapter merged in and no new rows, the base model's weights serve, and reward adapters share them.
             base_weights = dict(self._shared_language_model(source).named_parameters())
 
         rounded_weights = {}
@@ -124,6 +125,7 @@ class Loader:
     def trained_policy(self, source: ModelSource, new_tokens: list[int]) -> Policy:
         """Load a language model to be trained. A new LoRA adapter also trains the embedding rows of `new_tokens`."""
         lora = self._options.lora
+        new_tokens = sorted({*new_tokens, *source.added_tokens})
         if lora is None:
             model, _ = self._load(source, language_model_class(source), torch.float32)
             model = _merge_adapter(model, source)
@@ -142,11 +144,15 @@ class Loader:
         model = self.trained_policy(source, []).model
         return Bidirectional(model, self.dtype).train()
 
-    def trained_classifier(self, source: ModelSource, head_std: float | None = None) -> Classifier:
+    def trained_classifier(
+        self, source: ModelSource, head_std: float | None = None, new_tokens: Sequence[int] = ()
+    ) -> Classifier:
         """Load a sequence classifier with one output, to be trained.
 
         If the source has no such head, its weights are drawn with `head_std`, by default 1 / sqrt(hidden size + 1).
+        A new LoRA adapter also trains the embedding rows of `new_tokens`.
         """
+        new_tokens = sorted({*new_tokens, *source.added_tokens})
         lora = self._options.lora
         model, missing = self._load_with_head(source, 1, trains_all_weights=lora is None)
         adapters.draw_head(model, missing, self._seed, head_std)
@@ -156,7 +162,7 @@ class Loader:
             if lora is None:
                 model = adapters.merge(model).requires_grad_(True)
         elif lora is not None:
-            model = adapters.create(model, lora, self._seed, source.commit, heads=new_heads)
+            model = adapters.create(model, lora, self._seed, source.commit, new_tokens, new_heads)
         return Classifier(_prepare_for_training(model), self.dtype).train()
 
     def inference_runner(self, network: Network, budget: int | str = "auto") -> ModelRunner:
@@ -169,7 +175,7 @@ class Loader:
 
     def _shared_language_model(self, source: ModelSource) -> PreTrainedModel:
         """A weight-sharing copy of the frozen base model, which is loaded on first use."""
-        key = (source.base, source.commit)
+        key = _base_key(source)
         if key not in self._base_models:
             model, _ = self._load(source, language_model_class(source), self.dtype)
             self._base_models[key] = model.requires_grad_(False)
@@ -179,7 +185,7 @@ class Loader:
         self, source: ModelSource, labels: int, trains_all_weights: bool = False
     ) -> tuple[Any, list[str]]:
         """Load the base model with a classification head. Returns it, and the names of the weights without values."""
-        is_loaded = (source.base, source.commit) in self._base_models
+        is_loaded = _base_key(source) in self._base_models
         if trains_all_weights or not is_loaded:
             dtype = torch.float32 if trains_all_weights else self.dtype
             return self._load(
@@ -223,6 +229,7 @@ class Loader:
             required = [name for name in missing if name.startswith(backbone_prefix) and "pooler" not in name]
         if required:
             raise UserError(f"{source.base} has no weights for {', '.join(required[:3])}. Name a whole model.")
+        add_embedding_rows(model, source.added_tokens)
         return disable_dropout(model), missing
 
 
@@ -249,6 +256,11 @@ def disable_dropout(model: M) -> M:
             if isinstance(value, float) and name.endswith(("dropout", "layerdrop", "jitter_noise")):
                 setattr(module, name, 0.0)
     return model
+
+
+def _base_key(source: ModelSource) -> object:
+    """What sources have in common if they can share their base weights."""
+    return source.base, source.commit, tuple(source.added_tokens.items())
 
 
 def _module_name(parameter_name: str) -> str:

@@ -26,6 +26,7 @@ from alignkit.core.connection import HUB
 from alignkit.core.errors import UserError, first_line, suggest
 from alignkit.core.files import PASSED_FOLDER, read_versioned
 from alignkit.core.hashing import file_fingerprint, fingerprint
+from alignkit.models.added_tokens import AddedTokens, embedding_size, tokens_of_adapter
 from alignkit.models.checkpoint_models import CheckpointModel, find_checkpoint
 from alignkit.models.exports import require_loadable
 from alignkit.models.run_records import PIPELINE_FORMAT as PIPELINE_FORMAT
@@ -58,6 +59,8 @@ class ModelSource:
     added: Mapping[str, Path] = field(default_factory=dict)
     #: The checkpoint of which these files are the export, if the model's name stood for one.
     checkpoint: CheckpointModel | None = None
+    #: The tokens that the adapter or a recipe adds to the base model. Loading gives them their embedding rows.
+    added_tokens: AddedTokens = field(default_factory=dict)
 
     def __str__(self) -> str:
         """A name by which the model can be located again."""
@@ -74,6 +77,11 @@ class ModelSource:
     def adapter_settings(self) -> dict[str, Any]:
         """The contents of the adapter's config. It is empty if there is no adapter."""
         return _read_adapter_config(self.adapter) if self.adapter else {}
+
+    @property
+    def vocab_size(self) -> int:
+        """The number of rows of its embedding, with those of `added_tokens`."""
+        return embedding_size(self.config.get_text_config().vocab_size, self.added_tokens)
 
     @property
     def revision(self) -> str | None:
@@ -218,7 +226,10 @@ def locate(name: str, revision: str | None = None, trust_remote_code: bool = Fal
             "If it has code of its own that you trust, set model.trust_remote_code=true (for `index`, without "
             "`model.`; for `merge` and `push`, pass --trust-remote-code)."
         ) from None
-    return ModelSource(base, commit, config, trust_remote_code, adapter, added, checkpoint)
+    added_tokens: AddedTokens = {}
+    if adapter is not None:
+        added_tokens = tokens_of_adapter(adapter, _read_adapter_config(adapter), base, commit, trust_remote_code)
+    return ModelSource(base, commit, config, trust_remote_code, adapter, added, checkpoint, added_tokens)
 
 
 def download_weights(source: ModelSource) -> None:

@@ -20,6 +20,9 @@ def meta_model(
     """Build the model and its adapter from the config alone. This finds LoRA options that do not fit the model."""
     config = deepcopy(source.config)
     config.num_labels = 1
+    if source.added_tokens:
+        config.get_text_config().vocab_size = source.vocab_size
+        new_tokens = sorted({*new_tokens, *source.added_tokens})
     auto_class = AutoModelForSequenceClassification if is_classifier else language_model_class(source)
     if source.adapter and lora:
         # An existing adapter's `modules_to_save` may name layers that only the other kind of model has.

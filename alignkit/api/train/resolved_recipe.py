@@ -10,6 +10,7 @@ from accelerate.tracking import LOGGER_TYPE_TO_CLASS, get_available_trackers
 from torch import nn
 
 from alignkit.api.train.held_out import HeldOutMetrics
+from alignkit.api.train.new_tokens import check_added_tokens, rows_to_train, warn_of_unused_tokens
 from alignkit.config.model import Lora
 from alignkit.config.options import Options
 from alignkit.config.schema import ComponentConfig, MethodDecoder, Recipe
@@ -24,15 +25,17 @@ from alignkit.decoding import DECODERS
 from alignkit.decoding.choice import with_default_name
 from alignkit.decoding.context import DecodingContext
 from alignkit.decoding.decoder import Decoder
+from alignkit.distributed import adamw_8bit
 from alignkit.engine.component import FurtherModel, Setup
 from alignkit.engine.evaluator import OWN_METRICS
 from alignkit.evaluation.metrics import METRICS, implied_metrics
 from alignkit.methods import METHODS
 from alignkit.models import adapters
+from alignkit.models.checkpoint_models import UsedCheckpoints
 from alignkit.models.fresh import fresh_model
 from alignkit.models.kinds import kind_of
 from alignkit.models.locate import RUN_RECORD, ModelSource, locate, run_record
-from alignkit.models.tokenizer import context_length, load_tokenizer, stop_tokens, untrained_tokens
+from alignkit.models.tokenizer import context_length, load_vocabulary, stop_tokens, token_names
 
 OptionsT = TypeVar("OptionsT", bound=Options)
 
@@ -46,17 +49,25 @@ class ResolvedRecipe:
         #: The date that chat templates get. A resumed run keeps the day on which it began.
         self.today = today or _day_begun_on(recipe)
         self.template_defaults = {DATE_KEY: self.today} | recipe.data.chat_template_kwargs
+        #: The checkpoints that the recipe's models stand for. A resumed run keeps those with which it began.
+        self.used_checkpoints = UsedCheckpoints(Path(recipe.output_dir).expanduser())
+        with self.used_checkpoints.active():
+            self._resolve(recipe)
 
+    def _resolve(self, recipe: Recipe) -> None:
         self.method = METHODS.resolve(recipe.method.name).parse(recipe.method.options, "method")
         if not isinstance(self.method.rows, RowNeeds):
             raise UserError("method.name: the method's `rows` should be a @property that returns RowNeeds(...).")
         _check_trackers(recipe.train.report_to)
         if recipe.model.quantization:
             require("bitsandbytes", "quantization", "model.quantization")
+        if recipe.train.optim in adamw_8bit.NAMES:
+            require("bitsandbytes", "quantization", f"train.optim={recipe.train.optim}")
 
-        #: The model that is trained.
-        self.source = _locate_model(recipe)
-        self.tokenizer = load_tokenizer(self.source, recipe.model.chat_template)
+        saved_model = _locate_model(recipe)
+        #: The model that is trained, with the tokens that the recipe adds, and its tokenizer.
+        self.source, self.tokenizer = load_vocabulary(saved_model, recipe.model)
+        check_added_tokens(recipe.model, saved_model, self.source, self.tokenizer)
         self.kind = self.method.create_model_kind(recipe, self.source, self.tokenizer)
         self.kind.check_trainable(self.source)
         self.kind.prepare_tokenizer(self.tokenizer)
@@ -127,9 +138,10 @@ class ResolvedRecipe:
         names = [name for name in dict.fromkeys(asked) if name not in self.method.metrics]
         if not names:
             return None
-        return HeldOutMetrics(
-            names, self.recipe, self.datasets["eval"], self.renderer, self.context, self.source, self.kind
-        )
+        with self.used_checkpoints.active():
+            return HeldOutMetrics(
+                names, self.recipe, self.datasets["eval"], self.renderer, self.context, self.source, self.kind
+            )
 
     def check_held_out(self) -> HeldOutMetrics | None:
         """Check the recipe's metrics against the held-out rows, and return what measures them."""
@@ -178,20 +190,14 @@ class ResolvedRecipe:
         return self.method.needs_reference or evaluation_needs_it
 
     def new_tokens(self, used: set[int]) -> list[int]:
-        """The tokens among `used` whose embedding rows the adapter must train, because the model never saw them."""
-        if max(used) >= self.generator.config.get_text_config().vocab_size:
+        """The tokens whose embedding rows the adapter must train, given the tokens that the training rows use."""
+        if max(used) >= self.generator.vocab_size:
             raise UserError(
                 f"{self.generator.base}: its tokenizer has more tokens than its embedding has rows. Resize it."
             )
-        if not self.kind.generates or not self.recipe.model.lora:
-            return []  # a model that only reads them can learn what they mean in its adapter
-        tokens = [token for token in untrained_tokens(self.source, self.tokenizer) if token in used]
-        if tokens and self.source.adapter:
-            raise UserError(
-                f"model.chat_template uses {self._token_names(tokens)}, which neither the model nor the continued "
-                "adapter was trained on. Keep the adapter's template, or set model.lora=null to train all weights."
-            )
-        return tokens
+        if self.generator is self.source:
+            warn_of_unused_tokens(self.recipe.model, self.tokenizer, used)
+        return rows_to_train(self.recipe.model, self.source, self.tokenizer, self.kind, used)
 
     def meta_model(self, new_tokens: list[int]) -> nn.Module:
         """The model that would be trained, with its shapes and without its weights."""
@@ -206,11 +212,8 @@ class ResolvedRecipe:
             return f"all {trained:,} weights"
         description = f"{trained:,} {self.kind.adapter_weights_name} weights beside {frozen:,} frozen ones"
         if new_tokens:
-            description += f", with the embeddings of {self._token_names(new_tokens)}"
+            description += f", with the embeddings of {token_names(self.tokenizer, new_tokens)}"
         return description
-
-    def _token_names(self, tokens: list[int]) -> str:
-        return ", ".join(self.tokenizer.convert_ids_to_tokens(tokens))
 
     def _setup(self) -> Setup:
         return Setup(

@@ -82,14 +82,15 @@ class ResponseParser:
         """The tokenizer's response template, or TRL's for its chat template, or else one for its reasoning alone."""
         if not self._chat.template.source:
             return None
-        template = self._tokenizers_template or self._trl_template() or self._template_for_reasoning()
+        template = self._tokenizers_template or self.trl_template() or self._template_for_reasoning()
         return None if template is None else _keeping_all_text(template)
 
     @property
     def _tokenizers_template(self) -> ResponseTemplate | None:
         return getattr(self._tokenizer, "response_template", None)
 
-    def _trl_template(self) -> ResponseTemplate | None:
+    def trl_template(self) -> ResponseTemplate | None:
+        """TRL's response template for the tokenizer's chat template, if TRL knows that one."""
         try:
             # On a copy, or the template would be exported with the tokenizer.
             template: ResponseTemplate = add_response_schema(copy(self._tokenizer)).response_template

@@ -202,6 +202,25 @@ class ChatTemplate:
         instructed = [self.message("system", FOLLOW_UP), *exchange]
         return self._try(exchange) + self._try(continued) + self._try(instructed)
 
+    @cached_property
+    def all_markup(self) -> str:
+        """All that it writes around turns, reasoning, the list of tools, a call and the tool's reply."""
+        question = self.message("user", QUESTION)
+        reasoned = self.message("assistant", ANSWER, reasoning_content=REASONING, thinking=REASONING)
+        function = {"name": "look", "arguments": self._trial_arguments}
+        call = self.message(
+            "assistant", "", tool_calls=[{"id": _SHORT_CALL_ID, "type": "function", "function": function}]
+        )
+        reply = self.message("tool", FOLLOW_UP, name="look", tool_call_id=_SHORT_CALL_ID)
+        texts = [
+            self.framing,
+            self.generation_prompt,
+            self._try([question, reasoned]),
+            self._try([question, call], {"tools": [_TOOL]}),
+            self._try([question, call, reply], {"tools": [_TOOL]}, add_generation_prompt=True),
+        ]
+        return "\n".join(texts)
+
     def trial_calls(self, count: int) -> str:
         """What it writes from the first call's argument on, for a last turn with `count` calls."""
         rendered = self._try_calls([self._trial_arguments] * count, _SHORT_CALL_ID)
