@@ -8,6 +8,7 @@ from transformers import AutoModelForSequenceClassification
 
 from alignkit.config.recipes import PathLike
 from alignkit.core.connection import HUB
+from alignkit.models.added_tokens import add_embedding_rows
 from alignkit.models.loading import language_model_class
 from alignkit.models.locate import locate
 from alignkit.models.tokenizer import load_tokenizer, stop_tokens
@@ -32,6 +33,7 @@ def load(model: PathLike, *, trust_remote_code: bool = False, **settings: Any) -
     loaded = auto_class.from_pretrained(
         source.base, revision=source.revision, trust_remote_code=trust_remote_code, **settings
     )
+    add_embedding_rows(loaded, source.added_tokens)
     if loaded.can_generate():
         loaded.generation_config.eos_token_id = sorted(stop_tokens(source, tokenizer))
     if source.adapter is not None:

@@ -129,8 +129,8 @@ def _names_for(section: dict[str, Any], store: _Store) -> dict[str, Any]:
     names: dict[str, Any] = {}
     own_tokenizer = None
     if is_object(section.get("name")):
-        if tokenizer is None and section.get("tokenizer"):
-            tokenizer = _tokenizer_in(section["tokenizer"], options)
+        if tokenizer is None and options.tokenizer:
+            tokenizer = _tokenizer_in(options.tokenizer, options)
         names, own_tokenizer = _model_names(PassedModel(section["name"]), tokenizer, options, store)
     if is_object(section.get("tokenizer")):
         names["tokenizer"] = None
@@ -152,7 +152,6 @@ def _model_names(model: PassedModel, tokenizer: Any, options: Model, store: _Sto
     if adapter is None:
         return names, base.tokenizer
 
-    # As for any adapter that is trained further, the adapter's own settings say which embedding rows it trains.
     adapter_tokenizer = base.tokenizer if tokenizer is None else tokenizer
 
     def write(folder: Path) -> None:
@@ -191,6 +190,8 @@ def _place_base_model(model: PassedModel, tokenizer: Any, options: Model, store:
 
     # With the original tokenizer beside the model, the run can tell which tokens are new, and train their rows.
     own_tokenizer = next((origin.tokenizer for origin in origins.values()), tokenizer)
+    if model.adapter and tokenizer is not None:  # it has settled which rows are trained, and all keep their values
+        own_tokenizer = tokenizer
     content = fingerprint(model.fingerprint(), _tokenizer_content(own_tokenizer))
     if not store.find("model", content):
         for folder, origin in origins.items():
