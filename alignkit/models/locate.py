@@ -91,8 +91,12 @@ class ModelSource:
     @property
     def recipe(self) -> dict[str, Any] | None:
         """The resolved recipe of the run whose folder holds the model, if there is one."""
-        record = self.checkpoint.record if self.checkpoint else run_record(self.run_folder)
-        return record.get("recipe")
+        return self.record.get("recipe")
+
+    @property
+    def record(self) -> dict[str, Any]:
+        """The `run.json` of the run that trained the model. It is empty if no run did."""
+        return self.checkpoint.record if self.checkpoint else run_record(self.run_folder)
 
     @property
     def saved_kind(self) -> SavedKind | None:

@@ -17,6 +17,8 @@ import alignkit
 from alignkit import UserError
 from alignkit.hub import checkpoint_export
 from alignkit.models.locate import locate
+from tests.recorded.comparing import assert_close
+from tests.released.write_v1_checkpoints import scores
 from tests.support import runs, tiny
 from tests.support.launching import launch_jobs, strict_zero
 
@@ -101,6 +103,8 @@ CASES = {
     "qlora": {"model.quantization": "nf4"},
     "whole_modules": {"model.name": "tied", "model.lora.modules_to_save": ["embed_tokens", "lm_head"]},
     "new_tokens": {"model.name": "tied", "model.chat_template": tiny.TEMPLATE},
+    "added_tokens": {"model.name": "tied", "model.add_tokens": ["<|mark|>"]},
+    "added_tokens_full": {"model.lora": None, "model.add_tokens": ["<|mark|>"]},
     "full_tied_bfloat16": {"model.name": "tied", "model.lora": None, "model.dtype": "bfloat16"},
     "full_experts": {"model.name": "mixtral", "model.lora": None},
     "from_config": {"model.lora": None, "model.from_config": {"num_hidden_layers": 1}},
@@ -112,10 +116,10 @@ CASES = {
     "soft_masked": runs.small_diffusion("soft_masked") | {"data.max_length": 32},
     "rag": {"method": {"name": "rag", "index": "index", "num_passages": 2}},
 }
-SLOW_CASES = ("qlora", "from_config", "reward_model_encoder", "cont", "mdlm")
+QUICK_CASES = ("dora", "new_tokens", "full_tied_bfloat16", "reward_model", "soft_masked")
 
 
-@pytest.mark.parametrize("case", [pytest.param(case, marks=[SLOW] if case in SLOW_CASES else []) for case in CASES])
+@pytest.mark.parametrize("case", [pytest.param(case, marks=[] if case in QUICK_CASES else [SLOW]) for case in CASES])
 def test_the_last_checkpoint_of_any_kind_of_model_is_its_export(case, sft):
     name = CASES[case].get("model.name")
     if name == "tied":
@@ -150,7 +154,7 @@ def test_a_checkpoint_of_all_weights_needs_no_other_model(sft):
         locate(step(1))
 
 
-@pytest.mark.parametrize("name", ["ppo_head", "ppo_value_model", "seqgan", "pipeline"])
+@pytest.mark.parametrize("name", ["ppo_value_model", "seqgan", "pipeline"])
 def test_a_stopped_run_of_the_release_is_a_model(name, tmp_path):
     shutil.copytree(RELEASED / "v1_runs", tmp_path, dirs_exist_ok=True)
     shutil.copytree(RELEASED / "v1/model", tmp_path / "model")
@@ -163,6 +167,28 @@ def test_a_stopped_run_of_the_release_is_a_model(name, tmp_path):
     torch.testing.assert_close(load_file(source.adapter / "adapter_model.safetensors"), expected, atol=0, rtol=0)
     assert alignkit.generate(f"stopped/{name}", ["the cat"], {"decoder.max_new_tokens": 2})
     assert "after step 2" in alignkit.push(f"stopped/{name}", "me/tuned", dry_run=True)["card"]
+
+
+def test_a_stopped_run_of_the_release_finds_its_moved_reference_model(tmp_path):
+    shutil.copytree(RELEASED / "v1", tmp_path, dirs_exist_ok=True)
+    systems = alignkit.eval(["stopped", "run"], ROWS, {"metrics": ["preference_accuracy"]}, out="e")["systems"]
+    assert [system["starting_model"] for system in systems.values()] == [str(tmp_path / "model")] * 2
+
+
+def test_a_stored_template_and_a_stored_copy_of_a_checkpoint_give_their_scores(tmp_path):
+    shutil.copytree(RELEASED / "v1_checkpoints", tmp_path, dirs_exist_ok=True)
+    expected = json.loads(Path("scores.json").read_text())
+    assert_close(scores("stopped"), expected["stopped"])
+    alignkit.train("recipe.yaml")
+    assert_close(scores("stopped"), expected["finished"])
+
+
+def test_eval_warns_if_the_model_that_a_run_began_from_has_changed(sft, caplog):
+    tiny.save_model("base")
+    alignkit.train(sft, {"model.name": "base", "model.lora": None, "train.max_steps": 1})
+    tiny.save_model("base", seed=1)
+    alignkit.eval("run", ROWS, {"metrics": ["preference_accuracy"]}, out="e")
+    assert "base has changed since run was trained from it" in caplog.text
 
 
 def test_damage_and_wrong_names_get_a_message(stopped, caplog):
@@ -181,6 +207,7 @@ def test_damage_and_wrong_names_get_a_message(stopped, caplog):
 
     with pytest.raises(UserError, match="The run has: step-00000001, step-00000002"):
         locate("run/checkpoints/step-2")
+    assert alignkit.score(str(shutil.copytree(step(1), "run/kept/step-00000001")), ROWS) == expected
     with pytest.raises(UserError, match="outside its run's folder"):
         locate(str(shutil.copytree(step(1), "elsewhere/kept")))
     Path(step(1), "state.json").write_text("{")

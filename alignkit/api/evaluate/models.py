@@ -1,6 +1,7 @@
 """The models that `alignkit eval` compares, each with its decoder, its guiding reward and its reference model."""
 
 import gc
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
@@ -22,6 +23,9 @@ from alignkit.evaluation.examples import UNLIMITED_TOKENS
 from alignkit.evaluation.judges import ScorerJudge
 from alignkit.evaluation.provenance import trained_from
 from alignkit.models.checkpoint_models import UsedCheckpoints
+from alignkit.models.locate import ModelSource
+
+logger = logging.getLogger(__name__)
 
 
 class ComparedModels:
@@ -157,11 +161,16 @@ class ComparedModels:
         """It is `starting_model`, or what the model was trained from, or else the first language model compared."""
         model = self.all[name]
         first_model = self._first_language_model(up_to=name)
-        if self._options.starting_model:
-            overrides = {"name": self._options.starting_model}
-        else:
-            overrides = trained_from(model.source) or {"name": first_model}
+        start = None if self._options.starting_model else _start_of_training(model.source)
+        overrides = start or {"name": self._options.starting_model or first_model}
         reference = self._inference_model(overrides, beside=model)
+        if start and model.source.record and not _began_from(model.source, reference.source):
+            logger.warning(
+                "%s has changed since %s was trained from it, and is still used as its reference model. To choose "
+                "another, set starting_model=MODEL.",
+                overrides["name"],
+                name,
+            )
         reference.source.require_standard_model()
         if reference.renderer.tokenizer.get_vocab() == model.renderer.tokenizer.get_vocab():
             return overrides["name"], reference
@@ -176,3 +185,20 @@ class ComparedModels:
             if name == up_to or model.kind.gives_log_probabilities:
                 break
         return self._options.models[name].name
+
+
+def _start_of_training(source: ModelSource) -> dict[str, Any] | None:
+    """The `name` and `revision` of the model that `source` was trained from, which may be its moved base model."""
+    start = trained_from(source)
+    if start is None or source.adapter is None or not source.record:
+        return start
+    path = Path(start["name"])
+    has_moved = path.is_absolute() and not path.exists()
+    if has_moved and _began_from(source, replace(source, adapter=None, added={})):
+        return {"name": source.base}
+    return start
+
+
+def _began_from(trained: ModelSource, start: ModelSource) -> bool:
+    """Whether the run that trained a model began from `start` as it is now."""
+    return bool(trained.record["fingerprints"].get("model") == start.fingerprint)
