@@ -30,7 +30,7 @@ from alignkit.models.kinds import CausalLM, ModelKind, SequenceClassifier, Train
 from alignkit.models.loading import Loader, compute_dtype
 from alignkit.models.locate import ModelSource, locate
 from alignkit.models.run_records import RUN_FORMAT, SUMMARY, run_record
-from alignkit.models.tokenizer import load_tokenizer, untrained_tokens
+from alignkit.models.tokenizer import load_vocabulary, untrained_tokens
 
 
 def rebuild_template(path: Path, run: Path, tensor_names: Collection[str], trust_remote_code: bool) -> None:
@@ -38,8 +38,7 @@ def rebuild_template(path: Path, run: Path, tensor_names: Collection[str], trust
     record = run_record(run)
     saved = record["recipe"]
     recipe = Recipe.parse({**saved, "reward": None, "eval": {}, "data": saved["data"] | {"train": "-", "eval": None}})
-    source = _starting_model(run, record, recipe, trust_remote_code)
-    tokenizer = load_tokenizer(source, recipe.model.chat_template)
+    source, tokenizer = load_vocabulary(_starting_model(run, record, recipe, trust_remote_code), recipe.model)
     kind = _model_kind(recipe, source, tokenizer, tensor_names)
     kind.prepare_tokenizer(tokenizer)
     if tokenizer_fingerprint(tokenizer) != record["fingerprints"]["tokenizer"]:
