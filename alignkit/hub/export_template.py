@@ -8,6 +8,8 @@ import json
 import math
 import shutil
 from collections.abc import Callable, Mapping
+from contextlib import redirect_stderr
+from io import StringIO
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -107,7 +109,8 @@ def write_template(
         if isinstance(model, PeftModel):
             tensors[ADAPTER_WEIGHTS] = _save_adapter_config(model, trained_names, files)
         else:
-            model.save_pretrained(files, state_dict={})
+            with redirect_stderr(StringIO()):  # transformers would draw a progress bar for no weights
+                model.save_pretrained(files, state_dict={})
             tensors[WHOLE_MODEL] = stored_names(model.state_dict(keep_vars=True), WHOLE_MODEL)
         for name in ("README.md", ADAPTER_WEIGHTS, "model.safetensors"):
             remove(files / name)

@@ -79,7 +79,7 @@ def stopped(sft):
     return sft
 
 
-@pytest.mark.parametrize("lora", [{}, None], ids=["lora", "full"])
+@pytest.mark.parametrize("lora", [{}, pytest.param(None, marks=SLOW)], ids=["lora", "full"])
 def test_a_checkpoint_is_the_export_of_a_run_that_ended_at_its_step(sft, lora):
     overrides = {} if lora == {} else {"model.lora": None}
     with runs.stopped_after(3):
@@ -116,7 +116,7 @@ CASES = {
     "soft_masked": runs.small_diffusion("soft_masked") | {"data.max_length": 32},
     "rag": {"method": {"name": "rag", "index": "index", "num_passages": 2}},
 }
-QUICK_CASES = ("dora", "new_tokens", "full_tied_bfloat16", "reward_model", "soft_masked")
+QUICK_CASES = ("new_tokens", "full_tied_bfloat16", "reward_model", "soft_masked")
 
 
 @pytest.mark.parametrize("case", [pytest.param(case, marks=[] if case in QUICK_CASES else [SLOW]) for case in CASES])
@@ -310,6 +310,7 @@ def test_a_run_keeps_to_the_checkpoint_that_it_began_from(start, first_lora, sft
     assert alignkit.push("moved", "me/tuned", merged=True, dry_run=True)["drift"]["max_logit"] < 1e-4
 
 
+@SLOW
 def test_a_run_keeps_to_the_reward_model_that_it_began_with(sft, online):
     reward_model = {"method": "reward_model", "output_dir": "rm", "train.save_total_limit": 1}
     with runs.stopped_after(2):
