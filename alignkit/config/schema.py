@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     BeforeValidator,
@@ -19,7 +19,7 @@ from pydantic import (
 from alignkit.config.fields import HUB_ID, IN_MEMORY, Location, OneOrMore, Share, TokenBudget, as_list
 from alignkit.config.model import Model
 from alignkit.config.options import Options
-from alignkit.config.source import Source, Sources
+from alignkit.config.source import Source, Sources, TrainingSources, check_streaming
 from alignkit.config.training import Train
 from alignkit.core.errors import UserError
 
@@ -45,8 +45,8 @@ class ComponentConfig(Options):
 class Data(Options):
     """The recipe's `data`: the training and evaluation datasets, and how they are tokenised."""
 
-    train: Sources
-    """The training dataset: one source, or a list of sources that are mixed."""
+    train: TrainingSources
+    """The training dataset: one source, or a list of sources that are mixed by their `weight`."""
     eval: Sources | None = None
     """The evaluation dataset. It is evaluated at the end of training and every `train.eval_steps`."""
     max_length: Annotated[int, Field(ge=2)] = 1024
@@ -174,9 +174,12 @@ class Eval(Options):
     metrics: Annotated[list[str], OneOrMore] | None = None
     """The metrics to compute: see `alignkit list metrics`. In a run, they are reported beside the method's loss, and
     default to the method's own."""
+    verdict: bool = True
+    """Say whether the model got better. A run generates for up to 32 held-out prompts with the model before and after
+    training, compares the two, and warns of what got worse. It never changes the trained weights."""
     decoder: Annotated[ComponentConfig, decoder_named("greedy")] = UnnamedConfig(name="greedy")
-    """The decoder that generates the completions for the metrics. The default is `greedy`, or `diffusion` for a
-    diffusion model."""
+    """The decoder that generates the completions for the metrics and the verdict. The default is `greedy`, or
+    `diffusion` for a diffusion model."""
     prefix_tokens: NonNegativeInt = 50
     """The number of tokens of a `text` row that form the prompt; a shorter row gives half of its tokens. The rest is
     the reference text."""
@@ -240,3 +243,8 @@ class Recipe(Options):
     eval: Eval = Eval()
     output_dir: Location
     hub: Hub = Hub()
+
+    @model_validator(mode="after")
+    def _stream_has_an_end(self) -> Self:
+        check_streaming(self.data.train, self.train.max_steps, self.model.from_config)
+        return self

@@ -7,7 +7,6 @@ import numpy as np
 
 from alignkit.core.batch import Batch
 from alignkit.core.hashing import derive_seed
-from alignkit.data.ordering import MOST_KEPT_TOGETHER as MOST_KEPT_TOGETHER
 from alignkit.data.ordering import mixed, rows_per_epoch, shuffled
 from alignkit.data.tokenised import Tokenised
 

@@ -13,10 +13,10 @@ from alignkit.core.groups import Tokens
 from alignkit.core.hashing import derive_seed
 from alignkit.data.conversation import Content, Message, as_json, as_turns, text_of
 from alignkit.data.formats.parsing import Example, parse_row, prompt_of
+from alignkit.data.ordering import MOST_KEPT_TOGETHER
 from alignkit.data.reading.files import Row
 from alignkit.data.rendering.tokenizing import encode
 from alignkit.data.sources import DatasetReader
-from alignkit.data.step_batches import MOST_KEPT_TOGETHER
 from alignkit.data.tokenised import items
 from alignkit.evaluation.constraints import Constraints
 from alignkit.evaluation.repetition import PIECE

@@ -62,7 +62,7 @@ def schema() -> dict[str, Any]:
     # The shorthands that validators accept.
     definitions["Label"]["properties"]["models"]["type"] = ["string", "array", "object"]
     definitions["Prepare"]["properties"] = definitions["Source"]["properties"] | definitions["Prepare"]["properties"]
-    for title in ("Source", "Reward"):
+    for title in ("Source", "TrainingSource", "Reward"):
         definitions[title] = {"anyOf": [{"type": "string"}, definitions[title]]}
 
     # The keys that are consumed before a recipe is validated.
