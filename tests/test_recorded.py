@@ -9,7 +9,7 @@ from tests.recorded import cases, storage
 from tests.recorded.comparing import assert_close
 
 #: Files that a run may have and the release's runs had not.
-NEWER_FILES = {"exports.json"}
+NEWER_FILES = {"exports.json", "export_template.zip", "verdict_samples.jsonl"}
 #: Parts of the memory estimate that the release printed under another name.
 RENAMED_PARTS = {"the other players": "other trained models"}
 

@@ -59,16 +59,30 @@ class Train(Options):
     """The number of steps between two evaluations."""
     eval_on_start: bool = False
     """Also evaluate before the first step."""
+    metric_for_best_model: Annotated[str, Field(min_length=1)] | None = None
+    """The evaluation metric that decides which checkpoint is the best, with or without the prefix `eval_`. That
+    checkpoint is saved and never pruned. The default is `loss`, or `reward` for an online method."""
+    greater_is_better: bool | None = None
+    """Whether a higher `metric_for_best_model` is better. It is known for the built-in metrics."""
+    load_best_model_at_end: bool = False
+    """Export the best checkpoint instead of the last one."""
+    early_stopping_patience: PositiveInt | None = None
+    """Stop after this many evaluations in a row that do not improve on the best `metric_for_best_model`."""
     save_steps: PositiveInt = 100
     """The number of steps between two checkpoints. The last step always saves one."""
     save_minutes: PositiveFloat | None = None
     """Also save a checkpoint after the first step that ends this many minutes after the last checkpoint."""
     save_total_limit: PositiveInt | None = 2
-    """The number of checkpoints to keep. `null` keeps all."""
+    """The number of newest checkpoints to keep. The best one is kept beside them. `null` keeps all."""
     report_to: Annotated[list[str], OneOrMore] = Field(default_factory=list)
     """The experiment trackers that metrics are logged to, by Accelerate's names, such as `tensorboard` or `wandb`."""
     seed: int = 0
     """The random seed. It decides the order of the rows, the adapter's initial weights and every sampled completion."""
+
+    @property
+    def tracks_best_model(self) -> bool:
+        """Whether the run's evaluations are ranked."""
+        return bool(self.metric_for_best_model or self.load_best_model_at_end or self.early_stopping_patience)
 
     @field_validator("report_to")
     @classmethod
@@ -79,4 +93,12 @@ class Train(Options):
     def _constant_has_no_warmup(self) -> Self:
         if self.warmup_steps and self.lr_scheduler_type == "constant":
             raise ValueError("the `constant` schedule ignores warmup_steps. Use `constant_with_warmup`.")
+        return self
+
+    @model_validator(mode="after")
+    def _best_model_needs_evaluations(self) -> Self:
+        if self.tracks_best_model and self.eval_steps is None:
+            raise ValueError("the best model is chosen among the run's evaluations. Set train.eval_steps.")
+        if self.greater_is_better is not None and not self.tracks_best_model:
+            raise ValueError("greater_is_better has no metric to apply to. Set train.metric_for_best_model.")
         return self

@@ -3,7 +3,7 @@
 import json
 import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from itertools import count
@@ -36,6 +36,8 @@ class Snapshot:
     state: dict[str, Any]
     #: The files that this rank writes.
     files: dict[str, dict[str, Tensor]]
+    #: The steps whose checkpoints must not be pruned when this one is saved, such as the best.
+    spared: tuple[int, ...] = ()
 
     @property
     def bytes(self) -> int:
@@ -64,7 +66,7 @@ class Checkpoints:
         self._ranks = ranks
         self._keep = keep
 
-    def snapshot(self, step: int, progress: Mapping[str, Any]) -> Snapshot:
+    def snapshot(self, step: int, progress: Mapping[str, Any], spared: Collection[int] = ()) -> Snapshot:
         """This rank's share of the current state. No tensor is copied, and no other rank is asked."""
         rank = self._ranks.rank
         strategies = {name: learner.strategy for name, learner in self._learners.items()}
@@ -79,7 +81,7 @@ class Checkpoints:
             "shards": shards,
             "progress": deepcopy(progress),
         }
-        return Snapshot(step, state, files)
+        return Snapshot(step, state, files, tuple(spared))
 
     def save(self, snapshot: Snapshot) -> None:
         """Write a checkpoint. All ranks call this together."""
@@ -101,7 +103,27 @@ class Checkpoints:
         """Load the newest whole checkpoint into the learners, and return the progress that was saved with it."""
         if (found := self._ranks.on_main(self._newest)) is None:
             return None
-        folder, state = found
+        return self._load(*found)
+
+    def is_whole(self, step: int) -> bool:
+        """Whether the checkpoint after `step` exists and is undamaged. All ranks call this together."""
+        return self._ranks.on_main(lambda: self._damaged_file(self._path(step)) is None)
+
+    def load(self, step: int) -> dict[str, Any]:
+        """Load the whole checkpoint after `step` into the learners, and return the progress that was saved with it."""
+        folder = self._path(step)
+        return self._load(folder, self._ranks.on_main(lambda: _read_state(folder)))
+
+    def prune(self, spared: Collection[int]) -> None:
+        """Remove all checkpoints but the newest `keep` and those of the `spared` steps. The main rank calls this."""
+        if not self._keep:
+            return
+        spared_folders = [self._path(step) for step in spared]
+        for path in self._saved()[: -self._keep]:
+            if path not in spared_folders:
+                remove(path.rename(_partial(path)))  # renamed first, so that no half-deleted checkpoint is ever found
+
+    def _load(self, folder: Path, state: Mapping[str, Any]) -> dict[str, Any]:
         names = self._file_names(state["shards"])
         for name, learner in self._learners.items():
             files = {
@@ -136,38 +158,40 @@ class Checkpoints:
         if not folder.exists():  # it does if the run was stopped between this step and its evaluation
             rename(_partial(folder), folder)
         self._remove_partial()
-        if self._keep:
-            for path in self._saved()[: -self._keep]:
-                remove(path.rename(_partial(path)))  # renamed first, so that no half-deleted checkpoint is ever found
+        self.prune(snapshot.spared)
 
     def _newest(self) -> tuple[Path, dict[str, Any]] | None:
         """The newest whole checkpoint with its state. Damaged ones that are newer are set aside."""
         self._remove_partial()
         damaged: dict[Path, str] = {}
         for folder in reversed(self._saved()):
-            try:
-                state = _read_state(folder)
-                fault = next((path.name for path in self._files(folder, state) if not is_whole(path)), None)
-            except (DamagedFile, FileNotFoundError, KeyError):
-                fault = STATE
+            fault = self._damaged_file(folder)
             if fault is None:
                 for path, file in damaged.items():
                     candidates = (Path(f"{path}.damaged-{number}") for number in count(1))
                     aside = next(candidate for candidate in candidates if not candidate.exists())
                     path.rename(aside)
                     logger.warning("%s is damaged (%s): resuming from %s instead.", aside, file, folder.name)
-                return folder, state
+                return folder, _read_state(folder)
             damaged[folder] = fault
         if damaged:
             listed = ", ".join(str(path / file) for path, file in damaged.items())
             raise UserError(f"No checkpoint is whole. Damaged: {listed}. Restore one, or delete them to start anew.")
         return None
 
+    def _damaged_file(self, folder: Path) -> str | None:
+        """The name of a checkpoint's first file that is missing or damaged."""
+        try:
+            files = self._files(folder, _read_state(folder))
+            return next((path.name for path in files if not is_whole(path)), None)
+        except (DamagedFile, FileNotFoundError, KeyError):
+            return STATE
+
     def _path(self, step: int) -> Path:
         return checkpoint_path(self._folder, step)
 
     def _saved(self) -> list[Path]:
-        return sorted(path for path in self._folder.glob("*") if re.fullmatch(r"step-\d{8}", path.name))
+        return [self._path(step) for step in saved_steps(self._folder)]
 
     def _remove_partial(self) -> None:
         for path in self._folder.glob(".step-*.partial"):
@@ -189,6 +213,12 @@ def _read_state(folder: Path) -> dict[str, Any]:
 
 def _checksum(state: Mapping[str, Any]) -> str:
     return fingerprint(json.loads(json.dumps(state)))  # as it will be read: JSON turns all keys into strings
+
+
+def saved_steps(checkpoints: Path) -> list[int]:
+    """The steps that have a checkpoint in this folder, in order."""
+    names = (path.name for path in checkpoints.glob("*"))
+    return sorted(int(name.removeprefix("step-")) for name in names if re.fullmatch(r"step-\d{8}", name))
 
 
 def checkpoint_path(checkpoints: Path, step: int) -> Path:

@@ -103,6 +103,11 @@ class Preemption:
         self._hold()
         self._release(snapshot)
 
+    def state_changed(self, snapshot: Snapshot) -> None:
+        """The last complete step has been evaluated or logged. Unless it is on the disk, a signal saves `snapshot`."""
+        self._hold()
+        self._release(snapshot if self._unsaved else None)
+
     def save(self, snapshot: Snapshot) -> None:
         """Write an ordinary checkpoint. A signal waits for it."""
         self._hold()

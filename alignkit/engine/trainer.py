@@ -9,10 +9,10 @@ import json
 import logging
 import time
 from collections import defaultdict
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from itertools import chain, islice
 from statistics import fmean
 from typing import Any
@@ -27,6 +27,8 @@ from alignkit.core.terms import Metrics
 from alignkit.core.user_code import no_silent_exit
 from alignkit.data.step_batches import StepBatches
 from alignkit.distributed.context import DistributedContext
+from alignkit.engine.best_model import BestModelRule, Score
+from alignkit.engine.callbacks import Callback, call_callbacks
 from alignkit.engine.checkpoints import Checkpoints, Snapshot
 from alignkit.engine.evaluator import Evaluator, flatten
 from alignkit.engine.learner import Update
@@ -52,12 +54,14 @@ class Progress:
     step: int = 0
     num_tokens: int = 0
     train_seconds: float = 0.0
-    #: Why the method ended the run before its last step.
+    #: Why the method, a callback or early stopping ended the run before its last step.
     stop_reason: str | None = None
     eval_on_start: dict[str, Any] = field(default_factory=dict)
     #: The `metrics` and `samples` of a step that has been trained and is not yet logged. A run that is stopped
     #: during that step's evaluation logs them when it resumes.
     unreported: dict[str, Any] | None = None
+    #: The value of `train.metric_for_best_model` in each evaluation so far.
+    scores: list[Score] = field(default_factory=list)
 
 
 @dataclass
@@ -72,12 +76,17 @@ class Trainer:
     checkpoints: Checkpoints
     tracker: Tracker
     ranks: DistributedContext
+    best_model: BestModelRule | None = None
+    callbacks: Sequence[Callback] = ()
+    #: The steps after which the run was made longer. It does not end there again.
+    extended_after: Sequence[int] = ()
+    #: The steps whose checkpoints are never pruned, besides the best.
+    spared_steps: Sequence[int] = ()
 
     def __post_init__(self) -> None:
         self.total_steps = total_steps(self.options, self.batches.per_epoch)
         self.progress = Progress()
         self.latest_evaluation: dict[str, Any] = {}
-        self._has_had_gradient = False
         self._preemption = Preemption(self.checkpoints, self.ranks)
 
     @no_silent_exit()
@@ -85,8 +94,7 @@ class Trainer:
         """Train from the newest checkpoint, or from the start, to the last step."""
         with self._timed():
             self._precompute_reference()
-        is_resumed = self._resume()
-        if not is_resumed:
+        if not self._resume():
             self._before_first_step()
         progress = self.progress
         last_logged_step = progress.step - 1 if progress.unreported else progress.step
@@ -104,14 +112,28 @@ class Trainer:
             if progress.unreported:
                 self._finish_step(self._snapshot())
             elif self._finished and self.evaluator:  # it was killed between the last checkpoint and the summary
-                self.latest_evaluation = self._evaluate()
+                self.latest_evaluation = self._evaluate(progress.step)
             while not self._finished:
                 snapshot = self._train_step(learning_rate_factor(progress.step), bar)
                 self._finish_step(snapshot)
         if progress.stop_reason:
             logger.warning("Stopped after step %d of %d: %s", progress.step, self.total_steps, progress.stop_reason)
-        elif not is_resumed and not self._has_had_gradient:
-            logger.warning("No step had a gradient, so the model has learnt nothing. Look at metrics.jsonl.")
+
+    @property
+    def best(self) -> Score | None:
+        """The best evaluation so far, if the run ranks them."""
+        return self.best_model.best(self.progress.scores) if self.best_model else None
+
+    @property
+    def spared(self) -> list[int]:
+        """The steps whose checkpoints must not be pruned now."""
+        best = self.best
+        return [*self.spared_steps, best["step"]] if best else list(self.spared_steps)
+
+    def return_to(self, step: int) -> None:
+        """After training, load an earlier checkpoint and evaluate it, so that it is the model that is exported."""
+        self.run.state = self.checkpoints.load(step)["state"]
+        self.latest_evaluation = self._evaluate(step)
 
     def _train_step(self, learning_rate_factor: float, bar: ProgressBar) -> Snapshot:
         """Train on the next batch. Returns the state after it, from which a checkpoint can be written."""
@@ -162,8 +184,6 @@ class Trainer:
             for name, value in update_metrics.items():
                 values_by_metric[prefixes[learner] + name].append(value)
             num_tokens += update.num_tokens
-            if update_metrics["grad_norm"] > 0:
-                self._has_had_gradient = True
             try:
                 update = updates.send(update_metrics)  # the method's `yield` returns these metrics
             except StopIteration:
@@ -174,21 +194,54 @@ class Trainer:
         """Evaluate, log and save the step that has just been trained, as far as each is due."""
         progress = self.progress
         assert progress.unreported is not None
-        metrics = progress.unreported["metrics"]
+        metrics = dict(progress.unreported["metrics"])
         samples = progress.unreported["samples"]
+        was_last_step = progress.step in self.extended_after
         should_save = self._is_due(self.options.save_steps) or self._save_minutes_have_passed()
-        should_evaluate = self.evaluator is not None and self._is_due(self.options.eval_steps)
+        should_evaluate = self.evaluator is not None and (was_last_step or self._is_due(self.options.eval_steps))
 
+        is_saved = False
         if should_evaluate:
             if should_save:  # first, because a judge may fail
                 self._save(snapshot)
-            self.latest_evaluation = self._evaluate()
-            metrics |= flatten(self.latest_evaluation)
+                is_saved = True
+            metrics |= self._evaluate_and_rank()
+        if self.callbacks and not was_last_step:
+            self._call_callbacks(metrics, snapshot)
+        if self._finished and self.evaluator and not should_evaluate:  # a callback has made this the last step
+            self._save(self._updated(snapshot))
+            is_saved = True
+            metrics |= self._evaluate_and_rank()
+
         self.tracker.write(progress.step, metrics, samples)
         progress.unreported = None
-        snapshot.state["progress"]["unreported"] = None
-        if should_save and not should_evaluate:
+        snapshot = self._updated(snapshot)
+        if not is_saved and (should_save or self._finished or progress.step in self.spared):
             self._save(snapshot)
+        else:
+            self._preemption.state_changed(snapshot)
+
+    def _evaluate_and_rank(self) -> Metrics:
+        """Evaluate the step that has just been trained, and stop the run if it no longer improves."""
+        progress = self.progress
+        self.latest_evaluation = self._evaluate(progress.step)
+        metrics = flatten(self.latest_evaluation)
+        if self.best_model:
+            progress.scores.append(Score(step=progress.step, value=self.best_model.value_in(metrics)))
+            if not self._finished:
+                counting_after = max(self.extended_after, default=0)
+                progress.stop_reason = self.best_model.stop_reason(progress.scores, counting_after)
+        return metrics
+
+    def _call_callbacks(self, metrics: Metrics, snapshot: Snapshot) -> None:
+        try:
+            reason = call_callbacks(self.callbacks, self.progress.step, metrics, self.ranks)
+        except Exception:
+            if self.ranks.size == 1:  # other ranks may not have failed, and would not join a save
+                self._save(snapshot)
+            raise
+        if not self._finished:
+            self.progress.stop_reason = reason
 
     def _precompute_reference(self) -> None:
         """Cache the reference model's log-probabilities for the whole run, if it cannot be asked later.
@@ -217,11 +270,13 @@ class Trainer:
         self.run.state.update(saved.pop("state"))
         saved["train_seconds"] += self.progress.train_seconds
         self.progress = Progress(**saved)
+        if self.progress.step in self.extended_after:
+            self.progress.stop_reason = None
         logger.info("Resuming after step %d of %d.", self.progress.step, self.total_steps)
         return True
 
     def _before_first_step(self) -> None:
-        """Do what needs the untrained policy: fit the scales of normalised rewards, and evaluate if asked to."""
+        """Do what needs the untrained policy: fit the scales of normalised rewards, and evaluate if need be."""
         rollouts = self.run.rollouts
         if rollouts and rollouts.rewards.normalised:
             all_prompts = chain.from_iterable(batch.groups for batch in self.batches.one_epoch())
@@ -230,24 +285,34 @@ class Trainer:
                 seed = derive_seed(self.options.seed, "calibration")
                 self.run.state["reward_scales"] = rollouts.fit_scales(prompts, seed)
         if self.options.eval_on_start:
-            self.progress.eval_on_start = self._evaluate()
+            self.progress.eval_on_start = self._evaluate(0)
             self.tracker.forward(0, flatten(self.progress.eval_on_start))
+        if self.best_model and not self.best_model.is_reported:  # a wrong name should cost no training
+            self.best_model.value_in(flatten(self.progress.eval_on_start or self._evaluate(0)))
 
-    def _evaluate(self) -> dict[str, Any]:
+    def _evaluate(self, step: int) -> dict[str, Any]:
         assert self.evaluator is not None
         training_state = self.run.state
         self.run.state = deepcopy(training_state)  # held-out rows must leave no trace in what the method has learnt
         try:
-            evaluation = self.evaluator(self.method, self.run, self.progress.step)
+            evaluation = self.evaluator(self.method, self.run, step)
         finally:
             self.run.state = training_state
         headline = [f"{name} {value:.4g}" for name, value in flatten(evaluation).items() if "/" not in name]
-        logger.info("After step %d: %s", self.progress.step, ", ".join(headline))
+        logger.info("After step %d: %s", step, ", ".join(headline))
         return evaluation
 
     def _snapshot(self) -> Snapshot:
         _require_json(self.run.state)
-        return self.checkpoints.snapshot(self.progress.step, asdict(self.progress) | {"state": self.run.state})
+        return self.checkpoints.snapshot(self.progress.step, self._saved_progress(), self.spared)
+
+    def _updated(self, snapshot: Snapshot) -> Snapshot:
+        """The snapshot of the current step, with what has happened since its training."""
+        state = snapshot.state | {"progress": deepcopy(self._saved_progress())}
+        return replace(snapshot, state=state, spared=tuple(self.spared))
+
+    def _saved_progress(self) -> dict[str, Any]:
+        return asdict(self.progress) | {"state": self.run.state}
 
     def _save(self, snapshot: Snapshot) -> None:
         with self._timed():

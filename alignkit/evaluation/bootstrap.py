@@ -1,6 +1,6 @@
 """Bootstrap confidence intervals. All metrics of a comparison use the same resamples, so differences are paired."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -38,6 +38,28 @@ class MetricValue:
             low = min(low, self.must_include)
             high = max(high, self.must_include)
         return Estimate(value=self.value, low=low, high=high, count=self.count)
+
+
+class Difference(Estimate):
+    """The paired difference of a metric between two candidates."""
+
+    within_noise: bool
+
+
+def paired_differences(
+    values: Mapping[str, MetricValue], baseline: Mapping[str, MetricValue], prompt_count: int
+) -> dict[str, Difference]:
+    """Each metric's paired difference from the baseline, and whether it is within noise."""
+    differences = {}
+    for name, value in values.items():
+        # Values over different rows, as where only some have a reference, cannot be paired.
+        if name not in baseline or value.count != baseline[name].count:
+            continue
+        difference = (value - baseline[name]).estimate()
+        includes_zero = difference["low"] <= 0 <= difference["high"]
+        has_few_prompts = min(prompt_count, difference["count"]) < MIN_PROMPTS
+        differences[name] = Difference(**difference, within_noise=includes_zero or has_few_prompts)
+    return differences
 
 
 class Bootstrap:

@@ -81,6 +81,8 @@ class ModelCandidate:
     #: The model that its training started from, on the same vocabulary. It may be this candidate itself.
     reference_model: "ModelCandidate | None" = field(default=None, repr=False)
     cache: CompletionCache | None = None
+    #: The index of its first example, if they are a part of a longer list. A sample's seed derives from its index.
+    first_index: int = 0
     is_references: bool = field(default=False, init=False)
     #: What `fits` has noted about the rows.
     tally: Tally = field(default_factory=Tally, repr=False)
@@ -208,7 +210,7 @@ class ModelCandidate:
     @cached_property
     def _requests(self) -> list[Request]:
         requests = []
-        for index, example in enumerate(self.examples):
+        for index, example in enumerate(self.examples, self.first_index):
             prompt = self.renderer.prompt(example.prompt_only)
             seed = derive_seed(self.seed, index)
             requests.append(Request(prompt, seed, self.max_length, example.row, example.origin))

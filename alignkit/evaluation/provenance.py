@@ -7,6 +7,8 @@ from typing import Any
 
 from alignkit.config.schema import Reward
 from alignkit.core.errors import UserError
+from alignkit.core.files import PASSED_FOLDER
+from alignkit.models.checkpoint_models import copy_of
 from alignkit.models.exports import further_exports
 from alignkit.models.locate import ModelSource, locate
 from alignkit.rewards.functions import names_function
@@ -21,12 +23,17 @@ def trained_from(source: ModelSource) -> dict[str, Any] | None:
         return None
 
     name = recipe["model"]["name"]
+    if copy := copy_of(name, source.run_folder):  # the run began from a checkpoint, which may be gone
+        return {"name": str(copy), "revision": None}
     # The stages of a pipeline move together, so an earlier stage is looked for beside this one.
     path = Path(name)
     is_earlier_stage = path.is_absolute() and path.parent == Path(recipe["output_dir"]).absolute().parent
-    moved_path = Path(str(source)).parents[1] / path.name
+    moved_path = source.run_folder.parent / path.name
     if is_earlier_stage and moved_path.exists():
         name = str(moved_path)
+    in_run = source.run_folder / PASSED_FOLDER / path.name
+    if path.parent.name == PASSED_FOLDER and in_run.exists():
+        name = str(in_run)  # a model that was passed in Python moves with its run
     return {"name": name, "revision": recipe["model"]["revision"]}
 
 
@@ -37,7 +44,7 @@ def training_rewards(source: ModelSource) -> list[Any]:
     with suppress(UserError):
         while source.recipe and str(source) not in visited:
             visited.add(str(source))
-            rewards += _rewards_of_run(Path(str(source)).parent, source.recipe)
+            rewards += _rewards_of_run(source.run_folder, source.recipe)
             earlier = trained_from(source)
             if earlier and Path(earlier["name"]).is_dir():
                 source = locate(earlier["name"], trust_remote_code=source.trust_remote_code)

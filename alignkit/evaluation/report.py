@@ -14,9 +14,10 @@ from alignkit.core.errors import UserError
 from alignkit.core.escaping import visible
 from alignkit.core.files import write_text
 from alignkit.data.reasons import DROP_REASONS, LEFT_OUT, NOTES
-from alignkit.evaluation import audit_tables, curves, tables
+from alignkit.evaluation import audit_tables, curves, ranking, tables, verdict
 from alignkit.evaluation.repetition import PIECE, in_repeated_ngrams
 from alignkit.evaluation.results import Results, Row, read_results
+from alignkit.evaluation.setting_differences import differences_of_files
 
 REPORT = "report.html"
 #: Only a file that holds this tag is overwritten.
@@ -41,6 +42,9 @@ def write_report(folders: Sequence[Path], path: Path) -> None:
     page = environment.get_template("report.html.jinja").render(
         title=", ".join(folders_by_name),
         runs=runs,
+        ranking=ranking,
+        sweeps=[ranking.read_sweep(folder) for folder in folders if (folder / ranking.SWEEP_RECORD).is_file()],
+        setting_differences=differences_of_files({run.name: run.recipe for run in runs}),
         evaluations=[result for result in results if result.evaluation is not None],
         audits=[result for result in results if result.audit is not None],
         audit_tables=audit_tables,
@@ -51,6 +55,7 @@ def write_report(folders: Sequence[Path], path: Path) -> None:
         completions=_side_by_side(results),
         meanings=DROP_REASONS | LEFT_OUT | NOTES,
         tables=tables,
+        verdict=verdict,
         with_repeats=with_repeats,
     )
     write_text(path, visible(page))

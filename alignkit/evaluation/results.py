@@ -9,17 +9,21 @@ from typing import Any
 
 from alignkit.core.errors import UserError
 from alignkit.core.files import read_versioned
+from alignkit.evaluation.ranking import SWEEP_RECORD, started_runs
 
 EVALUATION = "eval.json"
 COMPLETIONS = "answers.jsonl"
 AUDIT = "audit.json"
+#: A run's completions of held-out prompts: those behind its verdict, and those of its `eval.metrics`.
+VERDICT_SAMPLES = "verdict_samples.jsonl"
+GENERATIONS = "generations.jsonl"
 #: Files in a run's folder that show a completion as it develops, each with its caption in the report. Their rows have
 #: a `prompt` and its `drafts`.
 DRAFT_FILES = {"denoising.jsonl": "A sample as it is denoised. ▒ is a hidden token, and · an end token."}
 #: The version of `eval.json` and `audit.json`, and the newest version of a run's `summary.json`.
 FORMAT_VERSION = 1
 #: A report shows the completions of this many prompts, and about this many samples from training.
-PROMPTS_SHOWN = 30
+PROMPTS_SHOWN = 32
 SAMPLES_SHOWN = 10
 #: What a run's summary must hold to be reported and published, each key with its type.
 SUMMARY_KEYS: dict[str, Any] = {
@@ -70,13 +74,17 @@ def read_results(folder: Path, name: str) -> Iterator[Results]:
         records = [path for path in folder.glob("*/run.json") if ".replaced-" not in path.parent.name]
         for record in sorted(records, key=lambda path: path.stat().st_mtime):
             yield _read_run(record.parent, f"{name}/{record.parent.name}")
+    elif (folder / SWEEP_RECORD).is_file():
+        for run_folder in started_runs(folder):
+            yield from read_results(run_folder, f"{name}/{run_folder.name}")
     else:
         raise UserError(f"{folder} is no run, pipeline, evaluation or audit. Name an output_dir or an --out.")
 
 
 def _read_run(folder: Path, name: str) -> Results:
     completions = []
-    for row in islice(_read_rows(folder / "generations.jsonl"), PROMPTS_SHOWN):
+    file_name = VERDICT_SAMPLES if (folder / VERDICT_SAMPLES).is_file() else GENERATIONS
+    for row in islice(_read_rows(folder / file_name), PROMPTS_SHOWN):
         texts = {f"{name}, before": row["before"], name: row["completion"], "references": row["reference"]}
         completions.append({"prompt": row["prompt"], "answers": texts})
 

@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from alignkit.core.escaping import visible_line
+from alignkit.evaluation.setting_differences import Differences, as_rows
+from alignkit.evaluation.verdict import evaluation_verdict_lines
 
 METRICS_PER_TABLE = 4
 SWEEP_METRICS = ("pooled_bleu", "self_bleu")
@@ -48,6 +50,13 @@ def tables(candidates: Records) -> Iterator[Table]:
         yield from tables(sweep_points)
 
 
+def setting_tables(differences: Differences | None) -> Iterator[Table]:
+    """A table of the settings in which runs differ, if there are any."""
+    if differences:
+        header, *rows = as_rows(differences)
+        yield Table(header, rows)
+
+
 def remarks(result: Mapping[str, Any]) -> list[str]:
     """The lines under an evaluation's tables: how to read them, the settings behind them, and its notes."""
     candidates = result["systems"]
@@ -64,8 +73,11 @@ def remarks(result: Mapping[str, Any]) -> list[str]:
 
 
 def as_markdown(result: Mapping[str, Any]) -> str:
-    """An evaluation's tables and remarks as Markdown."""
-    return markdown(tables(result["systems"]), remarks(result))
+    """An evaluation's verdict, tables and remarks as Markdown."""
+    verdict = "\n".join(map(visible_line, evaluation_verdict_lines(result)))
+    shown = [*tables(result["systems"]), *setting_tables(result.get("setting_differences"))]
+    details = markdown(shown, remarks(result))
+    return f"{verdict}\n\n{details}" if verdict else details
 
 
 def markdown(shown: Iterable[Table], lines: Iterable[str]) -> str:

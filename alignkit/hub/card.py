@@ -1,5 +1,6 @@
 """The model card of a run's output. It names nothing on the machine that trained the model."""
 
+import html
 import re
 from collections.abc import Mapping
 from contextlib import suppress
@@ -12,6 +13,7 @@ from huggingface_hub import ModelCardData, hf_hub_download, metadata_load
 from alignkit.config.fields import HUB_ID
 from alignkit.core.escaping import visible
 from alignkit.core.registry import describe_entry
+from alignkit.evaluation.verdict import run_verdict_lines
 from alignkit.methods import METHODS
 
 if TYPE_CHECKING:
@@ -92,12 +94,15 @@ def model_card(
         "Licence": licence_text,
         "Method": _describe_method(method) if is_builtin else "One of the author's own.",
         "Data": _describe_data(summary["examples"], hub_datasets, has_local_data=hub_datasets != data_paths),
-        "Training": _describe_training(recipe, summary["steps"]),
+        "Training": _describe_training(recipe, summary.get("exported_step", summary["steps"])),
     }
+    if summary.get("is_checkpoint"):
+        facts["Checkpoint"] = f"saved after step {summary['steps']:,}. The run may have gone on from there."
     code = _usage_code(method, is_adapter, base is not None, location, recipe["model"]["trust_remote_code"])
     title = "LoRA adapter" if is_adapter else "Model"
 
     lines = [f"---\n{metadata.to_yaml()}\n---\n", f"# {title} trained with `{method_tag}`\n"]
+    lines += _verdict_section(summary)
     lines += [f"- **{subject}:** {text}" for subject, text in facts.items()]
     lines.append(f"\n```python\n{code}\n```")
     if summary["eval"]:
@@ -116,6 +121,19 @@ def describe(figure: Any) -> str:
     if isinstance(figure, Mapping):
         return "{value:.3f} (95% interval {low:.3f} to {high:.3f}, n = {count})".format(**figure)
     return f"{figure:.4g}"
+
+
+def _verdict_section(summary: Mapping[str, Any]) -> list[str]:
+    """The run's verdict and warnings. Its samples are left out, because the held-out rows may be private."""
+    lines = run_verdict_lines(summary)
+    for warning in summary.get("warnings", ()):
+        if warning["code"] != "no_verdict":  # it is not about the model, and may name a file
+            lines.append(f"**Warning** (`{warning['code']}`): {warning['message']}")
+    if not lines:
+        return []
+    # A metric's name may be a user's. Each line is a paragraph.
+    paragraphs = [html.escape(" ".join(line.split()), quote=False).replace("-&gt;", "→") + "\n" for line in lines]
+    return [*paragraphs, "## About the model\n"]
 
 
 def _licence(chosen: str | None, base: HubBaseModel | None) -> tuple[dict[str, Any], str]:
@@ -138,10 +156,12 @@ def _describe_method(method: "type[Method]") -> str:
     return text
 
 
-def _describe_data(num_rows: int, hub_datasets: list[str], has_local_data: bool) -> str:
+def _describe_data(num_rows: int | None, hub_datasets: list[str], has_local_data: bool) -> str:
     names = [f"`{name}`" for name in hub_datasets]
     if has_local_data:
         names.append("data that is not published here")
+    if num_rows is None:  # release 0.1.0 recorded it only when a run finished
+        return " and ".join(names)
     return f"{num_rows:,} rows of {' and '.join(names)}"
 
 

@@ -9,6 +9,7 @@ from typing import Any
 from alignkit.api.evaluate import notes
 from alignkit.api.evaluate.generations import read_ready_completions
 from alignkit.api.evaluate.models import ComparedModels
+from alignkit.api.evaluate.verdicts import health_values, verdict_on
 from alignkit.config.comparison import Comparison
 from alignkit.core.errors import UserError
 from alignkit.data.sources import DatasetReader
@@ -16,7 +17,7 @@ from alignkit.decoding import DECODERS
 from alignkit.decoding.choice import with_default_name
 from alignkit.distributed.context import default_device
 from alignkit.evaluation import metrics
-from alignkit.evaluation.bootstrap import MIN_PROMPTS
+from alignkit.evaluation.bootstrap import paired_differences
 from alignkit.evaluation.candidates import (
     Candidate,
     ModelCandidate,
@@ -26,6 +27,7 @@ from alignkit.evaluation.candidates import (
 )
 from alignkit.evaluation.context import EvaluationContext, MetricValues
 from alignkit.evaluation.examples import EvalExample, Splitter, prefix_length, read_examples
+from alignkit.evaluation.setting_differences import find_differences
 from alignkit.evaluation.sweep import sweep
 from alignkit.evaluation.trained_judges import TRAINED_JUDGES, TrainedJudges
 from alignkit.models.kinds import CausalLM
@@ -78,6 +80,7 @@ class Evaluation:
             judges.train(self._metrics, self._folder / "judges", self._models.loaded)
 
         values: dict[str, MetricValues] = {}
+        values_for_verdict: dict[str, MetricValues] = {}
         records = {}
         baseline = self._candidates[0]
         for candidate in self._candidates:
@@ -88,12 +91,20 @@ class Evaluation:
                 if self._options.temperatures and isinstance(candidate, ModelCandidate) and candidate.decoder:
                     record["sweep"] = sweep(candidate, self._options.temperatures, self._context)
             values[candidate.name] = measured
-            baseline_values = {} if candidate is baseline else values[baseline.name]
+            values_for_verdict[candidate.name] = measured | health_values(candidate, self._context)
+            baseline_values = {} if candidate is baseline else self._comparable(values[baseline.name], candidate)
             record["figures"] = {name: value.estimate() for name, value in measured.items()}
-            record["differences"] = _differences(measured, baseline_values, self._context.bootstrap.prompt_count)
+            record["differences"] = paired_differences(measured, baseline_values, self._context.bootstrap.prompt_count)
+            if self._options.verdict and candidate is not baseline and not candidate.is_references:
+                before = self._comparable(values_for_verdict[baseline.name], candidate)
+                record |= verdict_on(candidate, values_for_verdict[candidate.name], baseline, before, self._context)
             if measured or not candidate.is_references:
                 records[candidate.name] = record
-        return {"rows": len(self._context.examples), "systems": records, "notes": self._notes(values)}
+        result = {"rows": len(self._context.examples), "systems": records, "notes": self._notes(values)}
+        recipes = {name: model.source.recipe for name, model in self._models.all.items() if model.source.recipe}
+        if differences := find_differences(recipes):
+            result["setting_differences"] = differences
+        return result
 
     def completion_rows(self) -> Iterator[dict[str, Any]]:
         """The rows of `answers.jsonl`: each prompt, with the completion of every candidate that has one."""
@@ -101,6 +112,24 @@ class Evaluation:
         for index, example in enumerate(self._context.examples):
             texts = {candidate.name: candidate.texts[index] for candidate in candidates}
             yield {"prompt": example.row["prompt"], "answers": texts}
+
+    def _has_other_reference_model(self, candidate: Candidate) -> bool:
+        """Whether the candidate and the baseline are each measured against a reference model, and not the same."""
+        fingerprints = self._models.reference_fingerprints
+        own = fingerprints.get(candidate.name)
+        of_baseline = fingerprints.get(self._candidates[0].name)
+        return own is not None and of_baseline is not None and own != of_baseline
+
+    def _comparable(self, baseline_values: MetricValues, candidate: Candidate) -> MetricValues:
+        """Those of the baseline's values that may be subtracted from the candidate's."""
+        if not self._has_other_reference_model(candidate):
+            return baseline_values
+        return {name: value for name, value in baseline_values.items() if name not in self._relative_metrics}
+
+    @property
+    def _relative_metrics(self) -> list[str]:
+        """The metrics that are measured against a reference model."""
+        return [name for name in self._metrics if metrics.metric_named(name).needs_reference_model]
 
     def _read_examples(self, dataset: DatasetReader, splitter: Splitter) -> list[EvalExample]:
         # A model whose sequences have a fixed length decides how texts are split, and which decoder is the default.
@@ -144,7 +173,6 @@ class Evaluation:
     def _prepare_generators(self) -> None:
         """Check each decoder against the rows, and give each model the reward and reference model that it needs."""
         rows = [example.row for example in self._context.examples]
-        needs_reference_model = any(metrics.metric_named(name).needs_reference_model for name in self._metrics)
         for candidate in self._candidates:
             if not isinstance(candidate, ModelCandidate) or candidate.decoder is None:
                 continue
@@ -153,7 +181,7 @@ class Evaluation:
             except UserError as error:
                 raise UserError(f"{candidate.name}: {error}") from None
             self._models.attach_guide(candidate, self._context)
-            if needs_reference_model and candidate.scores_completions:
+            if self._relative_metrics and candidate.scores_completions:
                 self._models.attach_reference_model(candidate)
 
     def _create_judges(self) -> list[TrainedJudges]:
@@ -190,6 +218,8 @@ class Evaluation:
         ]
         for candidate in self._candidates:
             found += notes.about_candidate(candidate, values[candidate.name])
+            if self._has_other_reference_model(candidate):
+                found.append(notes.about_reference_models(candidate, self._candidates[0], self._relative_metrics))
         found += notes.about_training_rewards(self._options, self._models)
         return found
 
@@ -216,17 +246,3 @@ def _references_candidate(examples: Sequence[EvalExample]) -> ReadyCompletions:
     turns = [example.reference_turn for example in examples]
     texts = [example.references[0] if example.references else None for example in examples]
     return ReadyCompletions(REFERENCES, turns, texts, is_references=True)
-
-
-def _differences(values: MetricValues, baseline: MetricValues, prompt_count: int) -> dict[str, Any]:
-    """Each metric's paired difference from the baseline, and whether it is within noise."""
-    differences = {}
-    for name, value in values.items():
-        # Values over different rows, as where only some have a reference, cannot be paired.
-        if name not in baseline or value.count != baseline[name].count:
-            continue
-        difference = (value - baseline[name]).estimate()
-        includes_zero = difference["low"] <= 0 <= difference["high"]
-        has_few_prompts = min(prompt_count, difference["count"]) < MIN_PROMPTS
-        differences[name] = {**difference, "within_noise": includes_zero or has_few_prompts}
-    return differences

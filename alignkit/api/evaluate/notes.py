@@ -43,7 +43,7 @@ def about_rows(left_out: Sequence[EvalExample], context: EvaluationContext) -> I
         yield f"{len(left_out)} rows are left out, their prompts being too long. First: {left_out[0].origin}."
     prompt_count = context.bootstrap.prompt_count
     if prompt_count < MIN_PROMPTS:
-        yield f"With {prompt_count} prompts the intervals are too narrow, and no difference is beyond noise."
+        yield f"With {prompt_count} prompts the intervals are too narrow, so the tables mark all as noise."
 
 
 def about_missing_metrics(metrics: Sequence[str], values: Mapping[str, MetricValues]) -> Iterator[str]:
@@ -77,6 +77,14 @@ def about_candidate(candidate: Candidate, values: MetricValues) -> Iterator[str]
         yield from candidate.decoder.evaluation_notes(candidate.name, values)
     if not values and not candidate.is_references:
         yield f"None of the metrics applies to {candidate.name}."
+
+
+def about_reference_models(candidate: Candidate, baseline: Candidate, metrics: Sequence[str]) -> str:
+    """A note on the metrics that are not compared, because each side has another reference model."""
+    return (
+        f"{candidate.name} and {baseline.name} have different reference models, so there is no difference in "
+        f"{' or '.join(metrics)}. Set starting_model=MODEL to measure both against one."
+    )
 
 
 def about_training_rewards(options: Comparison, models: ComparedModels) -> Iterator[str]:

@@ -1,16 +1,19 @@
 """The functions `alignkit.train`, `check` and `prefetch`. A mistake in a recipe is reported before torch loads."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from alignkit.api.train.python_objects import reading_with_objects
 from alignkit.config.hardware import Hardware
 from alignkit.config.pipelines import unfold
 from alignkit.config.preparation import Prepare
-from alignkit.config.recipes import Overrides, RecipeLike, blamed_on, read_recipe
+from alignkit.config.recipes import Overrides, RecipeLike, blamed_on
 from alignkit.config.schema import Label, Recipe
 from alignkit.core.connection import HUB
 from alignkit.core.errors import UserError
 from alignkit.core.user_code import no_silent_exit
+from alignkit.engine.callbacks import Callback, checked_callbacks
 from alignkit.methods import METHODS
 
 if TYPE_CHECKING:
@@ -21,20 +24,38 @@ if TYPE_CHECKING:
 
 @HUB.falling_back_to_cache()
 @no_silent_exit()
-def train(recipe: RecipeLike, overrides: Overrides = ()) -> dict[str, Any]:
+def train(
+    recipe: RecipeLike,
+    overrides: Overrides = (),
+    *,
+    model: Any = None,
+    tokenizer: Any = None,
+    method: Any = None,
+    extend: bool = False,
+    callbacks: Callback | Sequence[Callback] | None = None,
+) -> dict[str, Any]:
     """Train, or resume, and return the run's summary with its `output_dir`. A finished run is left as it is.
 
     `recipe` is a YAML file, a shipped recipe's name, a run folder, or a mapping in which a `datasets.Dataset` may
     stand for any source and a callable for any reward. `overrides` are `key=value` strings, or a mapping of dotted
     keys to values. A pipeline's summary holds those of its `stages`.
-    """
-    values = read_recipe(recipe, overrides)
-    if "stages" in values:
-        return _pipeline(recipe, values).run()
-    resolved = _resolve(recipe, values)
-    from alignkit.api.train.training import run_training
 
-    return run_training(resolved)
+    A loaded `model`, a `tokenizer`, and a `method` class or instance replace the recipe's. They are left unchanged, and
+    `alignkit.load` returns the trained model.
+
+    With `extend`, a run that exists goes on to the recipe's larger `train.max_steps` or `train.num_train_epochs`.
+    Each of the `callbacks` is called on every process with the number and the metrics of each step, and stops the run
+    by returning a reason or True.
+    """
+    callbacks = checked_callbacks(callbacks)
+    objects = {"model": model, "tokenizer": tokenizer, "method": method}
+    with reading_with_objects(recipe, overrides, **objects, trains=True) as values:
+        if "stages" in values:
+            return _pipeline(recipe, values, extend).run(callbacks)
+        resolved = _resolve(recipe, values, extend)
+        from alignkit.api.train.training import run_training
+
+        return run_training(resolved, extend, callbacks)
 
 
 @HUB.falling_back_to_cache()
@@ -42,16 +63,22 @@ def check(
     recipe: RecipeLike,
     overrides: Overrides = (),
     *,
+    model: Any = None,
+    tokenizer: Any = None,
+    method: Any = None,
     backend: str | None = None,
     num_processes: int = 1,
     gpu_memory: float | None = None,
+    extend: bool = False,
 ) -> "CheckReport | PipelineReport":
     """Find what would fail, without loading weights. Printing the result shows what would be trained.
 
     Memory is estimated for `num_processes` under `backend`, on GPUs of `gpu_memory` GiB or else this machine's device.
     """
     hardware = Hardware.parse({"backend": backend, "num_processes": num_processes, "gpu_memory": gpu_memory})
-    return _check(recipe, overrides, hardware, lambda work: None)
+    objects = {"model": model, "tokenizer": tokenizer, "method": method}
+    with reading_with_objects(recipe, overrides, **objects, trains=False) as values:
+        return _check(recipe, values, hardware, lambda work: None, extend)
 
 
 def prefetch(recipe: RecipeLike, overrides: Overrides = ()) -> dict[str, Any]:
@@ -59,23 +86,27 @@ def prefetch(recipe: RecipeLike, overrides: Overrides = ()) -> dict[str, Any]:
     from alignkit.api.train.prefetching import Prefetcher
 
     prefetcher = Prefetcher()
-    _check(recipe, overrides, Hardware(), prefetcher)
+    with reading_with_objects(recipe, overrides, trains=False) as values:
+        _check(recipe, values, Hardware(), prefetcher)
     return vars(prefetcher)
 
 
 @no_silent_exit()
 def _check(
-    recipe: RecipeLike, overrides: Overrides, hardware: Hardware, visit: Callable[[Any], None]
+    recipe: RecipeLike,
+    values: Mapping[str, Any],
+    hardware: Hardware,
+    visit: Callable[[Any], None],
+    extend: bool = False,
 ) -> "CheckReport | PipelineReport":
     """Check a recipe or a pipeline. `visit` is given each run and labelling stage that has yet to be done."""
-    values = read_recipe(recipe, overrides)
     if "stages" in values:
-        return _pipeline(recipe, values).check(hardware, visit)
-    resolved = _resolve(recipe, values)
+        return _pipeline(recipe, values, extend).check(hardware, visit)
+    resolved = _resolve(recipe, values, extend)
     from alignkit.api.train.checking import check_training
     from alignkit.api.train.run_folder import RunFolder
 
-    folder = RunFolder(resolved)
+    folder = RunFolder(resolved, extend)
     if folder.inspect() is None:
         folder.require_same_tokens(None)
     report = check_training(resolved, hardware)
@@ -83,18 +114,28 @@ def _check(
     return report
 
 
-def _resolve(recipe: RecipeLike, values: Mapping[str, Any]) -> "ResolvedRecipe":
+def _resolve(recipe: RecipeLike, values: Mapping[str, Any], extend: bool = False) -> "ResolvedRecipe":
     with blamed_on(recipe):
         if "prepare" in values:
             raise UserError("this is a preparation of data. Run it with `alignkit data prepare`.")
         parsed = Recipe.parse(values)
         METHODS.check(parsed.method.name)
+        if extend:
+            _require_run(parsed.output_dir, "run.json")
+        from alignkit.api.train.outcome import best_model_rule
         from alignkit.api.train.resolved_recipe import ResolvedRecipe
 
-        return ResolvedRecipe(parsed)
+        resolved = ResolvedRecipe(parsed)
+        best_model_rule(resolved)
+        return resolved
 
 
-def _pipeline(recipe: RecipeLike, values: Mapping[str, Any]) -> "Pipeline":
+def _require_run(output_dir: str, record: str) -> None:
+    if not Path(output_dir, record).expanduser().is_file():
+        raise UserError(f"--extend: {output_dir} holds no run to extend. Name its output_dir, or leave --extend out.")
+
+
+def _pipeline(recipe: RecipeLike, values: Mapping[str, Any], extend: bool = False) -> "Pipeline":
     """Check the keys of every stage, and only then import the code that runs them."""
     with blamed_on(recipe):
         for stage in unfold(values):
@@ -104,6 +145,8 @@ def _pipeline(recipe: RecipeLike, values: Mapping[str, Any]) -> "Pipeline":
                 Label.parse(stage.values, f"stages.{stage.name}.label")
             else:
                 METHODS.check(Recipe.parse(stage.values | {"output_dir": "-"}, f"stages.{stage.name}").method.name)
+    if extend:
+        _require_run(str(values["output_dir"]), "pipeline.json")
     from alignkit.api.train.pipeline import Pipeline
 
-    return Pipeline(values)
+    return Pipeline(values, extend)

@@ -46,7 +46,8 @@ class Exporter:
     def export_further_model(self, model: FurtherModel, output: Path) -> dict[str, Any]:
         """Write a model that a component trained. Returns the summary's entries that differ from the policy's."""
         source = model.source
-        entries: dict[str, Any] = {"base_model": source.base, "model_revision": source.commit, "eval": {}}
+        entries: dict[str, Any] = {"base_model": source.base, "model_revision": source.commit}
+        entries |= {"eval": {}, "verdict": None, "warnings": []}  # those of the run are about the policy
 
         def add_files(folder: Path) -> None:
             model.kind.write_files(folder, source, model.tokenizer)

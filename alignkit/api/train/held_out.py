@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from alignkit.config.schema import Recipe
 from alignkit.core.errors import UserError
@@ -22,6 +22,7 @@ from alignkit.evaluation.examples import Splitter, prefix_length, read_examples
 from alignkit.evaluation.intervals import Estimate
 from alignkit.evaluation.metrics import check_metrics, measure, metric_named
 from alignkit.evaluation.provenance import shared_sources, training_rewards
+from alignkit.evaluation.results import GENERATIONS
 from alignkit.models.kinds import ModelKind
 from alignkit.models.locate import ModelSource
 from alignkit.models.runner import ModelRunner
@@ -46,35 +47,19 @@ class HeldOutMetrics:
         files: ModelSource,
         kind: ModelKind,
     ) -> None:
-        options = recipe.eval
-        decoder = decoder_for(options.decoder, files, kind, context_length(files, renderer.tokenizer), "eval.decoder")
-        if decoder.guided:
-            raise UserError(f"eval.decoder: `{options.decoder.name}` is for `alignkit eval`, not for a run.")
         self._names = names
         #: Whether a metric needs the reference model: to compare log-probabilities, or as the judge's opponent.
         self.needs_reference = any(_needs_reference_model(name) for name in names)
-
-        self._policy = ModelCandidate(
-            "the model",
-            examples=[],
-            kind=kind,
-            renderer=renderer,
-            running=lambda: nullcontext(self._runner),
-            max_length=recipe.data.max_length,
-            seed=recipe.train.seed,
-        )
-        if not kind.gives_scores:
-            self._policy.renderer = replace(renderer, scored_whole=())
-            self._policy.decoder = decoder
-            self._policy.decoding_context = context
+        policy = policy_candidate(recipe, sources, renderer, context, files, kind)
+        examples = [example for example in policy.examples if policy.fits(example)]
+        self._policy = replace(policy, examples=examples, running=lambda: nullcontext(self._runner))
         self._reference_model: ModelCandidate | None = None
-
-        splitter = Splitter(renderer.tokenizer)
-        prefix_tokens = prefix_length(options.prefix_tokens, kind.sequence_length)
-        examples = read_examples(sources, splitter, prefix_tokens, decoder.max_new_tokens)
-        self._policy.examples = [example for example in examples if self._policy.fits(example)]
         self._context = EvaluationContext(
-            self._policy.examples, splitter, options, DistributedContext().device, recipe.model.trust_remote_code
+            examples,
+            Splitter(renderer.tokenizer),
+            recipe.eval,
+            DistributedContext().device,
+            recipe.model.trust_remote_code,
         )
         self._check_metrics()
 
@@ -95,7 +80,7 @@ class HeldOutMetrics:
         values = measure(policy, self._names, self._context)
         if policy.has_generated:
             rows = _generation_rows(policy, self._reference_model)
-            run.policy.ranks.on_main(lambda: write_text(folder / "generations.jsonl", "".join(map(json_line, rows))))
+            run.policy.ranks.on_main(lambda: write_text(folder / GENERATIONS, "".join(map(json_line, rows))))
         return {name: value.estimate() for name, value in values.items()}
 
     def _check_metrics(self) -> None:
@@ -108,6 +93,39 @@ class HeldOutMetrics:
                 "eval.judge: the model that this run starts from cannot generate as the trained one does, and so is "
                 "no opponent. Use `alignkit eval`."
             )
+
+
+def policy_candidate(
+    recipe: Recipe,
+    sources: Sequence[DatasetReader],
+    renderer: Renderer,
+    context: DecodingContext,
+    files: ModelSource,
+    kind: ModelKind,
+) -> ModelCandidate:
+    """A run's model as a candidate on all held-out rows, which may not all fit it. The caller sets `running`."""
+    options = recipe.eval
+    decoder = decoder_for(options.decoder, files, kind, context_length(files, renderer.tokenizer), "eval.decoder")
+    if decoder.guided:
+        raise UserError(f"eval.decoder: `{options.decoder.name}` is for `alignkit eval`, not for a run.")
+    prefix_tokens = prefix_length(options.prefix_tokens, kind.sequence_length)
+    examples = read_examples(sources, Splitter(renderer.tokenizer), prefix_tokens, decoder.max_new_tokens)
+    candidate = ModelCandidate(
+        "the model",
+        examples,
+        kind,
+        renderer,
+        running=_not_loaded,
+        max_length=recipe.data.max_length,
+        seed=recipe.train.seed,
+    )
+    if kind.gives_scores:
+        return candidate
+    return replace(candidate, renderer=replace(renderer, scored_whole=()), decoder=decoder, decoding_context=context)
+
+
+def _not_loaded() -> NoReturn:
+    raise RuntimeError("The candidate has no model to run.")
 
 
 def _needs_reference_model(metric_name: str) -> bool:

@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from itertools import count
@@ -14,6 +14,7 @@ import yaml
 
 from alignkit.api.label.labelling import Labelling
 from alignkit.api.train.checking import CheckReport, check_training
+from alignkit.api.train.outcome import best_model_rule
 from alignkit.api.train.resolved_recipe import ResolvedRecipe
 from alignkit.api.train.run_folder import RunFolder
 from alignkit.api.train.training import run_training
@@ -26,6 +27,7 @@ from alignkit.core.errors import DifferentRun, UserError
 from alignkit.core.files import append_lines, locked, read_versioned, require_unused, write_json, write_text
 from alignkit.curation.preparation import Preparation
 from alignkit.distributed.context import DistributedContext
+from alignkit.engine.callbacks import Callback
 from alignkit.evaluation.report import REPORT, write_report
 from alignkit.hub.export import write_stand_in
 from alignkit.methods import METHODS
@@ -56,8 +58,10 @@ class PipelineReport:
 class Pipeline:
     """A sequence of stages that train, label or prepare data, each in a folder of its own under `output_dir`."""
 
-    def __init__(self, values: Mapping[str, Any]) -> None:
+    def __init__(self, values: Mapping[str, Any], extend: bool = False) -> None:
+        """With `extend`, a stage that has only become longer is continued, and not trained anew."""
         self._values = values
+        self._extend = extend
         self._stages = unfold(values)
         self.path = Path(str(values["output_dir"])).expanduser()
         #: The stage whose model is the pipeline's result.
@@ -78,7 +82,7 @@ class Pipeline:
             for stage in self._stages:
                 with _blamed_on(stage):
                     work = self._prepare(stage, outputs)
-                    report.states[stage.name] = _state(work)
+                    report.states[stage.name] = _state(work, self._extend)
                     if report.states[stage.name] == "finished":
                         outputs[stage.name] = str(self.path / stage.name)
                         continue
@@ -91,7 +95,7 @@ class Pipeline:
                         visit(work)
         return report
 
-    def run(self) -> dict[str, Any]:
+    def run(self, callbacks: Sequence[Callback] = ()) -> dict[str, Any]:
         """Check all stages, then run those that are not finished. Returns the stages' summaries."""
         ranks = DistributedContext()
         ranks.on_main(lambda: self.check(Hardware()).states)
@@ -103,17 +107,24 @@ class Pipeline:
             for stage in self._stages:
                 logger.info("=== Stage %s", stage.name)
                 with _blamed_on(stage):
-                    summaries[stage.name] = self._run_stage(stage, outputs, ranks)
+                    summaries[stage.name] = self._run_stage(stage, outputs, ranks, callbacks)
                 outputs[stage.name] = str((self.path / stage.name).resolve())
             summary = {"format_version": PIPELINE_FORMAT, "stages": summaries}
             ranks.on_main(lambda: write_json(self.path / "summary.json", summary))
             ranks.on_main(lambda: write_report([self.path], self.path / REPORT))
         return {"output_dir": str(self.path), **summary}
 
-    def _run_stage(self, stage: Stage, outputs: Mapping[str, str], ranks: DistributedContext) -> dict[str, Any]:
+    def _run_stage(
+        self, stage: Stage, outputs: Mapping[str, str], ranks: DistributedContext, callbacks: Sequence[Callback]
+    ) -> dict[str, Any]:
         work = self._prepare(stage, outputs)
-        ranks.on_main(lambda: _set_aside(self.path / stage.name) if _state(work) == "to redo" else None)
-        summary = run_training(work) if isinstance(work, ResolvedRecipe) else ranks.on_main(work.run)
+        if ranks.on_main(lambda: _state(work, self._extend)) == "to redo":
+            ranks.on_main(lambda: _set_aside(self.path / stage.name))
+            work = self._prepare(stage, outputs)  # the first one may name the old folder's copies of checkpoints
+        if isinstance(work, ResolvedRecipe):
+            summary = run_training(work, self._extend, callbacks)
+        else:
+            summary = ranks.on_main(work.run)
         if summary.get("pending"):
             raise UserError(f"{summary['pending']} comparisons still lack a vote. Run the recipe again to go on.")
         return {key: value for key, value in summary.items() if key != "output_dir"}
@@ -136,7 +147,9 @@ class Pipeline:
         # The top level may hold a reward and a decoder that only other stages have a use for.
         is_used = {"reward": method.online, "decoder": method.generates}
         unused = {key: None for key in is_used if key in stage.inherited and not is_used[key]}
-        return ResolvedRecipe(recipe.model_copy(update=unused))
+        resolved = ResolvedRecipe(recipe.model_copy(update=unused))
+        best_model_rule(resolved)
+        return resolved
 
     def _inspect(self) -> None:
         if (self.path / PIPELINE_RECORD).is_file():
@@ -166,10 +179,10 @@ def _write_stand_in(work: StageWork, folder: Path) -> None:
             write_stand_in(model.kind, model.source, model.lora, model.tokenizer, folder / model.name)
 
 
-def _state(work: StageWork) -> str:
+def _state(work: StageWork, extend: bool) -> str:
     """Whether the stage is "finished", "to run", or "to redo" because its recipe or its inputs have changed."""
     try:
-        summary = RunFolder(work).inspect() if isinstance(work, ResolvedRecipe) else work.inspect()
+        summary = RunFolder(work, extend).inspect() if isinstance(work, ResolvedRecipe) else work.inspect()
     except DifferentRun:
         return "to redo"
     if summary is None or (isinstance(work, ResolvedRecipe) and RunFolder(work).damaged_exports()):

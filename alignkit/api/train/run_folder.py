@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping
+from datetime import date
 from functools import cached_property
 from itertools import count
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any
 
 import yaml
 
+from alignkit.api.train.extension import LENGTH_KEYS, Extension, exported_step, reopen
 from alignkit.api.train.resolved_recipe import ResolvedRecipe
 from alignkit.config.schema import Recipe
 from alignkit.core import user_code
@@ -18,6 +20,7 @@ from alignkit.core.hashing import file_fingerprint, fingerprint
 from alignkit.data.first_release import first_changed_row
 from alignkit.data.tokenised import tokenizer_fingerprint
 from alignkit.decoding import DECODERS
+from alignkit.engine.checkpoints import saved_steps
 from alignkit.methods import METHODS
 from alignkit.models.exports import find_damage, record_exports
 from alignkit.models.locate import RUN_FORMAT, RUN_RECORD, run_record
@@ -42,21 +45,27 @@ FREE_KEYS = (
     "train.save_",
     "train.report_to",
 )
+#: Those of the free keys that decide the result after all when a run ranks its evaluations.
+RANKING_KEYS = ("eval.metrics", "eval.decoder", "eval.prefix_tokens", "eval.reward", "eval.judge", "train.eval_steps")
 #: Keys that name files, each with the fingerprint that stands for it: what counts is the content, not the place.
 #: A component adds its `recipe_key`.
 CONTENT_KEYS = {
     "model.name": "model",
     "model.revision": "model",
     "model.chat_template": "tokenizer",
+    "model.tokenizer": "tokenizer",
     "data.train": "data",
+    "data.eval": "held-out data",
 }
 
 
 class RunFolder:
     """The `output_dir` of a run. Its record, `run.json`, says which recipe and inputs the run began with."""
 
-    def __init__(self, resolved: ResolvedRecipe) -> None:
+    def __init__(self, resolved: ResolvedRecipe, extend: bool = False) -> None:
+        """With `extend`, the recipe may be longer than the one that the run began with."""
         self._resolved = resolved
+        self._extend = extend
         self.path = Path(resolved.recipe.output_dir).expanduser()
         self.checkpoints = self.path / "checkpoints"
         #: Where the policy is exported.
@@ -74,20 +83,54 @@ class RunFolder:
             for component in resolved.components
             if component.recipe_key
         }
-        return of_components | {
+        fingerprints = of_components | {
             "model": resolved.source.fingerprint,
             "tokenizer": tokenizer_fingerprint(resolved.tokenizer),
             "data": fingerprint([dataset.fingerprint for dataset in resolved.datasets["train"]]),
         }
+        if resolved.recipe.train.tracks_best_model:  # scores on other rows would not compare
+            fingerprints["held-out data"] = fingerprint([dataset.fingerprint for dataset in resolved.datasets["eval"]])
+        return fingerprints
 
     def inspect(self) -> dict[str, Any] | None:
-        """Refuse a folder that holds anything but this run. Returns the summary if the run has finished."""
+        """Refuse a folder that holds anything but this run. Returns the summary if nothing is left to train."""
         if not self._record.is_file():
             require_unused(self.path)
         elif any(path.exists() for path in (self._metrics, self.checkpoints, self._summary)):
             # A run that failed before its first step has left nothing to protect.
             self._require_same_run(run_record(self.path))
-        return read_versioned(self._summary, RUN_FORMAT) if self._summary.is_file() else None
+        return None if self.new_extension() else self._read_summary()
+
+    def new_extension(self) -> Extension | None:
+        """How the recipe changes the length of the run, if it does and that was asked for."""
+        record = run_record(self.path)
+        if not self._extend or not record:
+            return None
+        changes = {key: list(change) for key, change in self._changes(record).items() if key in LENGTH_KEYS}
+        if not changes:
+            return None
+        summary = self._read_summary()
+        checkpoint_steps = saved_steps(self.checkpoints)
+        if summary is None:
+            if not checkpoint_steps:
+                return None  # it starts afresh
+            return Extension(step=checkpoint_steps[-1], exported_step=None, changes=changes, date=str(date.today()))
+        if summary["steps"] not in checkpoint_steps:
+            raise self.last_checkpoint_is_gone()
+        exported = exported_step(summary)
+        return Extension(step=summary["steps"], exported_step=exported, changes=changes, date=str(date.today()))
+
+    def last_checkpoint_is_gone(self) -> UserError:
+        """The error for a run that cannot be extended."""
+        return UserError(
+            f"--extend: the last checkpoint in {self.checkpoints} is missing or damaged, and it holds the optimizer's "
+            f"state. Restore it, or start a new run from this one's model: model.name={self.path} output_dir=NEW."
+        )
+
+    @property
+    def extensions(self) -> list[Extension]:
+        """The changes of length that the run's record lists."""
+        return list(run_record(self.path).get("extensions", ()))
 
     @property
     def exports(self) -> list[Path]:
@@ -145,6 +188,11 @@ class RunFolder:
 
     def begin(self, tokens: str, tokens_changed: bool) -> None:
         """Write the run's record. The arguments are those of `require_same_tokens`, and its result."""
+        extensions = self.extensions if saved_steps(self.checkpoints) else []
+        if extension := self.new_extension():
+            extensions.append(extension)
+            if summary := self._read_summary():  # first, or a kill would leave the longer run marked as finished
+                reopen(self.path, summary, self.output)
         recipe = self._resolved.recipe.model_dump(mode="json")
         base = self._resolved.source.base_record(self.path) if self._resolved.recipe.model.lora else None
         record: dict[str, Any] = {
@@ -156,6 +204,8 @@ class RunFolder:
             "base": base,
             "recipe": recipe,
         }
+        if extensions:
+            record["extensions"] = extensions
         for model in self._resolved.further_models:
             if model.lora:
                 record[model.name] = {"base": model.source.base_record(self.path)}
@@ -171,6 +221,9 @@ class RunFolder:
         write_json(self._summary, content)
         return content
 
+    def _read_summary(self) -> dict[str, Any] | None:
+        return read_versioned(self._summary, RUN_FORMAT) if self._summary.is_file() else None
+
     @property
     def _code_fingerprints(self) -> dict[str, str | None]:
         """Fingerprints of the user's code, which may be fixed for as long as the run is unfinished."""
@@ -183,21 +236,35 @@ class RunFolder:
 
     def _require_same_run(self, record: Mapping[str, Any]) -> None:
         differences = self._recipe_differences(record)
-        if not differences and self._summary.is_file():
+        if not differences and self._summary.is_file() and not self.new_extension():
             for key, code in self._code_fingerprints.items():
                 if record.get(key) != code:
                     differences.append(f"{key.removesuffix('_code')}: its code has changed since the run finished")
         if differences:
             listed = "".join(f"\n  {line:.400}" for line in differences)
-            raise DifferentRun(
-                f"output_dir: {self.path} holds another run.{listed}\nUndo that, or choose another folder."
-            )
+            advice = "Undo that, or choose another folder."
+            if all(line.startswith(LENGTH_KEYS) for line in differences):
+                advice += " To train this run for longer, add --extend."
+            elif self._extend:
+                advice += f" --extend changes only {' and '.join(LENGTH_KEYS)}."
+            raise DifferentRun(f"output_dir: {self.path} holds another run.{listed}\n{advice}")
+
+    def _changes(self, record: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
+        """The recorded and the current value of each key in which the recipe differs from the run's record."""
+        old = _flatten(_with_current_defaults(record["recipe"]))
+        new = _flatten(self._resolved.recipe.model_dump(mode="json"))
+        return {key: (old.get(key), new.get(key)) for key in old | new if old.get(key) != new.get(key)}
+
+    def _may_change(self, key: str) -> bool:
+        if key in LENGTH_KEYS:
+            return self._extend
+        if self._resolved.recipe.train.tracks_best_model and key.startswith(RANKING_KEYS):
+            return False
+        return key.startswith(FREE_KEYS)
 
     def _recipe_differences(self, record: Mapping[str, Any]) -> list[str]:
         """One line for each setting or input that decides the result and is not as in the run's record."""
-        old = _flatten(_with_current_defaults(record["recipe"]))
-        new = _flatten(self._resolved.recipe.model_dump(mode="json"))
-        changes = {key: f"{key}: {old.get(key)} -> {new.get(key)}" for key in old | new if old.get(key) != new.get(key)}
+        changes = {key: f"{key}: {old} -> {new}" for key, (old, new) in self._changes(record).items()}
         content_keys = dict(CONTENT_KEYS)
         for component in self._resolved.components:
             if component.recipe_key:
@@ -205,9 +272,11 @@ class RunFolder:
 
         differences = []
         for key, change in changes.items():
-            if key not in content_keys and not key.startswith(FREE_KEYS):
+            if key not in content_keys and not self._may_change(key):
                 differences.append(change)
         for name, current in self.fingerprints.items():
+            if name not in record["fingerprints"] and differences:
+                continue  # a changed key has brought it in, and is listed
             if current == record["fingerprints"].get(name):
                 continue
             keys = [key for key, content in content_keys.items() if content == name]
@@ -225,7 +294,9 @@ def _with_current_defaults(saved: Mapping[str, Any]) -> dict[str, Any]:
     if recipe.decoder and recipe.decoder.name in DECODERS:
         values["decoder"] |= DECODERS[recipe.decoder.name].parse(recipe.decoder.options).model_dump(mode="json")
     values["data"]["train"] = saved["data"]["train"]
+    values["data"]["eval"] = saved["data"].get("eval")
     values["reward"] = saved.get("reward")
+    values["eval"] |= saved.get("eval", {})
     return values
 
 

@@ -2,7 +2,7 @@
 
 import gc
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from importlib.metadata import version
@@ -14,18 +14,24 @@ from accelerate import Accelerator
 
 from alignkit.api.publish.publishing import check_push, push_result
 from alignkit.api.train.assembly import assemble
+from alignkit.api.train.checkpoint_use import prepare_checkpoint_use
 from alignkit.api.train.exporting import Exporter
+from alignkit.api.train.extension import exported_step, require_longer
+from alignkit.api.train.outcome import Outcome, best_model_rule, log_outcome
 from alignkit.api.train.resolved_recipe import ResolvedRecipe
 from alignkit.api.train.run_folder import RunFolder
-from alignkit.api.train.training_rows import load_rows, warn_of_overlap
+from alignkit.api.train.streams import require_finished_on_same_stream, require_same_rows
+from alignkit.api.train.training_rows import load_on_ranks, warn_of_overlap
 from alignkit.core.errors import UserError
 from alignkit.core.files import locked
 from alignkit.data.rendering.template import DATE_KEY
 from alignkit.data.step_batches import StepBatches
 from alignkit.data.tokenised import Tokenised
 from alignkit.distributed.context import DistributedContext, peak_memory_mb, strategy_name
+from alignkit.engine.callbacks import Callback
 from alignkit.engine.checkpoints import Checkpoints, checkpoint_path
 from alignkit.engine.evaluator import Evaluator
+from alignkit.engine.schedule import total_steps
 from alignkit.engine.tracking import Tracker, finish_trackers
 from alignkit.engine.trainer import Trainer
 from alignkit.evaluation.report import REPORT, write_report
@@ -39,21 +45,26 @@ logger = logging.getLogger(__name__)
 LIBRARIES = ("alignkit", "torch", "transformers", "peft", "accelerate", "trl")
 
 
-def run_training(resolved: ResolvedRecipe) -> dict[str, Any]:
-    """Train or resume the run, push it if the recipe says so, and return its summary. Every rank calls this."""
+def run_training(resolved: ResolvedRecipe, extend: bool = False, callbacks: Sequence[Callback] = ()) -> dict[str, Any]:
+    """Train or resume the run, push it if the recipe says so, and return its summary. Every rank calls this.
+
+    With `extend`, the recipe may be longer than the one that the run has followed so far.
+    """
     ranks = DistributedContext()
     today = ranks.on_main(lambda: resolved.today)
     if today != resolved.today:  # this rank started on the other side of midnight
         resolved = ResolvedRecipe(resolved.given_recipe, today)
-    folder = RunFolder(resolved)
+    folder = RunFolder(resolved, extend)
 
     with ExitStack() as stack:
         summary = ranks.on_main(folder.inspect)
+        if summary is not None:
+            ranks.on_main(lambda: require_finished_on_same_stream(resolved))
         if summary is None:
-            data = {key: ranks.main_first(partial(load_rows, resolved, key)) for key in resolved.datasets}
+            data = {key: load_on_ranks(resolved, key, ranks) for key in resolved.datasets}
             ranks.on_main(lambda: stack.enter_context(locked(folder.path)))
             # Another process may have finished the run while this one was tokenising.
-            summary = ranks.on_main(folder.inspect) or _train(resolved, data, folder, ranks)
+            summary = ranks.on_main(folder.inspect) or _train(resolved, data, folder, ranks, callbacks)
             gc.collect()  # a pipeline's next stage needs the memory
         elif ranks.on_main(folder.damaged_exports):
             ranks.on_main(lambda: stack.enter_context(locked(folder.path)))
@@ -63,6 +74,8 @@ def run_training(resolved: ResolvedRecipe) -> dict[str, Any]:
             logger.info("%s has finished already: nothing is trained or evaluated again.", folder.path)
         if ranks.is_main and not (folder.path / REPORT).exists():
             write_report([folder.path], folder.path / REPORT)
+        if ranks.is_main:
+            log_outcome(summary, folder.path)
         pushed = ranks.on_main(lambda: push_result(resolved, folder.path))
 
     result = {"output_dir": str(folder.path), **summary}
@@ -72,17 +85,25 @@ def run_training(resolved: ResolvedRecipe) -> dict[str, Any]:
 
 
 def _train(
-    resolved: ResolvedRecipe, data: dict[str, Tokenised], folder: RunFolder, ranks: DistributedContext
+    resolved: ResolvedRecipe,
+    data: dict[str, Tokenised],
+    folder: RunFolder,
+    ranks: DistributedContext,
+    callbacks: Sequence[Callback],
 ) -> dict[str, Any]:
     """Train from the newest checkpoint to the last step, export, and write the summary."""
     options = resolved.recipe.train
     train_rows = data["train"]
     eval_rows = data.get("eval")
-    tokens_changed = ranks.on_main(lambda: folder.require_same_tokens(train_rows.fingerprint))
+    tokens_changed = ranks.on_main(lambda: require_same_rows(resolved, train_rows))
     if template_date := _template_date(resolved):
         logger.info("The chat template writes the date: data.chat_template_kwargs.%s=%s", DATE_KEY, template_date)
 
     batches = StepBatches(train_rows, options.global_batch_size, options.seed)
+    best_model = best_model_rule(resolved)
+    extension = ranks.on_main(folder.new_extension)
+    if extension:
+        require_longer(extension, total_steps(options, batches.per_epoch), options.max_steps)
     evaluator = None
     if eval_rows:
         ranks.on_main(lambda: warn_of_overlap(train_rows, data["eval"]))
@@ -95,18 +116,38 @@ def _train(
         ranks.on_each(folder.require_shared)
         run = assemble(resolved, train_rows, new_tokens, accelerator, ranks)
 
+        checkpoints = Checkpoints(folder.checkpoints, run.learners, ranks, options.save_total_limit)
+        if extension and extension["exported_step"] and not checkpoints.is_whole(extension["step"]):
+            raise folder.last_checkpoint_is_gone()
+
         saved_recipe = resolved.recipe.model_dump(mode="json")
         ranks.on_main(lambda: folder.begin(train_rows.fingerprint, tokens_changed))
+        prepare_checkpoint_use(resolved, run, folder.path, len(train_rows), ranks)
+        extensions = ranks.on_main(lambda: folder.extensions)
         tracker = Tracker(folder.path, accelerator)
         ranks.on_main(lambda: tracker.start(options.report_to, saved_recipe))
-        checkpoints = Checkpoints(folder.checkpoints, run.learners, ranks, options.save_total_limit)
 
-        trainer = Trainer(resolved.method, run, options, batches, evaluator, checkpoints, tracker, ranks)
+        trainer = Trainer(
+            resolved.method,
+            run,
+            options,
+            batches,
+            evaluator,
+            checkpoints,
+            tracker,
+            ranks,
+            best_model,
+            callbacks,
+            extended_after=[earlier["step"] for earlier in extensions],
+            spared_steps=[earlier["exported_step"] for earlier in extensions if earlier["exported_step"]],
+        )
+        outcome = Outcome(resolved, trainer, folder.path)
         trainer.train()
+        outcome_entries = outcome.conclude()
 
         for component in resolved.components:
             component.finish(run, next(iter(eval_rows or train_rows)), folder.path)
-        card_entries = {
+        card_entries = outcome_entries | {
             "examples": len(train_rows),
             "steps": trainer.progress.step,
             "eval": trainer.latest_evaluation,
@@ -120,8 +161,11 @@ def _train(
         exporter.export_policy(folder.output)
         strategy = strategy_name(accelerator)
 
-    summary = _summary(resolved, data, trainer, strategy, further_entries | {"tokens_changed": tokens_changed})
-    return ranks.on_main(lambda: folder.finish(summary))
+    more = further_entries | {"tokens_changed": tokens_changed, "extensions": extensions}
+    summary = outcome_entries | _summary(resolved, data, trainer, strategy, more)
+    stored_summary = ranks.on_main(lambda: folder.finish(summary))
+    ranks.on_main(lambda: checkpoints.prune(trainer.spared))  # the last evaluation may have replaced the best
+    return stored_summary
 
 
 @contextmanager
@@ -194,27 +238,30 @@ def _summary(
 def _export_again(
     resolved: ResolvedRecipe, summary: dict[str, Any], folder: RunFolder, ranks: DistributedContext
 ) -> None:
-    """Write a finished run's missing or damaged exports from its last checkpoint. Nothing is trained or evaluated."""
+    """Write a finished run's missing or damaged exports from their checkpoint. Nothing is trained or evaluated."""
     damaged = ranks.on_main(folder.damaged_exports)
     if not damaged:  # another process has just done it
         return
     damage = " and ".join(damaged.values())
+    step = exported_step(summary)
+    which = "last" if step == summary["steps"] else "best"
     checkpoint_is_gone = UserError(
-        f"{damage}, and the checkpoint of the last step is missing or damaged too. Restore either from a copy, or "
+        f"{damage}, and the checkpoint of the {which} step is missing or damaged too. Restore either from a copy, or "
         f"delete {folder.path / 'summary.json'} and run this again to repeat the steps that no checkpoint holds."
     )
-    if not ranks.on_main(checkpoint_path(folder.checkpoints, summary["steps"]).is_dir):
+    if not ranks.on_main(checkpoint_path(folder.checkpoints, step).is_dir):
         raise checkpoint_is_gone
-    logger.warning("%s. Exporting again from the last checkpoint.", damage)
+    logger.warning("%s. Exporting again from the %s checkpoint.", damage, which)
 
-    rows = ranks.main_first(partial(load_rows, resolved, "train"))
+    rows = load_on_ranks(resolved, "train", ranks)
     saved_recipe = run_record(folder.path)["recipe"]
     further_models = {model.name: model for model in resolved.further_models}
     with _accelerator(resolved, folder.path, ranks) as accelerator:
         run = assemble(resolved, rows, resolved.new_tokens(rows.vocabulary()), accelerator, ranks)
-        progress = Checkpoints(folder.checkpoints, run.learners, ranks, keep=None).restore()
-        if progress is None or progress["step"] != summary["steps"]:
+        checkpoints = Checkpoints(folder.checkpoints, run.learners, ranks, keep=None)
+        if not checkpoints.is_whole(step):
             raise checkpoint_is_gone
+        checkpoints.load(step)
         exporter = Exporter(resolved, run, saved_recipe, summary, ranks)
         for output in damaged:
             ranks.on_main(partial(folder.set_aside, output))
