@@ -87,7 +87,9 @@ def write_template(
         auto_class: The transformers auto class that builds the model from its config.
         summary: What `template_summary` returns.
     """
-    trained_names = {parameter: name for name, parameter in network.named_parameters() if parameter.requires_grad}
+    trained_names: dict[Tensor, str] = {
+        parameter: name for name, parameter in network.named_parameters() if parameter.requires_grad
+    }
     constants: dict[str, Tensor] = {}
 
     def stored_names(tensors: Mapping[str, Tensor], file_name: str) -> dict[str, str]:
@@ -166,12 +168,12 @@ def fill_template(archive: ZipFile, weights: Joined, folder: Path, trust_remote_
     return summary
 
 
-def _save_adapter_config(model: PeftModel, trained_names: Mapping[Any, str], folder: Path) -> dict[str, str]:
+def _save_adapter_config(model: PeftModel, trained_names: Mapping[Tensor, str], folder: Path) -> dict[str, str]:
     """Save an adapter's config. Returns, for each name in its file of weights, that tensor's name in a checkpoint.
 
     Only PEFT knows how it renames the tensors. So it is given a number in the place of each, which is then read back.
     """
-    names = []
+    names: list[str] = []
     numbers = {}
     for name, parameter in model.named_parameters(remove_duplicate=False):
         if parameter in trained_names:

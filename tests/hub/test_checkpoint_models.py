@@ -260,6 +260,13 @@ def test_eval_tells_checkpoints_apart_and_gives_them_the_run_s_reference_model(s
     assert systems["step-00000001"]["figures"] != systems["step-00000003"]["figures"] == systems["run"]["figures"]
 
 
+def test_eval_gives_the_reference_model_of_a_checkpoint_the_tokens_that_its_run_added(sft, llama):
+    alignkit.train(sft, {"model.add_tokens": ["<|mark|>"], "train.max_steps": 1})
+    systems = alignkit.eval([step(1), "run"], ROWS, {"metrics": ["preference_accuracy"]}, out="e")["systems"]
+    assert systems["step-00000001"]["starting_model"] == llama
+    assert systems["step-00000001"]["figures"] == systems["run"]["figures"]
+
+
 def test_a_pushed_checkpoint_has_a_true_card_and_the_run_still_pushes_its_result(on_hub, hub):
     on_hub["train"] |= KEEPING_ALL | {"eval_steps": 1}
     on_hub["data"]["eval"] = on_hub["data"]["train"]

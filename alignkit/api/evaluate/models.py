@@ -24,6 +24,7 @@ from alignkit.evaluation.judges import ScorerJudge
 from alignkit.evaluation.provenance import trained_from
 from alignkit.models.checkpoint_models import UsedCheckpoints
 from alignkit.models.locate import ModelSource
+from alignkit.models.tokenizer import with_new_tokens
 
 logger = logging.getLogger(__name__)
 
@@ -172,7 +173,16 @@ class ComparedModels:
                 name,
             )
         reference.source.require_standard_model()
-        if reference.renderer.tokenizer.get_vocab() == model.renderer.tokenizer.get_vocab():
+        original = reference.renderer.tokenizer
+        tokenizer = model.renderer.tokenizer
+        is_own_start = bool(start or self._options.starting_model)
+        if is_own_start and original.get_vocab().items() < tokenizer.get_vocab().items():
+            # The run added tokens. Its reference model had them too, with their first rows.
+            recipe = model.source.recipe
+            keep_rows = bool(recipe and recipe["model"].get("tokenizer"))
+            reference.source = with_new_tokens(reference.source, original, tokenizer, keep_rows)
+            return overrides["name"], reference
+        if original.get_vocab() == tokenizer.get_vocab():
             return overrides["name"], reference
         if self._options.starting_model or overrides["name"] != first_model:
             raise UserError("it has another vocabulary.")
