@@ -15,6 +15,9 @@ from alignkit.cli.output import print_json, print_text
 
 app = typer.Typer()
 
+DeepSpeedConfig = Annotated[
+    Path | None, typer.Option(exists=True, dir_okay=False, help="A DeepSpeed config, for a launch with torchrun.")
+]
 Extend = Annotated[
     bool,
     typer.Option(
@@ -28,19 +31,57 @@ Extend = Annotated[
 def train(
     recipe: RecipeName,
     overrides: Overrides = None,
-    deepspeed: Annotated[
-        Path | None, typer.Option(exists=True, dir_okay=False, help="A DeepSpeed config, for a launch with torchrun.")
-    ] = None,
+    deepspeed: DeepSpeedConfig = None,
     extend: Extend = False,
 ) -> None:
     """Train a model from a recipe, or resume its run, and print the run's summary."""
     options: dict[str, Any] = {"extend": True} if extend else {}
-    if deepspeed:
-        os.environ.update(ACCELERATE_USE_DEEPSPEED="true", ACCELERATE_DEEPSPEED_CONFIG_FILE=str(deepspeed))
+    _use_deepspeed(deepspeed)
     with redirect_stdout(sys.stderr), all_ranks_together():  # DeepSpeed logs to stdout
         summary = alignkit.train(recipe, overrides or (), **options)
     if is_main_process():
         print_json(summary)
+
+
+@app.command()
+def sweep(
+    recipe: RecipeName,
+    overrides: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="KEY=[VALUE,...]... [KEY=VALUE]...",
+            help="Lists of values to try, in quotes, and overrides for all runs.",
+        ),
+    ],
+    out: Annotated[Path, typer.Option(help="The folder for the runs, their ranking and the report.")],
+    metric: Annotated[
+        str | None, typer.Option(help="The metric to rank by; by default, one that is comparable across the grid.")
+    ] = None,
+    greater_is_better: Annotated[
+        bool | None,
+        typer.Option(
+            "--greater-is-better/--lower-is-better", help="The metric's direction; by default, its usual one."
+        ),
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    deepspeed: DeepSpeedConfig = None,
+) -> None:
+    """Train a run for each combination of values, and rank them. It resumes, and exits with 1 if a run failed."""
+    _use_deepspeed(deepspeed)
+    with redirect_stdout(sys.stderr), all_ranks_together():
+        result = alignkit.sweep(
+            recipe, overrides, out=out, metric=metric, greater_is_better=greater_is_better, restart_processes=True
+        )
+    if not is_main_process():
+        return  # with another exit code, the launcher would end the main process before it has printed
+    from alignkit.evaluation.ranking import ranking_as_markdown
+
+    if as_json:
+        print_json(result)
+    else:
+        print_text(f"{ranking_as_markdown(result)}\nReport: {result['report']}")
+    if any(run["state"] == "failed" for run in result["runs"]):
+        raise typer.Exit(1)
 
 
 @app.command()
@@ -70,3 +111,8 @@ def check(
 def prefetch(recipe: RecipeName, overrides: Overrides = None) -> None:
     """Download a recipe's models and datasets and tokenise them, so that the run needs no network."""
     print_json(alignkit.prefetch(recipe, overrides or ()))
+
+
+def _use_deepspeed(config: Path | None) -> None:
+    if config:
+        os.environ.update(ACCELERATE_USE_DEEPSPEED="true", ACCELERATE_DEEPSPEED_CONFIG_FILE=str(config))

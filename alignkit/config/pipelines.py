@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import PositiveInt
@@ -85,6 +86,18 @@ def unfold(pipeline: Mapping[str, Any]) -> list[Stage]:
     return stages
 
 
+def training_recipes(values: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    """Return the recipe of each stage that trains, by its key `stages.NAME`. A plain recipe stands under no key."""
+    if "stages" not in values:
+        return {"": dict(values)}
+    recipes = {}
+    for stage in unfold(values):
+        if stage.kind == "train":
+            folder = Path(str(values["output_dir"])) / stage.name
+            recipes[f"stages.{stage.name}"] = stage.values | {"output_dir": folder}
+    return recipes
+
+
 def _stages_by_name(stages: Any, key: str) -> dict[str, Any]:
     if not isinstance(stages, Mapping) or not stages:
         raise UserError(f"{key}: should be a mapping of names to recipes, in the order in which they run.")
@@ -136,7 +149,7 @@ def _inherited_by_label(shared: Mapping[str, Any]) -> dict[str, Any]:
     """The options that a `label` stage takes from the pipeline's top-level keys."""
     inherited = {}
     for label_key, recipe_key in LABEL_INHERITS.items():
-        value = _lookup(shared, recipe_key)
+        value = lookup(shared, recipe_key)
         if value is not None:
             inherited[label_key] = value
     return apply_overrides({}, inherited)
@@ -149,7 +162,7 @@ def _advance_seed(section: dict[str, Any], iteration: int) -> None:
         section["seed"] = seed + iteration
 
 
-def _lookup(values: Any, path: str) -> Any:
+def lookup(values: Any, path: str) -> Any:
     """Return the value under a dotted key, or None."""
     for key in path.split("."):
         values = values.get(key) if isinstance(values, Mapping) else None

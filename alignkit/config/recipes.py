@@ -76,15 +76,21 @@ def blamed_on(recipe: RecipeLike) -> Iterator[None]:
 
 def apply_overrides(values: Mapping[str, Any], overrides: Overrides) -> dict[str, Any]:
     """Return a copy of `values` with overrides such as `train.learning_rate=1e-5` applied in order."""
-    if isinstance(overrides, str):
-        overrides = [overrides]
-    settings = overrides.items() if isinstance(overrides, Mapping) else map(_parse_override, overrides)
     result = dict(values)
-    for key, value in settings:
+    for key, value in parse_overrides(overrides):
         for part in reversed(key.split(".")):
             value = {part: value}
         result = merge(result, value, adjusting=True)
     return result
+
+
+def parse_overrides(overrides: Overrides) -> list[tuple[str, Any]]:
+    """Return each override's dotted key and value, in the order in which they were given."""
+    if isinstance(overrides, Mapping):
+        return list(overrides.items())
+    if isinstance(overrides, str):
+        overrides = [overrides]
+    return [_parse_override(text) for text in overrides]
 
 
 def merge(base: Any, change: Any, key: str = "", adjusting: bool = False) -> Any:
