@@ -4,8 +4,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from alignkit.api.train.python_objects import is_object
 from alignkit.config.grid import Grid, list_advice
-from alignkit.config.pipelines import training_recipes
+from alignkit.config.pipelines import lookup, training_recipes
 from alignkit.config.recipes import Overrides, PathLike, RecipeLike, blamed_on, read_recipe
 from alignkit.config.schema import Recipe
 from alignkit.core.connection import HUB
@@ -58,4 +59,7 @@ def _check_keys(values: Mapping[str, Any]) -> None:
     if not recipes:
         raise UserError("no stage of this pipeline trains, so a sweep would have nothing to rank.")
     for section, recipe in recipes.items():
+        for key in ("method", "method.name", "model", "model.name", "model.tokenizer"):
+            if is_object(lookup(recipe, key)):
+                raise UserError(f"{key}: a sweep takes this by its name, such as a folder or file.py:Class.")
         METHODS.check(Recipe.parse(recipe, section).method.name)

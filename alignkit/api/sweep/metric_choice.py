@@ -31,7 +31,11 @@ DEFAULTS = (
     "train_loss",
 )
 
-_TOKENS = r"model|model\.(name|from_config.*|chat_template|add_tokens)|data|data\.(max_length|long_prompts|chat_.*)"
+#: The keys that may change which tokens a row has.
+_TOKENS = (
+    r"model|model\.(name|from_config.*|tokenizer|chat_template|add_tokens.*)"
+    r"|data|data\.(max_length|long_prompts|chat_template_kwargs.*)"
+)
 #: Metrics whose scale depends on the recipe, each with the keys that change it. A DPO loss, for example, falls as
 #: `method.beta` rises, for one and the same model.
 SCALE_KEYS = {

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from alignkit.api.train.commands import check
+from alignkit.api.train.outcome import best_model_rule
 from alignkit.api.train.resolved_recipe import ResolvedRecipe
 from alignkit.api.train.run_folder import RunFolder
 from alignkit.config.grid import Grid, Point
@@ -104,7 +105,9 @@ def named_repository(values: Mapping[str, Any]) -> str | None:
 
 def _inspect(recipe: Mapping[str, Any]) -> dict[str, Any] | None:
     """Check a recipe's keys and its folder. Returns the run's summary if it has finished."""
-    return RunFolder(ResolvedRecipe(Recipe.parse(recipe))).inspect()
+    resolved = ResolvedRecipe(Recipe.parse(recipe))
+    best_model_rule(resolved)  # it raises for a metric that the run does not measure
+    return RunFolder(resolved).inspect()
 
 
 def _has_same_settings(point: Point, run: RecordedRun, folder: Path) -> bool:

@@ -14,6 +14,7 @@ from alignkit.config.schema import Recipe
 from alignkit.core.files import locked
 from alignkit.engine.trainer import Trainer
 from alignkit.evaluation.ranking import ranking_as_markdown, read_sweep
+from alignkit.methods import METHODS
 from tests.support import runs, tiny
 
 RELEASED = Path(__file__).parents[2] / "released/sweep_v1"
@@ -137,6 +138,7 @@ def test_a_pipeline_is_ranked_by_its_last_stage(recipe):
         (["method=[dpo,sft]", "method.beta=0.2"], "with method=sft: method.beta: unknown key"),
         (["model.lora.target_modules=[q_proj,v_proj]"], "'model.lora.target_modules=[[A],[B]]'"),
         (["model.lora.modules_to_save=[lm_head]"], "'model.lora.modules_to_save=[[A,B]]'"),
+        (["train.eval_steps=1", "train.metric_for_best_model=[loss,bleu]"], "`bleu` is not measured"),
         (["data.max_length=[64,2]"], "with data.max_length=2: "),
         (["train.seed=[1,2]", "--metric", "preference_acuracy"], "Did you mean `preference_accuracy`"),
         (["train.seed=[1,2]", "--metric", "loop_rate"], "'eval.metrics=[[loop_rate]]'"),
@@ -153,6 +155,11 @@ def test_a_mistake_at_any_point_is_refused_before_weights_load(recipe, cli, no_w
 def test_a_folder_with_other_files_is_refused(recipe, no_weights, tmp_path):
     with pytest.raises(UserError, match="Choose another folder"):
         alignkit.sweep(recipe, ["train.seed=[1,2]"], out=tmp_path)
+
+
+def test_a_method_class_is_refused_with_advice(recipe):
+    with pytest.raises(UserError, match=r"with method=DPO: method: .*file.py:Class"):
+        alignkit.sweep(recipe, {"method": [METHODS["dpo"], "simpo"]}, out="grid")
 
 
 def test_a_list_that_could_be_one_value_gets_a_warning(recipe, monkeypatch, caplog):
