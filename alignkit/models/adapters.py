@@ -303,8 +303,9 @@ def _trainable_token_indices(
     trained_whole = {layer for layer in layers if names[layer].endswith(modules_to_save)}
     is_tied = head is not None and head.weight is embedding.weight
     if is_tied and len(trained_whole) == 1:
+        embedding_name, head_name = (names[layer] for layer in layers)
         raise UserError(
-            f"model.lora.modules_to_save: {names[embedding]} and {names[head]} are tied, and the new "
+            f"model.lora.modules_to_save: {embedding_name} and {head_name} are tied, and the new "
             "tokens must be trained in both. Name both, or neither."
         )
     # PEFT ties a tied head's rows to the embedding's by itself. An untied head must be named too.

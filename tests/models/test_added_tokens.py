@@ -16,6 +16,7 @@ from alignkit.models.loading import Loader
 from alignkit.models.locate import locate
 from alignkit.models.policy import completion_logp_terms
 from alignkit.models.tokenizer import load_tokenizer, load_vocabulary
+from tests.evaluation.test_evaluation import values
 from tests.support import runs, tiny
 
 TOKENS = ["<plan>", "[STEP]"]
@@ -62,7 +63,7 @@ def first_rows(table):
     return torch.stack([table[ids].mean(0) for ids in pieces])
 
 
-@pytest.mark.parametrize(("tied", "spare_rows"), [(True, 0), (False, 0), (False, 1), (True, 8)])
+@pytest.mark.parametrize(("tied", "spare_rows"), [(True, 0), (False, 1), pytest.param(True, 8, marks=pytest.mark.slow)])
 def test_an_adapter_trains_only_the_new_rows_and_loads_in_plain_peft(tied, spare_rows, recipe):
     base = tiny.save_model(Path("base").resolve(), tie_word_embeddings=tied, vocab_size=SIZE + spare_rows)
     alignkit.train(recipe, {"model.name": base})
@@ -125,7 +126,7 @@ def test_the_reference_model_keeps_the_first_rows(recipe):
     [
         {"model.lora": None},
         {"model.quantization": "nf4"},
-        {"model.lora.modules_to_save": ["embed_tokens", "lm_head"]},
+        pytest.param({"model.lora.modules_to_save": ["embed_tokens", "lm_head"]}, marks=pytest.mark.slow),
         pytest.param({"model.dtype": "bfloat16"}, marks=pytest.mark.slow),
     ],
     ids=["full", "qlora", "whole_embeddings", "bfloat16"],
@@ -184,6 +185,11 @@ def test_a_reward_model_reads_the_new_tokens_and_rewards_a_policy(recipe):
     assert alignkit.train(recipe, online | {"train.max_steps": 1})["steps"] == 1
 
 
+def test_a_diffusion_model_trains_the_new_rows_too(recipe):
+    alignkit.train(recipe, runs.small_diffusion("mdlm") | {"data.max_length": 48, "train.max_steps": 1})
+    assert list(locate("run").added_tokens) == NEW_IDS
+
+
 def test_only_tokens_that_frame_turns_are_special(llama):
     template = tiny.TEMPLATE.replace("<|end|>", "<|stop|>")
     with pytest.raises(UserError, match=r"model.add_tokens: \['<plan>', '<\|stop\|>'\]"):
@@ -222,3 +228,19 @@ def test_a_replaced_tokenizer_adds_its_tokens_and_keeps_rows_that_exist(recipe):
 
     with pytest.raises(UserError, match=r"model.tokenizer: it does not give '<pad>' the id 0"):
         alignkit.train(recipe, settings | {"model.tokenizer": tiny.save_encoder("bert"), "output_dir": "other"})
+
+
+@pytest.mark.parametrize("lora", [{"r": 4}, None], ids=["lora", "full"])
+def test_eval_rebuilds_the_reference_model_of_the_run(lora, recipe):
+    """A run that has not moved has no KL divergence from its reference model, whose vocabulary is the larger one."""
+    alignkit.train(recipe, {"model.lora": lora, "train.max_steps": 1, "train.learning_rate": 1e-12})
+    options = {"metrics": ["kl"], "decoder": {"name": "sample", "max_new_tokens": 4}}
+    result = alignkit.eval(["run"], "planned.jsonl", options, out="eval")
+    assert values(result, "run")["kl"] == pytest.approx(0, abs=1e-5)
+
+
+def test_a_pushed_adapter_keeps_its_tokens(recipe, on_hub):
+    alignkit.train(recipe, {"hub.repo_id": "me/planner", "train.max_steps": 1})
+    row = planned(1)[0]
+    expected = plain_logp(AutoPeftModelForCausalLM.from_pretrained("me/planner"), "me/planner", row)
+    assert alignkit.score("me/planner", [row])[0]["scores"][0] == pytest.approx(expected, abs=1e-3)

@@ -98,8 +98,9 @@ class ChatTemplate:
         """The conversation as text. `arguments` are the row's tools and `chat_template_kwargs`."""
         if not self.tokenizer.chat_template:
             raise UserError(
-                "is a conversation, but the tokenizer has no chat template. Set model.chat_template to a .jinja "
-                "file or to a model that has one, or give the rows as plain strings without a `system` column."
+                "is a conversation, but the tokenizer has no chat template. Set model.chat_template to one of TRL's, "
+                "such as qwen2_5, to a .jinja file or to a model that has one. Or give the rows as plain strings "
+                "without a `system` column."
             )
         if not messages:
             raise UserError("has a conversation with no turn before the assistant's. Add the user's turn.")

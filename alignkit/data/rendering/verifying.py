@@ -26,7 +26,7 @@ from alignkit.data.rendering.template import DATE_KEY, TemplateRefusal
 #: Most rows have one of a few structures, and a structure needs to be rendered with markers only once.
 _STRUCTURES_KEPT = 4096
 _THINK_TAG = re.compile(f"{THINK_OPENING}|{THINK_CLOSING}")
-_OTHER_TEMPLATE = "Set model.chat_template to a .jinja file or a model whose template"
+_TEMPLATE_WITH_TOOLS = "Set model.chat_template to a template that has tools, such as qwen2_5, or to a .jinja file."
 
 
 class Verifier:
@@ -129,7 +129,7 @@ class Verifier:
                 notes.add("tools_dropped")  # DeepSeek's models expect them in the system turn
                 continue
             if part.kind == "tool":
-                raise UserError(f"has `tools`, which the chat template would leave out. {_OTHER_TEMPLATE} has tools.")
+                raise UserError(f"has `tools`, which the chat template would leave out. {_TEMPLATE_WITH_TOOLS}")
             message = messages[part.index]
             is_last = part.index == len(messages) - 1
             if part.kind == "call":
@@ -137,7 +137,7 @@ class Verifier:
             if part.kind == "content" and not message.tool_calls:
                 raise UserError(
                     f"has a turn with the role `{message.role}`, which the chat template would leave out. "
-                    f"{_OTHER_TEMPLATE} writes it, or move its text into a user's turn."
+                    "Set model.chat_template to a template that writes it, or move its text into a user's turn."
                 )
             if not is_last and message.is_trained:
                 continue  # it was checked as a completion, and inference leaves it out of later prompts too
@@ -165,7 +165,7 @@ def _without(fields: Mapping[str, Any], key: str) -> dict[str, Any]:
 
 def _lost_call(part: Part) -> str:
     if part.number == 0:
-        return f"has `tool_calls`, which the chat template would leave out. {_OTHER_TEMPLATE} has tools."
+        return f"has `tool_calls`, which the chat template would leave out. {_TEMPLATE_WITH_TOOLS}"
     return (
         "has several calls in one turn, and the chat template would write only the first. Give each call a turn of "
         "its own, followed by its reply."

@@ -83,7 +83,9 @@ class Denoiser(Network):
     @property
     def embedding_size(self) -> int:
         """The width of the backbone's input embeddings."""
-        return int(self.transformer.get_input_embeddings().embedding_dim)
+        layer = self.transformer.get_input_embeddings()
+        embedding = getattr(layer, "original_module", layer)  # PEFT wraps an embedding whose rows it trains
+        return int(embedding.embedding_dim)
 
     def embedding_table(self) -> Tensor:
         """A copy of the input embeddings, also where ZeRO-3 has sharded them. Not for use inside a forward pass."""

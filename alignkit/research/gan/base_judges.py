@@ -100,9 +100,12 @@ class BaseJudges:
             model = {"name": options.base_judge.model}
         else:
             model = {"name": first_generator.base, "revision": first_generator.revision}
-            chat_template = self._generators[0].renderer.tokenizer.chat_template
+            tokenizer = self._generators[0].renderer.tokenizer
+            chat_template = tokenizer.chat_template
             if chat_template != load_tokenizer(replace(first_generator, adapter=None)).chat_template:
                 model["chat_template"] = chat_template
+            if first_generator.added_tokens:  # the template may end its turns with one of them
+                model["add_tokens"] = tokenizer.convert_ids_to_tokens(list(first_generator.added_tokens))
         return {
             "method": {"name": "discriminator", "prefixes": False},
             "model": model | {"trust_remote_code": first_generator.trust_remote_code},

@@ -20,7 +20,7 @@ from alignkit.models.loading import Loader, disable_dropout
 from alignkit.models.locate import ModelSource, locate
 from alignkit.models.network import Network
 from alignkit.models.runner import ModelRunner
-from alignkit.models.tokenizer import context_length, load_tokenizer, mark_scorer, scores_prefixes
+from alignkit.models.tokenizer import context_length, load_tokenizer, load_vocabulary, mark_scorer, scores_prefixes
 from alignkit.research.gan.context import GANContext
 from alignkit.rewards.classifiers import ClassifierScorer
 from alignkit.rewards.combined import Rewards
@@ -120,7 +120,7 @@ class TrainedDiscriminator(GANComponent):
             self._tokenizer = load_tokenizer(self._source)
         else:
             self._source = setup.source
-            self._tokenizer = load_tokenizer(self._source, model.chat_template)
+            _, self._tokenizer = load_vocabulary(self._source, model)
         if spec.scores_prefixes and self._source.has_head and not scores_prefixes(self._tokenizer):
             logger.warning(
                 "method.discriminator: %s was trained on whole texts only, and will misjudge prefixes at first.",
@@ -200,7 +200,7 @@ class TrainedDiscriminator(GANComponent):
             return f"`{method_name}` reads a causal model's states, and this is an encoder"
         if self._spec.reads != "tokens":
             return None
-        has_fewer_embeddings = _embedding_rows(source) < _embedding_rows(setup.source)
+        has_fewer_embeddings = source.vocab_size < setup.source.vocab_size
         if has_fewer_embeddings or self._tokenizer.get_vocab() != setup.tokenizer.get_vocab():
             return f"`{method_name}` passes it the generator's tokens, and the two have different vocabularies"
         context = context_length(source, self._tokenizer)
@@ -218,7 +218,3 @@ def _replicated_learner(network: Network, options: Train, resources: Resources) 
 
 def _count_trained(model: nn.Module) -> int:
     return sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
-
-
-def _embedding_rows(source: ModelSource) -> int:
-    return int(source.config.get_text_config().vocab_size)
