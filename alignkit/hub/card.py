@@ -203,6 +203,8 @@ def _transformers_code(is_adapter: bool, scores_text: bool, base_on_hub: bool, l
         imports["transformers"].append(auto_class)
         imports["peft"] = ["PeftModel"]
         statements.append(f'base = {auto_class}.from_pretrained("path/to/the/base/model"{options})')
+        statements.append("if len(tokenizer) > base.get_input_embeddings().num_embeddings:  # for added tokens")
+        statements.append("    base.resize_token_embeddings(len(tokenizer))")
         statements.append("model = PeftModel.from_pretrained(base, name)")
     if is_adapter and not scores_text:
         imports["transformers"].append("GenerationConfig")

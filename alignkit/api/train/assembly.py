@@ -82,8 +82,8 @@ def _strategy_class(accelerator: Accelerator) -> type[Strategy]:
 
 def _can_shard_while_loading(resolved: ResolvedRecipe, new_tokens: list[int], ranks: DistributedContext) -> bool:
     """To train single embedding rows, PEFT must read them. It can read those of a sharded embedding on a GPU only."""
-    trains_embedding_rows = new_tokens or resolved.source.adapter_settings.get("trainable_token_indices")
-    return ranks.device.type != "cpu" or not trains_embedding_rows
+    loads_trained_rows = any(source.adapter_settings.get("trainable_token_indices") for source in resolved.models)
+    return ranks.device.type != "cpu" or not (new_tokens or loads_trained_rows)
 
 
 def _require_same_commits(resolved: ResolvedRecipe, ranks: DistributedContext) -> None:
@@ -103,6 +103,8 @@ def _reference_cache_key(resolved: ResolvedRecipe, network: Network, ranks: Dist
     merged into them if all are trained.
     """
     weights = ranks.on_main(lambda: resolved.source.fingerprint)
+    if resolved.source.added_tokens:
+        weights = fingerprint(weights, list(resolved.source.added_tokens.items()))
     has_adapter = resolved.recipe.model.lora is not None
     embedding_dtype = network.transformer.get_input_embeddings().weight.dtype
     arithmetic = (network.dtype, resolved.recipe.model.quantization, ranks.device.type, network.packed)
