@@ -21,7 +21,7 @@ logging.basicConfig(format="%(message)s")
 logging.getLogger("alignkit").setLevel(logging.INFO)
 
 BASE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-DATA = Path(alignkit.__file__).parents[1] / "recipes/demo"  # in a checkout; `alignkit init recipes` writes a copy
+DATA = Path("recipes/demo")  # outside a checkout, `alignkit init recipes` writes this folder
 MAX_STEPS = 36
 MAX_NEW_TOKENS = 64
 TARGET_LOSS = 1.0

@@ -125,7 +125,7 @@ def test_the_notebook_example_runs_cell_by_cell(hub, llama, run_cell, capsys):
     hub.publish("HuggingFaceTB/SmolLM2-135M-Instruct", llama)
     first, *others = re.split(r"^# %%.*\n", (pages.ROOT / "examples/notebook.py").read_text(), flags=re.MULTILINE)[2:]
     notebook = run_cell(first)
-    vars(notebook).update(MAX_STEPS=3, MAX_NEW_TOKENS=4, TARGET_LOSS=100)
+    vars(notebook).update(MAX_STEPS=3, MAX_NEW_TOKENS=4, TARGET_LOSS=100, DATA=pages.ROOT / notebook.DATA)
     for cell in others:
         exec(compile(cell, "<cell>", "exec"), vars(notebook))
 
