@@ -46,11 +46,11 @@ class TokenLengths(WordLengths):
         # These import transformers, which an audit without a model does not wait for.
         from alignkit.data.rendering.renderer import Renderer
         from alignkit.models.locate import locate
-        from alignkit.models.tokenizer import context_length, load_tokenizer
+        from alignkit.models.tokenizer import context_length, load_vocabulary
 
         assert options.model is not None
         model_source = locate(options.model.name, options.model.revision, options.model.trust_remote_code)
-        tokenizer = load_tokenizer(model_source, options.model.chat_template)
+        _, tokenizer = load_vocabulary(model_source, options.model)
         default = Data.model_fields["max_length"].default
         self._max_length = options.max_length or min(default, context_length(model_source, tokenizer) or default)
         self._renderer = Renderer(tokenizer)

@@ -116,6 +116,14 @@ def test_a_weighted_run_resumes_exactly_and_only_with_its_weights(mixture):
     runs.assert_same_run("run", "whole", atol=1e-7)
 
 
+def test_a_weighted_run_that_is_extended_equals_a_long_one(mixture):
+    mixture["train"] |= {"num_train_epochs": 2, "lr_scheduler_type": "constant"}
+    alignkit.train(mixture, {"output_dir": "long"})
+    alignkit.train(mixture, {"train.num_train_epochs": 0.5})
+    alignkit.train(mixture, extend=True)
+    runs.assert_same_run("run", "long", atol=1e-7)
+
+
 def test_check_shows_each_sources_share_of_rows_and_tokens(recipe, no_weights, monkeypatch):
     monkeypatch.setattr(source_shares, "SAMPLE_ROWS", 10)
     short, long = {"text": "a b"}, {"text": "a b c d e f g h"}

@@ -120,6 +120,24 @@ def test_a_stream_resumes_exactly_and_another_is_noticed(streamed):
         alignkit.train(streamed, other)
 
 
+def test_an_extended_stream_equals_a_long_one_even_if_later_rows_bring_new_tokens(streamed):
+    def plain_then_chat():
+        yield from tiny.pairs(4, chat=False)
+        yield from endless()
+
+    streamed["data"]["train"] = Counted(plain_then_chat)
+    streamed["model"] |= {"name": tiny.save_model("base", template=None), "chat_template": tiny.TEMPLATE}
+    streamed["method"] = "sft"
+    alignkit.train(streamed, {"output_dir": "long"})
+    assert any("trainable_tokens" in name for name in runs.weights("long"))
+    alignkit.train(streamed, {"train.max_steps": 1})
+    with pytest.raises(UserError, match="began on other rows"):
+        alignkit.train(streamed, {"data.train": Counted()}, extend=True)
+    assert runs.summary("run")["steps"] == 1
+    assert "tokens_changed" not in alignkit.train(streamed, extend=True)
+    runs.assert_same_run("run", "long", atol=1e-7)
+
+
 def test_a_changed_column_of_a_reward_is_noticed_and_may_be_allowed(online):
     def prompts(solution):
         return Counted(lambda: ({"prompt": row["prompt"], "solution": solution} for row in endless()))

@@ -4,6 +4,7 @@ import logging
 from functools import partial
 from pathlib import Path
 
+from alignkit.api.train.new_tokens import rows_to_train
 from alignkit.api.train.resolved_recipe import ResolvedRecipe
 from alignkit.api.train.run_folder import RunFolder
 from alignkit.core.errors import DifferentRun
@@ -11,7 +12,6 @@ from alignkit.core.ranks import Ranks
 from alignkit.data.streamed_rows import StreamedRows, rows_wanted, share_with_ranks, tokenise_stream
 from alignkit.data.tokenised import Tokenised
 from alignkit.models.locate import run_record
-from alignkit.models.tokenizer import untrained_tokens
 
 logger = logging.getLogger(__name__)
 
@@ -87,7 +87,8 @@ def tokens_of_later_rows(resolved: ResolvedRecipe) -> frozenset[int]:
     A new adapter trains their embeddings. Its shape would otherwise depend on the number of steps, and the run could
     not be extended.
     """
-    starts_adapter = resolved.recipe.model.lora is not None and resolved.source.adapter is None
-    if not starts_adapter or not resolved.kind.generates:
+    if resolved.source.adapter is not None:
         return frozenset()
-    return frozenset(untrained_tokens(resolved.source, resolved.tokenizer))
+    trained_given = partial(rows_to_train, resolved.recipe.model, resolved.source, resolved.tokenizer, resolved.kind)
+    all_tokens = set(range(len(resolved.tokenizer)))
+    return frozenset(trained_given(all_tokens)) - frozenset(trained_given(set()))
