@@ -8,10 +8,13 @@ from contextlib import chdir
 from pathlib import Path
 
 import pytest
+import torch
 import yaml
 
 import alignkit
+from alignkit.distributed.adamw_8bit import STATE_KINDS
 from alignkit.engine.evaluator import flatten
+from alignkit.engine.tensor_files import Joined
 from tests.support import pages, runs, tiny
 from tests.support.launching import CONFIGS, launch, launch_jobs, strict_zero
 
@@ -86,13 +89,16 @@ CASES = METHODS | {
     "continued": {"model.name": "start"},
     "merged": {"model.name": "start", "model.lora": None},
     "full": FULL,
+    "aot": {"method": {"name": "dpo", "loss_type": ["aot", "bco_pair"], "ld_alpha": 0.5}},
     "critic": {"method": {"name": "ppo", "value_model": "rm"}, "decoder": DECODER, "reward": [REWARD, "rm"]},
     "new_tokens": {"method": "sft", "model.name": "base", "model.chat_template": tiny.TEMPLATE},
 }
 #: Runs that are interrupted or hindered on the way, each with the case whose result it must still reach.
 DISTURBED = {"from_one": "dpo", "to_one": "dpo", "again": "dpo", "short_of_memory": "grpo"}
+#: The MLP's matrices get 8-bit moments. Their size is no multiple of a block, so ZeRO cuts them inside one.
+EIGHT_BIT = {"model.name": "wider", "model.lora": None, "train.optim": "adamw_bnb_8bit", "data.eval": None}
 
-CORE = ["dpo", "kto", "ppo", "grpo", "full", "critic", "own", "from_one", "to_one", "again"]
+CORE = ["dpo", "kto", "ppo", "grpo", "full", "critic", "aot", "own", "from_one", "to_one", "again"]
 FEW_GANS_AND_DIFFUSIONS = ["selfgan", "seqgan", "fm_gan", "mdlm", "genie", "tess"]
 OTHER_GANS_AND_DIFFUSIONS = [
     name for name in (*GANS, *DIFFUSIONS) if name not in (*FEW_GANS_AND_DIFFUSIONS, "reward_gan")
@@ -111,6 +117,7 @@ SLOW = {
     "ddp": OTHER_GANS_AND_DIFFUSIONS,
     "zero1": CORE,
 }
+TESTS_WITH_CASES = ("test_two_processes_give_the_one_process_result", "test_8_bit_adamw_under_each_strategy")
 
 
 def on(backend, *values, slow=False):
@@ -124,6 +131,7 @@ def on(backend, *values, slow=False):
 def write_inputs():
     tiny.save_model("model")
     tiny.save_model("base", template=None, tie_word_embeddings=True)
+    tiny.save_model("wider", intermediate_size=131)
     tiny.save_encoder("bert")
     tiny.write_rows("nine.jsonl", tiny.pairs(9))
     tiny.write_rows("five.jsonl", tiny.pairs(5))
@@ -138,9 +146,20 @@ def write_inputs():
     alignkit.train(RECIPE, {"method": "reward_model", "output_dir": "rm"})
     with runs.stopped_after(2):
         alignkit.train(RECIPE, {"output_dir": "two/from_one"})
+    with runs.stopped_after(2):
+        alignkit.train(RECIPE, EIGHT_BIT | {"output_dir": "two/8bit_from_one"})
+
+
+def eight_bit_jobs():
+    def job(folder):
+        return {"case": "8bit", "recipe": RECIPE, "overrides": EIGHT_BIT | {"output_dir": f"two/{folder}"}}
+
+    return [job("8bit"), job("8bit_again") | {"stop": 3}, job("8bit_again"), job("8bit_from_one")]
 
 
 def jobs_of(case):
+    if case == "8bit":
+        return eight_bit_jobs()
     overrides = CASES[DISTURBED.get(case, case)] | {"output_dir": f"two/{case}"}
     job = {"case": case, "recipe": RECIPE, "overrides": overrides}
     if case == "to_one":
@@ -153,7 +172,7 @@ def jobs_of(case):
 
 
 def selected_cases(session, backend):
-    tests = [item for item in session.items if item.originalname == "test_two_processes_give_the_one_process_result"]
+    tests = [item for item in session.items if item.originalname in TESTS_WITH_CASES]
     return [test.callspec.params["case"] for test in tests if test.callspec.params["backend"] == backend]
 
 
@@ -207,6 +226,36 @@ def test_two_processes_give_the_one_process_result(backend, case, errors):
         # On a CPU, PEFT cannot read a sharded embedding's rows. A discriminator is never sharded.
         is_loaded_whole = f"{two} whole" in Path("loaded.txt").read_text().splitlines()
         assert is_loaded_whole == (case in ("new_tokens", *GANS))
+
+
+def last_state(run, kind):
+    """One kind of the optimizer's state as a flat tensor for each parameter, joined from all ranks' files."""
+    folder = max(Path(run, "checkpoints").glob("step-*"))
+    return dict(Joined(sorted(folder.glob(f"policy.{kind}.*safetensors"))))
+
+
+def share_that_differs(actual, expected, atol, rtol=0.0):
+    assert {name: value.shape for name, value in actual.items()} == {name: v.shape for name, v in expected.items()}
+    close = [actual[name].float().isclose(expected[name].float(), rtol, atol).flatten() for name in expected]
+    return 1 - torch.cat(close).float().mean()
+
+
+@pytest.mark.parametrize(
+    ("backend", "case"), [on("zero3", "8bit"), on("ddp", "8bit"), on("zero2", "8bit"), on("zero1", "8bit", slow=True)]
+)
+def test_8_bit_adamw_under_each_strategy(backend, case, errors):
+    if case in errors:
+        pytest.fail(errors[case], pytrace=False)
+    assert (runs.summary("two/8bit")["backend"], runs.summary("two/8bit")["world_size"]) == (backend, 2)
+    for kind in ("weights", *STATE_KINDS):
+        torch.testing.assert_close(last_state("two/8bit_again", kind), last_state("two/8bit", kind), atol=0, rtol=0)
+
+    # Gradients differ by rounding, which moves a few moments to the next 8-bit value. Other blocks would move most.
+    alignkit.train(RECIPE, EIGHT_BIT | {"output_dir": "one/8bit"})
+    for run in ("two/8bit", "two/8bit_from_one"):
+        assert share_that_differs(runs.weights(run), runs.weights("one/8bit"), atol=1e-5) < 0.01
+        for kind in STATE_KINDS:
+            assert share_that_differs(last_state(run, kind), last_state("one/8bit", kind), 1e-9, 1e-3) < 0.01
 
 
 @pytest.mark.parametrize("backend", [on("zero3"), on("ddp"), on("zero2"), on("zero1", slow=True)])
