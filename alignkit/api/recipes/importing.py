@@ -9,6 +9,7 @@ import yaml
 
 from alignkit.api.recipes.starting import write_if_asked
 from alignkit.config.importers import translate
+from alignkit.config.importers.common import BEST_MODEL
 from alignkit.config.importers.harmless import is_harmless
 from alignkit.config.importers.translation import Translation
 from alignkit.config.recipes import PathLike, apply_overrides, read_yaml
@@ -23,6 +24,7 @@ logger = logging.getLogger(__name__)
 SECTIONS = ("method", "model", "data", "decoder", "reward", "train", "output_dir", "hub", "stages")
 CHANGES_HEADING = "Not carried over, and may change the result:"
 HARMLESS_HEADING = "Not carried over, and harmless:"
+BEST_MODEL_KEYS = [f"train.{key}" for key in BEST_MODEL]
 #: The rows that `prepare` writes for each method. Other methods get its default.
 PREPARED_ROWS = {
     "sft": "sft",
@@ -42,7 +44,7 @@ def import_recipe(
     if num_processes < 1:
         raise UserError("num_processes: should be at least 1.")
     path = Path(config).expanduser()
-    toolkit, translation = translate(read_yaml(path), path, method)
+    toolkit, translation = translate(read_yaml(path), path, method, _count_rows)
     method = str(translation.method)
     translation.move({key: key for key in METHODS[method].model_fields}, "method.")
     translation.apply_defaults()
@@ -97,33 +99,51 @@ def _required_keys(translation: Translation, method: str) -> dict[str, Any]:
 
 
 def _with_settings(recipe: dict[str, Any], translation: Translation, method: str) -> dict[str, Any]:
-    """Each setting is tried by itself, so that one that does not fit costs no other."""
+    """Add the settings that fit, and record the others. One that does not fit costs no other."""
     method_class = METHODS[method]
+    pending = {}
     for key, (value, origin) in translation.settings.items():
         is_unused_decoder = key.startswith("decoder") and not method_class.default_decoder
         if is_unused_decoder or (key == "reward" and not method_class.online):
             translation.differences[origin] = f"`{method}` has no use for it"
-            continue
-        try:
-            changed = apply_overrides(recipe, {key: value})
-            method_class.parse(Recipe.parse({"output_dir": "-"} | changed).method.options, "method")
-        except UserError:
-            if is_harmless(origin, value) and key.startswith(("train.", "hub.")):
-                translation.unread[origin] = value
-            else:
-                translation.differences[origin] = f"`{key}` does not take its value here"
         else:
-            recipe = changed
+            pending[key] = value
+
+    # A setting that is refused may need a later one, so each search starts from the first again.
+    while fitting := next((key for key, value in pending.items() if _fits(recipe, key, value, method)), None):
+        recipe = apply_overrides(recipe, {fitting: pending.pop(fitting)})
+
+    for key, value in pending.items():
+        origin = translation.settings[key].origin
+        if is_harmless(origin, value) and key.startswith(("train.", "hub.")):
+            translation.unread[origin] = value
+        elif key in BEST_MODEL_KEYS and "eval_steps" not in recipe.get("train", {}):
+            translation.differences[origin] = f"`{key}` needs `train.eval_steps`, a whole number of steps. Set both"
+        else:
+            translation.differences[origin] = f"`{key}` does not take its value here"
     if method_class.online and "reward" not in recipe:
         translation.notes.append(f"`{method}` needs a `reward`. Add it.")
     return recipe
 
 
+def _fits(recipe: dict[str, Any], key: str, value: Any, method: str) -> bool:
+    """Whether the recipe is valid with one more setting."""
+    try:
+        changed = apply_overrides(recipe, {key: value})
+        METHODS[method].parse(Recipe.parse({"output_dir": "-"} | changed).method.options, "method")
+    except UserError:
+        return False
+    return True
+
+
 def _drop_evaluation(translation: Translation) -> None:
-    """Without held-out rows, the keys that schedule an evaluation would be refused."""
-    for key in ("train.eval_steps", "train.eval_on_start"):
+    """Without held-out rows, the keys that schedule an evaluation or use its results would be refused."""
+    for key in ("train.eval_steps", "train.eval_on_start", *BEST_MODEL_KEYS):
         if setting := translation.settings.pop(key, None):
-            translation.unread[setting.origin] = setting.value
+            if is_harmless(setting.origin, setting.value):
+                translation.unread[setting.origin] = setting.value
+            else:
+                translation.differences[setting.origin] = f"`{key}` needs held-out rows. Set it with `data.eval`"
 
 
 def _test_fraction(translation: Translation, sources: list[dict[str, Any]]) -> float | None:
@@ -137,19 +157,33 @@ def _test_fraction(translation: Translation, sources: list[dict[str, Any]]) -> f
     if size < 1:
         return float(size)
 
-    if all(Path(source["path"]).is_file() for source in sources):
-        rows = sum(1 for source in sources for _ in DatasetReader(Source.parse(source), "train").raw())
-        if size < rows:
-            return float(size / rows)
+    counts = [_count_rows(source) or 0 for source in sources]
+    if all(counts) and size < sum(counts):
+        return float(size / sum(counts))
     translation.differences[origin] = "no rows are held out. Give it as a share of the rows, below 1, and import again"
     return None
+
+
+def _count_rows(source: dict[str, Any]) -> int | None:
+    """The number of rows of a source that is a local file, each counted once."""
+    if not Path(source["path"]).is_file():
+        return None
+    return sum(1 for _ in DatasetReader(Source.parse(_without_weight(source)), "train").raw())
+
+
+def _without_weight(source: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in source.items() if key != "weight"}
 
 
 def _add_split_stage(recipe: dict[str, Any], translation: Translation, test_fraction: float) -> None:
     """Turn the recipe into a pipeline, whose first stage splits the training data."""
     method = recipe["method"]["name"]
+    sources = recipe["data"].pop("train")
+    if any("weight" in source for source in sources):
+        reason = "the stage `split` takes each row once. To keep them, give the config evaluation data of its own"
+        translation.differences["the data sets' weights"] = reason
     prepare = {
-        "sources": recipe["data"].pop("train"),
+        "sources": [_without_weight(source) for source in sources],
         "test_sources": None,
         "test_fraction": test_fraction,
         "near_duplicates": None,

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from alignkit.config.importers.common import COMMON, read_adapter, read_batch_size, read_prompt_loss
+from alignkit.config.importers.common import COMMON, read_adapter, read_batch_size, read_dpo_losses, read_prompt_loss
 from alignkit.config.importers.rewards import read_rewards
-from alignkit.config.importers.sources import SOURCE_KEYS, set_sources, turns_column
+from alignkit.config.importers.sources import SOURCE_KEYS, resampled, set_sources, turns_column
 from alignkit.config.importers.translation import Translation
 
 KEYS = {
@@ -12,10 +12,12 @@ KEYS = {
     "lr_scheduler": "train.lr_scheduler_type",
     **dict.fromkeys(["dpo_beta", "rl_beta", "orpo_alpha"], "method.beta"),
     "dpo_label_smoothing": "method.label_smoothing",
+    "dpo_use_weighting": "method.use_weighting",
     "kto_desirable_weight": "method.desirable_weight",
     "kto_undesirable_weight": "method.undesirable_weight",
     "hub_model_id": "hub.repo_id",
     "chat_template_jinja": "model.chat_template",
+    "tokens": "model.add_tokens",
 }
 #: The keys of a data set that name its columns, and alignkit's names for those columns.
 FIELDS = {"field_messages": "messages", "field_chosen": "chosen", "field_rejected": "rejected"}
@@ -32,6 +34,8 @@ def read_axolotl(translation: Translation) -> None:
     translation.unread |= translation.take("trl", {})
     translation.move(COMMON | KEYS)
     translation.defaults["train.lr_scheduler_type"] = "cosine"
+    if translation.get("train.early_stopping_patience"):  # axolotl then keeps the best model too
+        translation.defaults["train.load_best_model_at_end"] = True
     if optimizer := translation.take("optimizer"):
         translation.unread["optim"] = optimizer
     read_rewards(translation)
@@ -55,12 +59,18 @@ def _read_method(translation: Translation) -> None:
         kind = "dpo"
         translation.set("method.loss_type", "ipo", "rl")
     translation.method = translation.method or kind
+    is_default_loss = not translation.unread.get("dpo_loss_type") and not translation.get("method.loss_type")
+    if translation.method == "dpo" and is_default_loss and translation.take("dpo_norm_loss"):
+        translation.set("method.loss_type", "sigmoid_norm", "dpo_norm_loss")
+    read_dpo_losses(translation, "dpo_loss_type", "dpo_loss_weights")
     read_prompt_loss(translation, "train_on_inputs")
 
 
 def _source(translation: Translation, entry: dict[str, Any], entry_key: str) -> dict[str, Any]:
     """The source for one entry of `datasets`. The entry's other keys stay unread, under `entry_key`."""
     source = {key: entry.pop(key, None) for key in SOURCE_KEYS}
+    if entry_key.startswith("datasets.") and entry.get("weight"):
+        source |= resampled(entry.pop("weight"))
     role_key = entry.pop("message_property_mappings", {}).get("role") or entry.pop("message_field_role", "role")
     has_pair = "field_chosen" in entry
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from alignkit.config.fields import as_list
 from alignkit.config.importers.translation import Setting, Translation
 
 #: `TrainingArguments`' keys that mean the same under `train`.
@@ -9,8 +10,10 @@ SAME = (
     *("learning_rate", "num_train_epochs", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon", "max_grad_norm"),
     *("lr_scheduler_type", "eval_steps", "eval_on_start", "save_steps", "save_total_limit", "report_to", "seed"),
 )
+#: The keys that choose the best checkpoint. They mean the same under `train` too, and need `train.eval_steps`.
+BEST_MODEL = ("metric_for_best_model", "greater_is_better", "load_best_model_at_end", "early_stopping_patience")
 COMMON = {
-    **{key: f"train.{key}" for key in SAME},
+    **{key: f"train.{key}" for key in (*SAME, *BEST_MODEL)},
     **dict.fromkeys(["warmup_ratio", "warmup_steps"], "train.warmup_steps"),
     **dict.fromkeys(["gradient_checkpointing", "activation_checkpointing"], "train.activation_checkpointing"),
     **dict.fromkeys(["model_name_or_path", "base_model"], "model.name"),
@@ -33,8 +36,11 @@ QUANTIZATIONS = {"load_in_8bit": "int8", "load_in_4bit": "nf4"}
 #: The optimizers that compute the same as one of alignkit's.
 OPTIMIZERS = {
     **dict.fromkeys(["adamw_torch", "adamw_torch_fused", "adamw_apex_fused", "paged_adamw_32bit"], "adamw_torch"),
+    **dict.fromkeys(["adamw_bnb_8bit", "adamw_8bit", "paged_adamw_8bit"], "adamw_bnb_8bit"),
     "sgd": "sgd",
 }
+#: DPO losses that earlier releases of TRL had under another name.
+RENAMED_LOSSES = {"aot_pair": "aot_unpaired"}
 
 
 def read_batch_size(translation: Translation, key: str = "per_device_train_batch_size", default: int = 8) -> None:
@@ -64,6 +70,29 @@ def read_prompt_loss(translation: Translation, key: str) -> None:
     if translation.method == "sft" and translation.take(key):
         translation.set("method.assistant_only_loss", False, key)
         translation.set("method.completion_only_loss", False, key)
+
+
+def read_dpo_losses(translation: Translation, key: str, weights_key: str) -> None:
+    """Read DPO's losses and their weights from the keys of these names, and `rpo_alpha`, the weight of an SFT loss."""
+    if translation.method != "dpo":
+        return
+    if given := translation.take(key):
+        names = [RENAMED_LOSSES.get(name, name) for name in as_list(given)]
+        translation.set("method.loss_type", names[0] if isinstance(given, str) else names, key)
+    translation.set("method.loss_weights", translation.take(weights_key), weights_key)
+    add_sft_loss(translation, "rpo_alpha")
+
+
+def add_sft_loss(translation: Translation, key: str) -> None:
+    """Read the weight of cross-entropy on the chosen completion, and add that to DPO's losses."""
+    sft_weight = translation.take(key)
+    if not sft_weight:
+        return
+    losses = translation.settings.get("method.loss_type", Setting("sigmoid", key))
+    names = as_list(losses.value)
+    weights = as_list(translation.get("method.loss_weights", [1] * len(names)))
+    translation.set("method.loss_type", [*names, "sft"], losses.origin)
+    translation.set("method.loss_weights", [*weights, sft_weight], key)
 
 
 def read_remaining(translation: Translation) -> None:

@@ -22,6 +22,16 @@ def set_sources(translation: Translation, recipe_key: str, sources: list[dict[st
         translation.set(recipe_key, [_as_source(translation, source) for source in sources], origin)
 
 
+def count_rows(translation: Translation, source: dict[str, Any]) -> int | None:
+    """The number of rows of one of the other toolkit's data sets, if it is a local file."""
+    return translation.count_rows(_as_source(translation, source))
+
+
+def resampled(factor: float) -> dict[str, float]:
+    """A source's keys for `factor` times its rows. As in the other toolkits, fewer rows are the same in every epoch."""
+    return {"weight": factor} if factor > 1 else {"fraction": factor}
+
+
 def turns_column(role_key: str, has_pair: Any) -> str:
     """What alignkit calls the messages: ShareGPT's, those before a pair of completions, or a whole conversation."""
     if role_key == "from":
@@ -48,6 +58,7 @@ def _as_source(translation: Translation, given: dict[str, Any]) -> dict[str, Any
             source["data_files"] = None
     if "[" in split and not source["split"]:
         translation.differences[f"split of {source['path']}"] = "all its rows are read. Set `fraction` or `max_rows`"
-    if source.get("fraction") == 1:
-        del source["fraction"]
+    for key in ("fraction", "weight"):
+        if source.get(key) == 1:
+            del source[key]
     return {key: value for key, value in source.items() if value}

@@ -1,9 +1,12 @@
 """The state of an import: what has been read of the other toolkit's config, and what it became."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
+
+#: Gives the number of rows of a source, or None unless it is a local file. An import downloads nothing.
+CountRows = Callable[[dict[str, Any]], int | None]
 
 
 class Setting(NamedTuple):
@@ -23,6 +26,7 @@ class Translation:
     #: The config's file.
     path: Path
     method: str | None
+    count_rows: CountRows
     #: By the recipe's dotted keys.
     settings: dict[str, Setting] = field(default_factory=dict)
     #: The other toolkit's defaults that differ from alignkit's, by the recipe's dotted keys.

@@ -3,9 +3,10 @@
 import re
 from typing import Any
 
-from alignkit.config.importers.common import read_adapter, read_batch_size
+from alignkit.config.fields import as_list
+from alignkit.config.importers.common import read_adapter, read_batch_size, read_dpo_losses
 from alignkit.config.importers.rewards import read_rewards
-from alignkit.config.importers.sources import SOURCE_KEYS, is_file, set_sources
+from alignkit.config.importers.sources import SOURCE_KEYS, count_rows, is_file, set_sources
 from alignkit.config.importers.translation import Translation
 from alignkit.core.errors import UserError
 
@@ -20,6 +21,7 @@ CLUES = {
     "desirable_weight": "kto",
     "simpo_gamma": "simpo",
     "center_rewards_coefficient": "reward_model",
+    **dict.fromkeys(["loss_weights", "f_divergence_type", "ld_alpha", "use_weighting", "rpo_alpha"], "dpo"),
     "packing": "sft",
     "beta": "dpo",
 }
@@ -51,6 +53,10 @@ def read_trl(translation: Translation) -> None:
     translation.defaults["train.learning_rate"] = LEARNING_RATES.get(method, 1e-6)
     translation.defaults |= DEFAULTS.get(method, {})
     translation.move({"chat_template_path": "model.chat_template", "chat_template": "model.chat_template"})
+    read_dpo_losses(translation, "loss_type", "loss_weights")
+    has_sigmoid_loss = method == "dpo" and "sigmoid" in as_list(translation.get("method.loss_type", "sigmoid"))
+    if has_sigmoid_loss and translation.unread.get("label_smoothing"):
+        translation.differences["label_smoothing"] = "it smooths the `sigmoid` loss here, and TRL 1.20 does not"
     read_rewards(translation)
     _read_lora(translation)
     _read_data(translation)
@@ -155,16 +161,33 @@ def _mixture(translation: Translation) -> list[dict[str, Any]]:
         translation.unread[f"dataset_mixture.{key}"] = value
 
     sources = []
+    shares = {}  # TRL's `fraction`, by its key in the config
     for index, entry in enumerate(entries):
         source = {}
         for key, value in entry.items():
             if key in ENTRY_KEYS:
                 source[ENTRY_KEYS[key]] = value
-            elif key == "fraction" and len(entries) > 1:
-                reason = "in TRL it is a share of the mixture. Set each source's `fraction`, the share of its own rows"
-                translation.differences[f"datasets.{index}.fraction"] = reason
-            elif key != "fraction":  # TRL reads all of a lone data set, whatever its fraction
+            elif key != "fraction":
                 translation.unread[f"datasets.{index}.{key}"] = value
-        if 0 not in (entry.get("weight"), entry.get("fraction")):
-            sources.append(source)
+        if 0 in (entry.get("weight"), entry.get("fraction")):
+            continue
+        sources.append(source)
+        if entry.get("fraction"):
+            shares[f"datasets.{index}.fraction"] = entry["fraction"]
+    if shares and len(sources) > 1:  # TRL reads all of a lone data set, whatever its fraction
+        _apply_shares(translation, sources, shares)
     return sources
+
+
+def _apply_shares(translation: Translation, sources: list[dict[str, Any]], shares: dict[str, float]) -> None:
+    """Keep the first rows of each source, as TRL does: the largest mixture with these shares that repeats no row."""
+    counts = [count_rows(translation, source) or 0 for source in sources]
+    if len(shares) < len(sources) or not all(counts):
+        reason = "in TRL it is a share of the mixture. Set each source's `weight`: how often an epoch sees its rows"
+        translation.differences |= dict.fromkeys(shares, reason)
+        return
+    rows_per_share = min(count / share for count, share in zip(counts, shares.values(), strict=True))
+    for source, count, share in zip(sources, counts, shares.values(), strict=True):
+        kept_rows = max(round(share * rows_per_share), 1)
+        if kept_rows < count:
+            source["max_rows"] = kept_rows

@@ -113,7 +113,7 @@ def imported(config, **arguments):
     [
         (HANDBOOK, ["torch_dtype", "attn_implementation", "hub_token"], ["lora_dropout"]),
         (FACTORY, ["hf_hub_token", "eval_steps"], ["template"]),
-        (AXOLOTL, ["sample_packing", "hf_token", "datasets.0.type"], ["optim"]),
+        (AXOLOTL, ["sample_packing", "hf_token", "datasets.0.type"], []),
     ],
     ids=["handbook", "llama_factory", "axolotl"],
 )
@@ -133,7 +133,8 @@ def test_a_dpo_config_is_imported_and_passes_check(text, harmless, changing, cli
     assert code == 0 and "hf_secret" not in stderr + Path("ours.yaml").read_text()
     assert listed_under("harmless", Path("ours.yaml").read_text()) == harmless
     assert listed_under("may change the result", Path("ours.yaml").read_text()) == changing
-    assert f"warning: Not carried over, and may change the result:\nwarning:   {changing[0]}: " in stderr
+    for key in changing:
+        assert f"warning: Not carried over, and may change the result:\nwarning:   {key}: " in stderr
     recipe = Recipe.parse(read_recipe("ours.yaml"))
     train, lora = recipe.train, recipe.model.lora
     assert (recipe.method.name, recipe.method.options["beta"], recipe.data.max_length) == ("dpo", 0.01, 256)
