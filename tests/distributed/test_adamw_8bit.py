@@ -1,6 +1,7 @@
 """8-bit AdamW against bitsandbytes' own optimizer: whole, cut into shards at any place, and resumed."""
 
 import random
+import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
@@ -13,6 +14,7 @@ import torch
 from safetensors.torch import load_file
 
 import alignkit
+from alignkit import UserError
 from alignkit.distributed import adamw_8bit
 from alignkit.distributed.adamw_8bit import STATE_KINDS, AdamW8bit, Fragment
 from alignkit.engine.tensor_files import Joined, is_whole, save_tensors
@@ -148,3 +150,22 @@ def test_a_stopped_run_resumes_bit_for_bit(eight_bit):
     state = [tensors for file, tensors in last_checkpoint("whole").items() if "weights" not in file]
     saved_bytes = sum(tensor.nbytes for tensors in state for tensor in tensors.values())
     assert adamw_8bit.state_bytes(seen.run.policy.network) == saved_bytes
+
+
+def test_a_stored_checkpoint_resumes_to_the_stored_result(tmp_path):
+    released = Path(__file__).parents[1] / "released"
+    shutil.copytree(released / "v1_adamw_8bit", tmp_path, dirs_exist_ok=True)
+    shutil.copytree(released / "v1/model", tmp_path / "model")
+    assert {moment.dtype for moment in last_checkpoint("stopped")["policy.state1.safetensors"].values()} == {
+        torch.uint8
+    }
+    with runs.recorded() as seen:
+        alignkit.train("recipe.yaml")
+    assert len(seen.updates) == 1
+    torch.testing.assert_close(runs.weights("stopped"), load_file("finished.safetensors"), atol=2e-5, rtol=0)
+
+
+def test_without_bitsandbytes_the_message_has_the_install_command(recipe, no_weights, monkeypatch):
+    monkeypatch.setattr("alignkit.core.errors.find_spec", lambda module: None)
+    with pytest.raises(UserError, match=r"train.optim=adamw_8bit needs .* pip install 'alignkit\[quantization\]'"):
+        alignkit.train(recipe, {"train.optim": "adamw_8bit"})
