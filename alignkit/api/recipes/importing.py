@@ -182,7 +182,7 @@ def _add_split_stage(recipe: dict[str, Any], translation: Translation, test_frac
     if any("weight" in source for source in sources):
         reason = "the stage `split` takes each row once. To keep them, give the config evaluation data of its own"
         translation.differences["the data sets' weights"] = reason
-    prepare = {
+    prepare: dict[str, Any] = {
         "sources": [_without_weight(source) for source in sources],
         "test_sources": None,
         "test_fraction": test_fraction,

@@ -115,11 +115,12 @@ class _Estimator:
     def frozen_bytes(self, model: nn.Module) -> float:
         """A meta model's frozen weights. bitsandbytes quantises the layers' matrices, but no embedding or head."""
         quantised_bytes = QUANTISED_BYTES.get(self.recipe.model.quantization or "")
+        vocab_sizes = {self.config.vocab_size, self.resolved.source.vocab_size}  # without and with added tokens
         total = 0.0
         for parameter in model.parameters():
             if parameter.requires_grad:
                 continue
-            is_layer_matrix = parameter.dim() == 2 and self.config.vocab_size not in parameter.shape
+            is_layer_matrix = parameter.dim() == 2 and vocab_sizes.isdisjoint(parameter.shape)
             total += parameter.numel() * (
                 quantised_bytes if quantised_bytes and is_layer_matrix else self.dtype.itemsize
             )
@@ -160,7 +161,7 @@ class _Estimator:
         policy = self.resolved.source
         models = [source for need in self.needs for source in need.models]
         if self.recipe.model.lora:
-            return [source for source in models if (source.base, source.commit) != (policy.base, policy.commit)]
+            return [source for source in models if not _share_base_weights(source, policy)]
         if self.resolved.needs_reference_copy:
             return [policy, *models]
         return models
@@ -195,7 +196,7 @@ class _Estimator:
         """What one micro-batch's forward and backward pass hold."""
         kind = self.resolved.kind
         activations = self.micro_batch_tokens * self.bytes_per_token
-        all_logits = self.micro_batch_tokens * self.config.vocab_size
+        all_logits = self.micro_batch_tokens * self.resolved.source.vocab_size
         reads_distributions = any(need.reads_distributions for need in self.needs)
         if reads_distributions:
             activations *= 2  # the pass goes through a second network
@@ -236,6 +237,10 @@ class _Estimator:
         sources = held_out.models if held_out else []
         num_weights = sum(parameter.numel() for source in sources for parameter in _meta_backbone(source).parameters())
         return self.dtype.itemsize * num_weights
+
+
+def _share_base_weights(first: ModelSource, second: ModelSource) -> bool:
+    return (first.base, first.commit, first.added_tokens) == (second.base, second.commit, second.added_tokens)
 
 
 def _own_gpu_bytes() -> int | None:

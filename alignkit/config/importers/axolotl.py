@@ -19,6 +19,11 @@ KEYS = {
     "chat_template_jinja": "model.chat_template",
     "tokens": "model.add_tokens",
 }
+#: The chat templates of axolotl for which TRL ships one of the same model, with TRL's names.
+CHAT_TEMPLATES = {
+    **{name: name for name in ("cohere", "gemma", "gemma3", "llama3", "qwen3")},
+    **{"deepseek_v3": "deepseekv3", "phi_3": "phi3", "phi_35": "phi3_5", "phi_4": "phi4", "qwen_25": "qwen2_5"},
+}
 #: The keys of a data set that name its columns, and alignkit's names for those columns.
 FIELDS = {"field_messages": "messages", "field_chosen": "chosen", "field_rejected": "rejected"}
 
@@ -39,6 +44,9 @@ def read_axolotl(translation: Translation) -> None:
     if optimizer := translation.take("optimizer"):
         translation.unread["optim"] = optimizer
     read_rewards(translation)
+    if translation.unread.get("chat_template") in CHAT_TEMPLATES and not translation.get("model.chat_template"):
+        translation.set("model.chat_template", CHAT_TEMPLATES[translation.take("chat_template")], "chat_template")
+        translation.differences["chat_template"] = "TRL's template for that model is used. `alignkit check` shows a row"
 
     targets = translation.take("lora_target_modules")
     if translation.take("lora_target_linear") or not targets:

@@ -4,10 +4,12 @@ import json
 from pathlib import Path
 
 import pytest
+import trl
 from datasets import Dataset
 from trl.scripts import utils as trl_scripts
 
 import alignkit
+from alignkit.config.importers.axolotl import CHAT_TEMPLATES
 from tests.api.recipes.test_starting import imported
 from tests.support import tiny
 
@@ -95,6 +97,13 @@ def test_new_tokens_carry_over(config):
     assert (recipe["model"]["add_tokens"], changing) == (["<a>", "<b>"], [])
 
 
+def test_axolotls_chat_templates_become_those_that_trl_ships():
+    recipe, changing = imported(AXOLOTL | {"chat_template": "qwen_25"})
+    assert (recipe["model"]["chat_template"], changing) == ("qwen2_5", ["chat_template"])
+    shipped = {path.stem for path in Path(trl.__file__).parent.glob("chat_templates/*.jinja")}
+    assert set(CHAT_TEMPLATES.values()) <= shipped
+
+
 @pytest.fixture
 def files():
     """Two local data sets, of 10 and of 40 rows."""
@@ -135,7 +144,8 @@ def test_llama_factorys_mixtures_become_weights(config, num_samples, expected, f
         for name, path, number in zip("ab", files, num_samples, strict=True)
     }
     Path("data/dataset_info.json").write_text(json.dumps(catalog))
-    recipe, changing = imported(FACTORY | config | {"model_name_or_path": llama, "dataset": "a,b", "output_dir": "run"})
+    run = {"model_name_or_path": llama, "dataset": "a,b", "cutoff_len": 256, "output_dir": "run"}
+    recipe, changing = imported(FACTORY | config | run)
     assert (sizes(recipe), changing) == (expected, [])
     alignkit.check("ours.yaml")
 
