@@ -10,7 +10,7 @@ from pydantic import Field, field_validator
 
 from alignkit.api.infer.typed_text import checked_texts, require_utf8
 from alignkit.config import schema
-from alignkit.config.fields import TokenBudget
+from alignkit.config.fields import TokenBudget, as_list
 from alignkit.config.model import Model
 from alignkit.config.options import Options
 from alignkit.config.recipes import Overrides, PathLike, apply_overrides
@@ -121,10 +121,8 @@ def _named(models: ModelNames) -> list[tuple[str, PathLike]]:
     """Each model with the name under which its replies are shown."""
     if isinstance(models, Mapping):
         named_models = list(models.items())
-    elif isinstance(models, list | tuple):
-        named_models = [(str(model), model) for model in models]
     else:
-        named_models = [(str(models), models)]
+        named_models = [(str(model), model) for model in as_list(models)]
     if not named_models:
         raise UserError("Name at least one model to chat with.")
     return named_models
