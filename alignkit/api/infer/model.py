@@ -37,7 +37,7 @@ from alignkit.models.loading import Loader
 from alignkit.models.locate import locate
 from alignkit.models.policy import completion_logp_terms
 from alignkit.models.runner import ModelRunner
-from alignkit.models.tokenizer import context_length, load_tokenizer, stop_tokens
+from alignkit.models.tokenizer import context_length, load_vocabulary, stop_tokens
 from alignkit.rewards.combined import Rewards
 
 logger = logging.getLogger(__name__)
@@ -73,11 +73,13 @@ class InferenceModel:
         """`budget` is the number of tokens in a forward pass. Base weights that `beside` has too are shared."""
         if options.from_config is not None:
             raise UserError("model.from_config: it starts a run from random weights, and is for recipes. Remove it.")
-        self.source = locate(options.name, options.revision, options.trust_remote_code)
+        saved_model = locate(options.name, options.revision, options.trust_remote_code)
+        self.source, tokenizer = load_vocabulary(saved_model, options)
         self._loader: Loader = beside._loader if beside else Loader(options, default_device())
         self._budget = budget
-        self._options = options.model_dump(exclude={"name", "revision"})
-        tokenizer = load_tokenizer(self.source, options.chat_template)
+        # Stored fingerprints of these options were made without the keys that came later.
+        unused_keys = {key for key in ("tokenizer", "add_tokens") if not getattr(options, key)}
+        self._options = options.model_dump(exclude={"name", "revision", *unused_keys})
         #: The model's context length, if it is known.
         self.limit = context_length(self.source, tokenizer)
         self.kind = kind_of(self.source)
