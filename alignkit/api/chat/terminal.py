@@ -94,9 +94,9 @@ def _run_command(name: str, argument: str, session: Session, origin: str) -> boo
         return True
 
     actions: dict[str, Callable[[], None]] = {
-        "clear": session.clear,
+        "clear": lambda: _clear(session),
         "retry": lambda: _retry(session, origin),
-        "undo": lambda: session.undo(origin),
+        "undo": lambda: _undo(session, origin),
         "help": lambda: _tell(HELP),
         "?": lambda: _tell(HELP),
     }
@@ -110,6 +110,16 @@ def _run_command(name: str, argument: str, session: Session, origin: str) -> boo
         return False
     actions[name]()
     return True
+
+
+def _clear(session: Session) -> None:
+    session.clear()
+    _tell("[The conversation is cleared.]")
+
+
+def _undo(session: Session, origin: str) -> None:
+    session.undo(origin)
+    _tell("[Your last message is taken back.]")
 
 
 def _retry(session: Session, origin: str) -> None:

@@ -11,8 +11,7 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM
 
 import alignkit
-from alignkit import UserError
-from alignkit.api.chat.commands import chat
+from alignkit import UserError, chat
 from alignkit.core.escaping import visible
 from alignkit.decoding.greedy import Greedy
 from tests.support import templates, tiny
@@ -120,6 +119,13 @@ def test_models_keep_their_own_histories_and_adapters_share_the_base(llama, pipe
     assert [row["model"] for row in rows] == [llama, "adapter"] * 3
     assert [row["completion"] for row in rows[0::2]] == of_base != of_adapter
     assert [row["completion"] for row in rows[1::2]] == of_adapter
+
+
+def test_a_run_and_its_last_checkpoint_give_the_same_replies(recipe, llama):
+    alignkit.train(recipe, {"train.save_steps": 1, "train.learning_rate": 0.05})
+    checkpoint = max(path.parent for path in Path("run/checkpoints").glob("*/state.json"))
+    of_base, of_run, of_checkpoint = (row["completion"] for row in chat([llama, "run", checkpoint], "red", [SHORT]))
+    assert of_base != of_run == of_checkpoint
 
 
 @pytest.mark.parametrize("decoder", ["sample", "beam", "contrastive_search", "best_of_n"])
