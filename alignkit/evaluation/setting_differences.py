@@ -7,13 +7,14 @@ from typing import Any
 import yaml
 
 from alignkit.config.model import Model
+from alignkit.config.options import Options
 from alignkit.config.schema import Data
 from alignkit.config.training import Train
 
 #: A longer value, such as a chat template, is cut to this many characters.
 MAX_CHARACTERS = 80
 #: The sections whose defaults stand in for the keys that an earlier release did not store.
-SECTIONS = {"model": Model, "data": Data, "train": Train}
+SECTIONS: dict[str, type[Options]] = {"model": Model, "data": Data, "train": Train}
 #: The endings of options whose keys the user chooses. There, a key that only some runs have is a difference.
 FREE_FORM = ("_kwargs", ".rename", ".columns", ".from_config")
 
