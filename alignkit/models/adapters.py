@@ -13,7 +13,7 @@ from peft import LoraConfig, PeftModel, get_peft_model, set_peft_model_state_dic
 from peft.tuners.lora import LoraLayer
 from peft.tuners.trainable_tokens import TrainableTokensLayer
 from peft.tuners.tuners_utils import check_target_module_exists
-from peft.utils import ModulesToSaveWrapper
+from peft.utils import ModulesToSaveWrapper, TrainableTokensWrapper
 from peft.utils.integrations import gather_params_ctx
 from safetensors.torch import load_file
 from torch import Tensor, nn
@@ -80,6 +80,15 @@ def round_saved_modules(model: nn.Module, dtype: torch.dtype) -> None:
     for module in model.modules():
         if isinstance(module, ModulesToSaveWrapper):
             module.register_forward_hook(round_output)
+
+
+def embedding_dtype(model: PreTrainedModel) -> torch.dtype:
+    """The precision of the input embedding's weight. It is not read, so it may be sharded."""
+    layer = model.get_input_embeddings()
+    if isinstance(layer, TrainableTokensWrapper):  # its `weight` is computed from the whole embedding
+        layer = layer.original_module
+    dtype: torch.dtype = layer.weight.dtype
+    return dtype
 
 
 def load(model: PreTrainedModel, folder: Path, trainable: bool = False) -> PeftModel:

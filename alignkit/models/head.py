@@ -134,7 +134,6 @@ class Head:
         config = model.config.get_text_config()
         trained_rows = None
         if isinstance(layer, TrainableTokensWrapper):
-            # The wrapper's own `weight` has the adapter's rows even while the adapter is off.
             trained_rows = _active_rows(layer)
             layer = layer.original_module
         weight = layer.weight
