@@ -358,7 +358,8 @@ def test_zero_s_shards_are_joined(stage, sft):
     jobs = []
     for case, overrides in cases.items():
         jobs.append({"case": case, "recipe": sft, "overrides": overrides | {"output_dir": case, "train.max_steps": 1}})
-    assert launch_jobs(strict_zero(stage), jobs) == {}
+    for case, error in launch_jobs(strict_zero(stage), jobs).items():
+        pytest.fail(f"{case}: {error}", pytrace=False)
     for case in reversed(cases):
         assert runs.summary(case)["backend"] == f"zero{stage}"
         assert Path(step(1, case), "policy.weights.00001.safetensors").exists()
