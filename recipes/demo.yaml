@@ -1,4 +1,4 @@
-# The demo: DPO teaches a small chat model to put its verdict first.
+# The demo: DPO teaches a small chat model to put its conclusion first.
 method:
   name: dpo
   loss_type: [sigmoid, sft]  # the SFT term makes the preference show in greedy completions after a few steps

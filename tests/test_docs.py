@@ -1,4 +1,5 @@
 import ast
+import io
 import json
 import re
 import runpy
@@ -54,13 +55,15 @@ def test_the_architecture_page_names_only_what_exists():
     assert [(owner, member) for owner, member in cited if member not in members.get(owner, ())] == []
 
 
-def test_the_tutorial_works_as_typed(cli, hub, llama):
+def test_the_tutorial_works_as_typed(cli, hub, llama, monkeypatch):
+    monkeypatch.setattr("sys.stdin", io.StringIO("Can I freeze bread?\n"))
     hub.publish(CHAT_MODEL, llama)
     for arguments in pages.commands("docs/tutorial.md"):
         code, _, stderr = cli(*arguments)
         assert code == 0, stderr
     assert len(Path("data/pairs/rejected.jsonl").read_text().splitlines()) == 4
     assert "preference_accuracy" in Path("report.html").read_text()
+    assert len(list(Path("sweeps/rate").glob("*/summary.json"))) == 2 and "best" in runs.summary("runs/dpo")
     exec(*pages.blocks("docs/tutorial.md", "python"), names := {})
     assert any(value.any() for name, value in names["model"].named_parameters() if "lora_B" in name)
 

@@ -292,7 +292,7 @@ def test_the_names_that_the_released_demo_imports_still_work():
     describe = pkgutil.resolve_name("alignkit.hub.card:describe")
     with pytest.raises(SystemExit, match="2"), reporting():
         raise UserError("a fault")
-    held_out = runpy.run_path(str(pages.ROOT / "examples/demo.py"))["HELD_OUT"]
+    held_out = pages.ROOT / "recipes/demo/test.jsonl"
     assert (shipped / "demo/test.jsonl").read_bytes() == held_out.read_bytes()
     estimate = {"value": 0.5, "low": 0.25, "high": 0.75, "count": 8}
     assert describe(estimate) == "0.500 (95% interval 0.250 to 0.750, n = 8)"

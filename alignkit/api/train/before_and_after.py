@@ -11,6 +11,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import islice
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -38,6 +39,9 @@ MAX_PROMPTS = 32
 MAX_ROWS = 256
 #: This many are measured whatever it costs. Their time tells how many more are affordable.
 FIRST_ROWS = 8
+#: On a CPU, generating a token takes up to this many times as long as training on one. On a GPU it takes far longer,
+#: but a batch of all the prompts takes no longer than one of a few.
+GENERATION_SLOWDOWN = 3
 #: A run of `LONG_RUN_SECONDS` or more spends at most `TIME_SHARE` of its training time on the verdict.
 LONG_RUN_SECONDS = 600
 TIME_SHARE = 0.09
@@ -107,17 +111,21 @@ class BeforeAndAfter:
         self._before.running = self._after.running
         # How long the run will be is not known yet, so this gets half of the least that any run allows.
         seconds = seconds_for_verdict(LONG_RUN_SECONDS) / 2
-        self._measure([self._before], len(self._scored_examples), len(self._prompts), seconds)
+        self._measure([self._before], len(self._scored_examples), len(self._prompts), seconds, seconds_per_token=None)
         self._seconds_before_training = time.monotonic() - started
 
-    def compare(self, train_seconds: float, step: int) -> Comparison:
+    def compare(self, step: int, train_seconds: float, trained_tokens: int) -> Comparison:
         """Measure the model of this `step`, and judge it against the one from before training."""
         seconds = seconds_for_verdict(train_seconds)
-        if self._seconds_before_training is None:
-            self._measure([self._before, self._after], len(self._scored_examples), len(self._prompts), seconds)
-        else:
+        models = [self._before, self._after]
+        num_rows = len(self._scored_examples)
+        num_prompts = len(self._prompts)
+        if self._seconds_before_training is not None:
             seconds -= self._seconds_before_training
-            self._measure([self._after], len(self._before.scored_rows), len(self._before.completions), seconds)
+            models = [self._after]
+            num_rows = len(self._before.scored_rows)
+            num_prompts = len(self._before.completions)
+        self._measure(models, num_rows, num_prompts, seconds, train_seconds / max(trained_tokens, 1))
 
         prompts = self._prompts[: len(self._after.completions)]
         splitter = Splitter(self._resolved.renderer.tokenizer)
@@ -180,8 +188,19 @@ class BeforeAndAfter:
             return []
         return [example for example in self._candidate.examples if example.gold]
 
-    def _measure(self, models: Sequence[Outputs], num_rows: int, num_prompts: int, seconds: float) -> None:
-        """Have the models score up to `num_rows` rows and complete up to `num_prompts` prompts, in about `seconds`."""
+    def _measure(
+        self,
+        models: Sequence[Outputs],
+        num_rows: int,
+        num_prompts: int,
+        seconds: float,
+        seconds_per_token: float | None,
+    ) -> None:
+        """Have the models score up to `num_rows` rows and complete up to `num_prompts` prompts, within `seconds`.
+
+        `seconds_per_token` is the speed of training, if it is known. It sizes the first batch of prompts, because
+        several small batches take much longer than one large one.
+        """
         started = time.monotonic()
 
         def score(examples: Sequence[EvalExample]) -> None:
@@ -201,22 +220,41 @@ class BeforeAndAfter:
                 candidate = replace(self._candidate, examples=examples, running=model.running, first_index=first_index)
                 model.completions += candidate.completions
 
-        self._as_many_as_fit(score, self._scored_examples[:num_rows], started + SCORING_SHARE * seconds)
-        self._as_many_as_fit(generate, self._prompts[:num_prompts], started + seconds)
+        self._as_many_as_fit(score, self._scored_examples[:num_rows], FIRST_ROWS, started + SCORING_SHARE * seconds)
+
+        deadline = started + seconds
+        first_prompts = FIRST_ROWS
+        if seconds_per_token:
+            seconds_per_prompt = len(models) * self._tokens_per_prompt * seconds_per_token * GENERATION_SLOWDOWN
+            first_prompts = max(int((deadline - time.monotonic()) / seconds_per_prompt), FIRST_ROWS)
+        self._as_many_as_fit(generate, self._prompts[:num_prompts], first_prompts, deadline)
+
+    @property
+    def _tokens_per_prompt(self) -> float:
+        """The mean length of a prompt with the longest completion that it may get."""
+        candidate = self._candidate
+        assert candidate.decoder is not None
+        prompt_length = fmean(len(candidate.renderer.prompt(example.prompt_only)) for example in self._prompts)
+        return min(prompt_length + candidate.decoder.max_new_tokens, candidate.max_length)
 
     def _as_many_as_fit(
-        self, work: Callable[[Sequence[EvalExample]], None], examples: Sequence[EvalExample], deadline: float
+        self,
+        work: Callable[[Sequence[EvalExample]], None],
+        examples: Sequence[EvalExample],
+        first_count: int,
+        deadline: float,
     ) -> None:
         """Apply `work` to the first examples, then to as many more as its speed allows before the deadline."""
+        ranks = self._run.policy.ranks
         done = 0
-        chunk = examples[:FIRST_ROWS]
+        chunk = examples[: min(ranks.gather(first_count))]
         while chunk:
             started = time.monotonic()
             work(chunk)
             done += len(chunk)
             now = time.monotonic()
             affordable = int(len(chunk) * max(deadline - now, 0) / max(now - started, 1e-9))
-            chunk = examples[done : done + min(self._run.policy.ranks.gather(affordable))]
+            chunk = examples[done : done + min(ranks.gather(affordable))]
 
     def _ready(self, model: Outputs, prompts: Sequence[EvalExample]) -> ReadyCompletions:
         completions = model.completions[: len(prompts)]

@@ -94,7 +94,8 @@ class Outcome:
         if self._before_and_after is None:
             return {}
         logger.info("Comparing the model with the one before training. Set eval.verdict=false to skip this.")
-        comparison = self._before_and_after.compare(self._trainer.progress.train_seconds, step)
+        progress = self._trainer.progress
+        comparison = self._before_and_after.compare(step, progress.train_seconds, progress.num_tokens)
         samples = "".join(map(json_line, comparison.samples))
         self._trainer.ranks.on_main(lambda: write_text(self._folder / VERDICT_SAMPLES, samples))
         self._warnings += warning_signs.warnings_about_changes(

@@ -194,10 +194,12 @@ def test_a_slow_device_gets_through_fewer_prompts_in_a_tenth_of_the_time(judged,
         clock.now += seconds_per_prompt * len(self.examples)
         return generate(self, decoder)
 
-    compare = before_and_after.BeforeAndAfter.compare
+    def after_ten_minutes(self, step, *_, compare=before_and_after.BeforeAndAfter.compare):
+        return compare(self, step, train_seconds=600, trained_tokens=600 * 20 / seconds_per_prompt)
+
     monkeypatch.setattr(before_and_after, "time", SimpleNamespace(monotonic=lambda: clock.now))
     monkeypatch.setattr(before_and_after.ModelCandidate, "_generate", slowly)
-    monkeypatch.setattr(before_and_after.BeforeAndAfter, "compare", lambda self, _, step: compare(self, 600, step))
+    monkeypatch.setattr(before_and_after.BeforeAndAfter, "compare", after_ten_minutes)
     judged["data"]["eval"] = tiny.write_rows("held_out.jsonl", tiny.pairs(40, seed=1))
     judged["model"]["lora"] = judged["model"]["lora"] if lora else None
     summary = alignkit.train(judged, {"eval.decoder.max_new_tokens": 1, "train.max_steps": 1})
