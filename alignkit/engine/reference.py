@@ -23,7 +23,7 @@ from alignkit.models.policy import completion_logp_terms, token_logp
 from alignkit.models.runner import ModelRunner, Objective
 
 #: Part of the cache file's name. Raise it whenever the same model and tokens would give another log-probability.
-FORMAT_VERSION = 2
+FORMAT_VERSION = 1
 
 
 class Reference:

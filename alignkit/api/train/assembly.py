@@ -16,6 +16,7 @@ from alignkit.engine.component import Resources
 from alignkit.engine.learner import Learner
 from alignkit.engine.reference import Reference
 from alignkit.engine.run import Run
+from alignkit.models.adapters import embedding_dtype
 from alignkit.models.kinds import TrainingStart
 from alignkit.models.loading import Loader
 from alignkit.models.network import Network
@@ -106,9 +107,8 @@ def _reference_cache_key(resolved: ResolvedRecipe, network: Network, ranks: Dist
     if resolved.source.added_tokens:
         weights = fingerprint(weights, list(resolved.source.added_tokens.items()))
     has_adapter = resolved.recipe.model.lora is not None
-    embedding_dtype = network.transformer.get_input_embeddings().weight.dtype
     arithmetic = (network.dtype, resolved.recipe.model.quantization, ranks.device.type, network.packed)
-    return fingerprint(weights, has_adapter, embedding_dtype, arithmetic)
+    return fingerprint(weights, has_adapter, embedding_dtype(network.transformer), arithmetic)
 
 
 @contextmanager
