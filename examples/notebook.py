@@ -98,7 +98,7 @@ def stop_at_target(step: int, metrics: dict[str, float]) -> str | None:
 # %%
 recipe = {
     "data": {"train": IterableDataset.from_generator(endless_rows), "max_length": 256},
-    "train": {"max_steps": MAX_STEPS, "global_batch_size": 8, "learning_rate": 5e-4},
+    "train": {"max_steps": MAX_STEPS, "global_batch_size": 8, "learning_rate": 5e-4, "save_steps": 5},
     "output_dir": "runs/notebook",
 }
 summary = alignkit.train(

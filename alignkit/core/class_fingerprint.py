@@ -36,7 +36,7 @@ def _describe(value: object, seen: set[int]) -> object:
     if not (isclass(value) or isfunction(value)) or id(value) in seen:
         return None
     seen.add(id(value))
-    if value.__module__.partition(".")[0] in ("alignkit", "builtins"):
+    if str(value.__module__).startswith("alignkit."):
         return value.__qualname__
     if isfunction(value):
         defaults = (value.__defaults__, tuple((value.__kwdefaults__ or {}).items()))

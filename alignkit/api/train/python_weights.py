@@ -234,6 +234,6 @@ def _has_untied_head(model: Any) -> bool:
     head = model.get_output_embeddings()
     if head is None:
         return False
-    head_weight = _base_modules(head)[""].weight
-    embedding_weight = _base_modules(model.get_input_embeddings())[""].weight
+    head_weight: Any = _base_modules(head)[""].weight
+    embedding_weight: Any = _base_modules(model.get_input_embeddings())[""].weight
     return head_weight is not embedding_weight and not torch.equal(head_weight.cpu(), embedding_weight.cpu())
