@@ -22,7 +22,7 @@ logging.getLogger("alignkit").setLevel(logging.INFO)
 
 BASE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DATA = Path("recipes/demo")  # outside a checkout, `alignkit init recipes` writes this folder
-MAX_STEPS = 36
+MAX_STEPS = 18
 MAX_NEW_TOKENS = 64
 TARGET_LOSS = 1.0
 
