@@ -14,6 +14,7 @@ import typer
 
 import alignkit
 from alignkit import extend
+from alignkit.api.chat.commands import Chatting
 from alignkit.api.infer.commands import Generation, Scoring
 from alignkit.cli.app import app
 from alignkit.config.comparison import Comparison
@@ -58,7 +59,7 @@ def public_names():
         names += [
             f"alignkit.{name}({argument})" for argument in ["", *inspect.signature(getattr(alignkit, name)).parameters]
         ]
-    for options in (Recipe, Label, Comparison, Indexing, Prepare, Audit, Generation, Scoring):
+    for options in (Recipe, Label, Comparison, Indexing, Prepare, Audit, Generation, Scoring, Chatting):
         names += keys(f"{options.__name__} ", options)
     for kind, registry in (("method", METHODS), ("decoder", DECODERS)):
         names += [f"{kind} {name} {key}" for name in registry for key in ["name", *registry[name].model_fields]]

@@ -129,7 +129,7 @@ class BeforeAndAfter:
 
         prompts = self._prompts[: len(self._after.completions)]
         splitter = Splitter(self._resolved.renderer.tokenizer)
-        context = EvaluationContext(prompts, splitter, self._recipe.eval, self._run.policy.ranks.device, False)
+        context = EvaluationContext(prompts, splitter, self._recipe.eval, self._run.policy.network.device, False)
         lengths = [len(splitter(example.references[0])) for example in prompts if example.references]
         assert self._candidate.decoder is not None
         references = ReferenceLengths.of(lengths, self._candidate.decoder.max_new_tokens)
