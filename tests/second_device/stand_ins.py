@@ -1,0 +1,95 @@
+"""Plain PyTorch in place of the code that exists only for CUDA."""
+
+from contextlib import contextmanager, nullcontext
+from unittest.mock import patch
+
+import torch
+from torch.nn.attention import flex_attention
+
+aten = torch.ops.aten
+
+
+@contextmanager
+def installed():
+    """Inside, `torch.compile` compiles nothing, and FlexAttention's kernel is dense attention under its block mask."""
+    flex = {
+        "flex_attention_hop": _flex_kernel,
+        "setup_compilation_env": nullcontext,
+        "_FLEX_ATTENTION_DISABLE_COMPILE_DEBUG": True,
+    }
+    with (
+        patch.object(torch, "compile", _uncompiled),
+        patch.multiple(flex_attention, **flex),
+        patch.object(torch.UntypedStorage, "clone", _clone_storage),
+        _widening_softmax(),
+    ):
+        yield
+
+
+def _uncompiled(function=None, **options):
+    return _uncompiled if function is None else function
+
+
+def _flex_kernel(query, key, value, score_mod, block_mask, scale, options):
+    """[batch, heads, tokens, head_dim] -> the output of that shape, and no statistics."""
+    dtype = torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled("cuda") else value.dtype
+    batch_size, head_count, query_length, _ = query.shape
+    group_size = head_count // key.shape[1]
+    sizes = (batch_size, head_count, query_length, key.shape[2])
+    indices = torch.meshgrid(*(torch.arange(size, device=query.device) for size in sizes), indexing="ij")
+
+    with torch.autocast("cuda", enabled=False):
+        # Like the kernel, it accumulates in float32.
+        query, key, value = (tensor.to(dtype).float() for tensor in (query, key, value))
+        scores = query @ key.repeat_interleave(group_size, 1).mT * scale
+        visible = _visible(block_mask, indices)
+        weights = score_mod(scores, *indices).masked_fill(~visible, torch.finfo(torch.float32).min).softmax(-1)
+        output = (weights * visible) @ value.repeat_interleave(group_size, 1)
+    return output.to(dtype), torch.empty(0), torch.empty(0)
+
+
+def _visible(block_mask, indices):
+    """Which keys each query sees: all those of a full block, and in a partial block those that `mask_mod` allows."""
+    _, _, partial_counts, partial_columns, full_counts, full_columns, *_, rows, columns, mask_mod = block_mask
+    _, _, query_index, key_index = indices
+
+    def listed(counts, block_columns):
+        every_column = torch.arange(block_columns.shape[-1], device=counts.device)
+        is_used = every_column < counts[..., None]
+        blocks = ((block_columns[..., None] == every_column) & is_used[..., None]).any(-2)
+        return blocks[:, :, query_index[0, 0] // rows, key_index[0, 0] // columns]
+
+    visible = listed(partial_counts, partial_columns) & mask_mod(*indices)
+    return visible if full_counts is None else visible | listed(full_counts, full_columns)
+
+
+def _clone_storage(storage):
+    """`deepcopy` clones storages, and a CPU build cannot construct one on CUDA."""
+    raw_bytes = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+    return raw_bytes.clone().untyped_storage()
+
+
+@contextmanager
+def _widening_softmax():
+    """On CUDA, softmax goes from float16 to float32 in one kernel. The CPU's kernels take one precision."""
+
+    def widened(operator):
+        def forward(inputs, dim, half_to_float):
+            inputs = inputs.float() if half_to_float else inputs
+            return operator.out(inputs, dim, False, out=inputs.new_empty(inputs.shape))
+
+        return forward
+
+    def narrowed(operator, result_name):
+        def backward(grad_output, output, dim, input_dtype):
+            result = {result_name: grad_output.new_empty(grad_output.shape)}
+            return operator.out(grad_output, output, dim, grad_output.dtype, **result).to(input_dtype)
+
+        return backward
+
+    with torch.library._scoped_library("aten", "IMPL", "CUDA") as kernels:
+        kernels.impl("_softmax", widened(aten._softmax))
+        kernels.impl("_log_softmax", widened(aten._log_softmax))
+        kernels.impl("_softmax_backward_data", narrowed(aten._softmax_backward_data, "grad_input"))
+        kernels.impl("_log_softmax_backward_data", narrowed(aten._log_softmax_backward_data, "out"))
+        yield
