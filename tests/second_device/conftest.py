@@ -22,3 +22,7 @@ def device():
     """The second device, for the whole test. Fixtures that a test names before this one run on the CPU."""
     with second_device() as present:
         yield present
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "second_device: runs on a CUDA device that the CPU computes")
