@@ -10,7 +10,7 @@ LOWEST_PIP := $(LOWEST)/bin/pip install --quiet --constraint $(LOWEST)/constrain
 LOWEST_TESTS := $(addprefix tests/,cli data/formats data/rendering/test_responses.py evaluation/test_evaluation.py \
 	research/retrieval api/train/test_training.py test_docs.py test_released.py)
 
-.PHONY: bench demo install test test-distributed test-all test-models test-recorded test-lowest lint
+.PHONY: bench demo install test test-distributed test-all test-models test-recorded test-second-device test-lowest lint
 
 demo: .venv/.base
 	$(BIN)/python examples/demo.py
@@ -21,7 +21,7 @@ bench: .venv/.dev
 	$(BIN)/python benchmarks/speed.py --folder $(DATA) $(ARGS)
 
 test: .venv/.dev
-	$(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not slow and not distributed' --ignore tests/test_recorded.py
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not slow and not distributed and not second_device' --ignore tests/test_recorded.py
 
 # `loadgroup` keeps the tests that share a launch on one worker.
 test-distributed: .venv/.dev
@@ -29,6 +29,11 @@ test-distributed: .venv/.dev
 
 test-all: .venv/.dev
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup
+	$(BIN)/python -m pytest -p tests.second_device.plugin tests/second_device
+
+# The device has to be loaded before torch, so these tests have a process of their own.
+test-second-device: .venv/.dev
+	$(BIN)/python -m pytest -p tests.second_device.plugin tests/second_device -m 'not slow'
 
 test-recorded: .venv/.dev
 	$(BIN)/pytest tests/test_recorded.py

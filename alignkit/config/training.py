@@ -55,6 +55,10 @@ class Train(Options):
     activation_checkpointing: bool = False
     """Gradient checkpointing (`gradient_checkpointing` in TRL): each layer is recomputed in the backward pass, which
     takes far less memory and more time."""
+    packing: Literal["auto"] | bool = "auto"
+    """Whether a micro-batch is packed into one row without padding. `auto` packs if a trial before the first step
+    agrees with padded batches, `true` makes a failed trial an error, and `false` always pads. Unlike TRL's `packing`,
+    it changes only speed and memory: a step has the same rows either way. Encoders and diffusion models never pack."""
     eval_steps: PositiveInt | None = None
     """The number of steps between two evaluations."""
     eval_on_start: bool = False

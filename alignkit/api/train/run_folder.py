@@ -41,6 +41,7 @@ FREE_KEYS = (
     "model.trust_remote_code",
     "train.micro_batch_tokens",
     "train.activation_checkpointing",
+    "train.packing",
     "train.eval_",
     "train.save_",
     "train.report_to",
