@@ -89,3 +89,11 @@ class Group:
         if len(self.prompt) > 1 or not self.answers:
             return derive_seed(self.prompt)
         return derive_seed(self.sequences)
+
+
+def common_prefix_length(first: Tokens, second: Tokens) -> int:
+    """The number of tokens with which both sequences start."""
+    for index, (first_token, second_token) in enumerate(zip(first, second, strict=False)):
+        if first_token != second_token:
+            return index
+    return min(len(first), len(second))

@@ -33,6 +33,11 @@ def rows(group: Group) -> int:
     return 1
 
 
+def sequence_tokens(group: Group) -> int:
+    """The tokens of all of a group's sequences, scored or not. The prompt counts once for each completion."""
+    return sum(len(group.prompt) + len(answer.tokens) for answer in group.answers)
+
+
 def count(unit: Unit, groups: Iterable[Group]) -> int:
     """How many of `unit` the groups hold together."""
     return sum(map(unit, groups))

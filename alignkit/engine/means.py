@@ -1,7 +1,5 @@
 """Reduce unreduced terms to the numbers that are logged."""
 
-from functools import cache
-
 import torch
 
 from alignkit.core.batch import Batch
@@ -17,11 +15,10 @@ class Means:
         self._weights: dict[str, float] = {}
 
     def add(self, batch: Batch, terms: Terms) -> None:
-        """Add the terms that an objective gave for `batch`."""
-        count = cache(batch.count)
+        """Add the terms that an objective gave for `batch`. Their values may be summed already."""
         for name, term in terms.items():
             self._sums[name] = self._sums.get(name, 0.0) + float(term.values.sum(dtype=torch.float64))
-            self._counts[name] = self._counts.get(name, 0) + count(term.denominator)
+            self._counts[name] = self._counts.get(name, 0) + batch.count(term.denominator)
             self._weights[name] = term.weight
 
     def metrics(self) -> Metrics:

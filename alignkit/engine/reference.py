@@ -14,7 +14,7 @@ from torch import Tensor
 from alignkit.core.batch import Batch
 from alignkit.core.errors import UserError
 from alignkit.core.files import cache_folder
-from alignkit.core.groups import Group
+from alignkit.core.groups import Answer, Group
 from alignkit.core.hashing import fingerprint
 from alignkit.core.terms import Unit
 from alignkit.engine.learner import Learner
@@ -47,11 +47,14 @@ class Reference:
     def logp(self, batch: Batch) -> Tensor:
         """The log-probability of each completion. Each is computed once, and then read from the disk. [completions]"""
         ranks = self._policy.ranks
-        groups = [replace(group, answers=(answer,)) for group in batch.groups for answer in group.answers]
-        keys = [_cache_key(group) for group in groups]
+        completions = [(group, answer) for group in batch.groups for answer in group.answers]
+        keys = ranks.map(lambda completion: _cache_key(*completion), completions)
         logp_by_key = ranks.on_main(lambda: self._cache.read(keys))
 
-        missing = {key: group for key, group in zip(keys, groups, strict=True) if key not in logp_by_key}
+        missing = {}
+        for key, (group, answer) in zip(keys, completions, strict=True):
+            if key not in logp_by_key:
+                missing[key] = replace(group, answers=(answer,))
         if missing:
             logp = self._measure(Batch(list(missing.values())), completion_logp_terms)
             computed = dict(zip(missing, logp.tolist(), strict=True))
@@ -86,7 +89,7 @@ class Reference:
 
     def _measure(self, batch: Batch, objective: Objective) -> Tensor:
         with self.running() as runner:
-            return runner.measure(Batch(batch.groups), objective)["logp"].values
+            return runner.measure(batch.without_fields(), objective)["logp"].values
 
 
 class LogProbCache:
@@ -123,6 +126,5 @@ class LogProbCache:
             raise UserError(f"{self._path}: {error}. Delete this cache file, or set ALIGNKIT_CACHE.") from None
 
 
-def _cache_key(group: Group) -> str:
-    (completion,) = group.answers
+def _cache_key(group: Group, completion: Answer) -> str:
     return fingerprint(group.prompt, completion.tokens, completion.mask)

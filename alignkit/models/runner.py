@@ -7,6 +7,7 @@ gathers the results in the batch's order. So its callers see neither micro-batch
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
+from itertools import chain
 from typing import Any, TypeVar
 
 import torch
@@ -16,7 +17,8 @@ from alignkit.core.batch import Batch
 from alignkit.core.errors import UserError
 from alignkit.core.ranks import Ranks
 from alignkit.core.term_checks import check_terms
-from alignkit.core.terms import Term, Terms, Unit
+from alignkit.core.term_exchange import TermValues
+from alignkit.core.terms import Term, Terms, Unit, sequence_tokens
 from alignkit.core.user_code import no_silent_exit
 from alignkit.models.finite import require_finite_weights
 from alignkit.models.network import Network
@@ -99,14 +101,14 @@ class ModelRunner:
 
     def measure(self, batch: Batch, objective: Objective) -> Terms:
         """Compute the objective's terms without gradients. Every rank gets those of the whole batch, in its order."""
-        parts = []
+        values = TermValues(batch, self.ranks)
         for indices, is_counted in self._micro_batches(batch):
             micro_batch = batch.select(indices, self.network.device)
             terms = self.call(objective, micro_batch)
             check_terms(terms, micro_batch)
-            if is_counted:
-                parts.append((indices, detach(terms)))
-        return self._assemble(batch, parts)
+            values.add(terms, is_counted)
+        rows_by_rank = [list(chain.from_iterable(micro_batches)) for micro_batches in self._plan(batch)]
+        return values.all_gather(rows_by_rank)
 
     def compute(self, batch: Batch, function: Callable[[Any, Batch], Tensor], per: Unit) -> Tensor:
         """Apply `function(network, micro_batch)` to the whole batch without gradients, and join the results in order.
@@ -142,15 +144,19 @@ class ModelRunner:
 
         A rank with too few micro-batches repeats the batch's shortest group as a filler, which does not count.
         """
-        micro_batches_by_rank = plan(batch.groups, self.budget, self.network.packed, self.ranks.size)
+        micro_batches_by_rank = self._plan(batch)
         micro_batches = [(indices, True) for indices in micro_batches_by_rank[self.ranks.rank]]
 
         required_passes = max(map(len, micro_batches_by_rank)) if self.host.lockstep else 1
-        group_sizes = [sum(map(len, group.sequences)) for group in batch.groups]
-        shortest_group = group_sizes.index(min(group_sizes))
         while len(micro_batches) < required_passes:
+            shortest_group = int(batch.sizes(sequence_tokens).argmin())
             micro_batches.append(([shortest_group], False))
         return micro_batches
+
+    def _plan(self, batch: Batch) -> list[list[list[int]]]:
+        """Each rank's micro-batches. All passes over the same rows share one plan, until the budget changes."""
+        settings = (self.budget, self.network.packed, self.ranks.size)
+        return batch.cached(("plan", *settings), lambda: plan(batch.groups, *settings))
 
     def _assemble(self, batch: Batch, parts: list[Part]) -> Terms:
         """Gather the micro-batches' terms from all ranks, and put their values back into the batch's order."""

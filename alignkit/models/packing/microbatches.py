@@ -4,16 +4,18 @@ The budget takes the place of a per-device batch size and of gradient accumulati
 step takes, and changes the result only by rounding.
 """
 
+import heapq
+import math
+from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from itertools import chain, groupby
 from typing import Any
 
+import numpy as np
 import torch
 
-from alignkit.core.groups import Group, Tokens
+from alignkit.core.groups import Group, Tokens, common_prefix_length
 from alignkit.models.network import Network
-from alignkit.models.packing.layout import tree_size
 
 #: Enough tokens for a CPU's matrix products to reach their full rate. More would only take memory.
 CPU_BUDGET = 512
@@ -23,29 +25,54 @@ MAX_GPU_BUDGET = 16384
 GPU_RESERVE = 3 << 30
 
 
-@dataclass(frozen=True)
 class _Bundle:
-    """Groups that go through the model in the same forward pass."""
+    """Groups with the same prompt that go through the model in the same forward pass."""
 
-    #: The groups' indices in the batch.
-    indices: list[int]
-    #: The number of tokens if the sequences are packed.
-    packed_tokens: int
-    #: The number of distinct sequences, and the length of the longest.
-    rows: int
-    longest: int
+    def __init__(self, prompt_length: int) -> None:
+        #: The groups' indices in the batch.
+        self.indices: list[int] = []
+        #: The number of tokens if the sequences are packed.
+        self.packed_tokens = prompt_length
+        #: The length of the longest sequence.
+        self.longest = prompt_length
+        self._prompt_length = prompt_length
+        #: The distinct completions, sorted.
+        self._completions: list[Tokens] = []
 
-    def __add__(self, other: "_Bundle") -> "_Bundle":
-        return _Bundle(
-            indices=self.indices + other.indices,
-            packed_tokens=self.packed_tokens + other.packed_tokens,
-            rows=self.rows + other.rows,
-            longest=max(self.longest, other.longest),
-        )
+    @property
+    def rows(self) -> int:
+        """The number of distinct sequences."""
+        return len(self._completions)
 
     def cost(self, packed: bool) -> int:
         """The number of tokens that the model computes, including padding."""
         return self.packed_tokens if packed else self.rows * self.longest
+
+    def add(self, index: int, completions: list[Tokens], limit: int, packed: bool) -> bool:
+        """Add a group, unless that raises the cost above `limit`. Returns whether it was added.
+
+        An empty bundle takes any group, and one that is over the limit still takes a group that adds no cost.
+        """
+        allowed_cost = max(limit, self.cost(packed)) if self.indices else math.inf
+        before = (self.packed_tokens, self.longest, self._completions.copy())
+        for completion in completions:
+            self._add_completion(completion)
+        if self.cost(packed) > allowed_cost:
+            self.packed_tokens, self.longest, self._completions = before
+            return False
+        self.indices.append(index)
+        return True
+
+    def _add_completion(self, completion: Tokens) -> None:
+        position = bisect_left(self._completions, completion)
+        neighbours = self._completions[max(position - 1, 0) : position + 1]
+        if completion in neighbours:
+            return
+        # In sorted order, no completion shares a longer prefix with this one than one of its two neighbours does.
+        shared_length = max((common_prefix_length(completion, other) for other in neighbours), default=0)
+        self._completions.insert(position, completion)
+        self.packed_tokens += len(completion) - shared_length
+        self.longest = max(self.longest, self._prompt_length + len(completion))
 
 
 def plan(groups: Sequence[Group], budget: int, packed: bool, processes: int = 1) -> list[list[list[int]]]:
@@ -54,26 +81,20 @@ def plan(groups: Sequence[Group], budget: int, packed: bool, processes: int = 1)
     Groups with the same prompt are bundled. Then, from the largest down, each bundle goes to the rank with the fewest
     tokens so far, and there into the first micro-batch that it fits. A group that exceeds the budget goes alone.
     """
-    bundle_limit = budget
-    if processes > 1:
+    bundles = list(_bundle_by_prompt(groups, budget, packed))
+    tokens_per_rank = sum(bundle.packed_tokens for bundle in bundles) // processes
+    if processes > 1 and any(bundle.cost(packed) > tokens_per_rank for bundle in bundles):
         # No rank idles for the sake of sharing a prompt.
-        total_tokens = tree_size(chain.from_iterable(group.sequences for group in groups))
-        bundle_limit = min(budget, total_tokens // processes)
-
-    bundles = list(_bundle_by_prompt(groups, bundle_limit, packed))
+        bundles = list(_bundle_by_prompt(groups, min(budget, tokens_per_rank), packed))
     bundles.sort(key=lambda bundle: bundle.packed_tokens if packed else bundle.longest, reverse=True)
 
-    micro_batches_by_rank: list[list[_Bundle]] = [[] for _ in range(processes)]
-    tokens_by_rank = [0] * processes
+    bundles_by_rank: list[list[_Bundle]] = [[] for _ in range(processes)]
+    loads = [(0, rank) for rank in range(processes)]  # a heap of (tokens, rank)
     for bundle in bundles:
-        rank = tokens_by_rank.index(min(tokens_by_rank))
-        tokens_by_rank[rank] += bundle.cost(packed)
-        _add_to_first_fit(micro_batches_by_rank[rank], bundle, budget, packed)
-
-    indices_by_rank = []
-    for micro_batches in micro_batches_by_rank:
-        indices_by_rank.append([sorted(micro_batch.indices) for micro_batch in micro_batches])
-    return indices_by_rank
+        tokens, rank = loads[0]
+        bundles_by_rank[rank].append(bundle)
+        heapq.heapreplace(loads, (tokens + bundle.cost(packed), rank))
+    return [_first_fit(rank_bundles, budget, packed) for rank_bundles in bundles_by_rank]
 
 
 def automatic_budget(network: Network, checkpointing: bool, reserved: int = 0) -> int:
@@ -122,34 +143,40 @@ def _count_trained_networks(network: Network) -> int:
     return count
 
 
-def _add_to_first_fit(micro_batches: list[_Bundle], bundle: _Bundle, budget: int, packed: bool) -> None:
-    for index, micro_batch in enumerate(micro_batches):
-        combined = micro_batch + bundle
-        if combined.cost(packed) <= budget:
-            micro_batches[index] = combined
-            return
-    micro_batches.append(bundle)
+def _first_fit(bundles: list[_Bundle], budget: int, packed: bool) -> list[list[int]]:
+    """Put each bundle into the first micro-batch that has space for it. Returns the micro-batches' group indices.
+
+    Space is counted in tokens if the sequences are packed, and otherwise in rows. Padded bundles must come from the
+    longest down, so that a micro-batch's first bundle decides the length of its rows.
+    """
+    micro_batches: list[list[int]] = []
+    space = np.zeros(len(bundles), dtype=np.int64)
+    for bundle in bundles:
+        size = bundle.packed_tokens if packed else bundle.rows
+        (fitting,) = (space[: len(micro_batches)] >= size).nonzero()
+        if len(fitting):
+            position = int(fitting[0])
+        else:
+            position = len(micro_batches)
+            micro_batches.append([])
+            space[position] = budget if packed else budget // bundle.longest
+        micro_batches[position] += bundle.indices
+        space[position] -= size
+    return [sorted(indices) for indices in micro_batches]
 
 
 def _bundle_by_prompt(groups: Sequence[Group], limit: int, packed: bool) -> Iterator[_Bundle]:
     """Keep groups with the same prompt together, up to `limit` tokens, so that the prompt is computed once."""
-    order = sorted(range(len(groups)), key=lambda index: (groups[index].prompt, sorted(groups[index].sequences)))
-    for _, same_prompt in groupby(order, key=lambda index: groups[index].prompt):
-        first, *others = same_prompt
-        bundle = _bundle(groups, [first])
-        for index in others:
-            larger = _bundle(groups, [*bundle.indices, index])
-            # A group that adds no tokens joins even a bundle that is over the limit.
-            if larger.cost(packed) <= max(limit, bundle.cost(packed)):
-                bundle = larger
-            else:
+    members_by_prompt = defaultdict(list)
+    for index, group in enumerate(groups):
+        completions = sorted(answer.tokens for answer in group.answers)
+        members_by_prompt[group.prompt].append((completions, index))
+
+    for prompt, members in sorted(members_by_prompt.items()):
+        bundle = _Bundle(len(prompt))
+        for completions, index in sorted(members):  # so that completions which start alike meet in a bundle
+            if not bundle.add(index, completions, limit, packed):
                 yield bundle
-                bundle = _bundle(groups, [index])
+                bundle = _Bundle(len(prompt))
+                bundle.add(index, completions, limit, packed)
         yield bundle
-
-
-def _bundle(groups: Sequence[Group], indices: list[int]) -> _Bundle:
-    sequences: set[Tokens] = set()
-    for index in indices:
-        sequences.update(groups[index].sequences)
-    return _Bundle(indices, tree_size(sequences), rows=len(sequences), longest=max(map(len, sequences)))
