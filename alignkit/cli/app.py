@@ -137,7 +137,7 @@ def index(
 
 @app.command()
 def merge(
-    run: Annotated[str, typer.Argument(metavar="RUN", help="A run or adapter folder, or an adapter's Hub id.")],
+    run: Annotated[str, typer.Argument(metavar="RUN", help="A run, a checkpoint, or an adapter's folder or Hub id.")],
     out: Annotated[Path, typer.Option(help="The new folder for the model.")],
     dtype: Annotated[str | None, typer.Option(help="float32 or bfloat16; by default, that of the training.")] = None,
     trust_remote_code: Trust = False,
@@ -148,7 +148,7 @@ def merge(
 
 @app.command()
 def push(
-    run: Annotated[Path, typer.Argument(metavar="RUN", help="A finished run or pipeline, or prepared data.")],
+    run: Annotated[Path, typer.Argument(metavar="RUN", help="A run, a pipeline, a checkpoint, or prepared data.")],
     repo_id: Annotated[str, typer.Argument(metavar="REPO_ID", help="The repository, as owner/name.")],
     public: Annotated[
         bool, typer.Option("--public", help="Make a new repository public, or push to a public one.")

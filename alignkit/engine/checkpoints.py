@@ -112,7 +112,7 @@ class Checkpoints:
     def load(self, step: int) -> dict[str, Any]:
         """Load the whole checkpoint after `step` into the learners, and return the progress that was saved with it."""
         folder = self._path(step)
-        return self._load(folder, self._ranks.on_main(lambda: _read_state(folder)))
+        return self._load(folder, self._ranks.on_main(lambda: read_state(folder)))
 
     def prune(self, spared: Collection[int]) -> None:
         """Remove all checkpoints but the newest `keep` and those of the `spared` steps. The main rank calls this."""
@@ -172,7 +172,7 @@ class Checkpoints:
                     aside = next(candidate for candidate in candidates if not candidate.exists())
                     path.rename(aside)
                     logger.warning("%s is damaged (%s): resuming from %s instead.", aside, file, folder.name)
-                return folder, _read_state(folder)
+                return folder, read_state(folder)
             damaged[folder] = fault
         if damaged:
             listed = ", ".join(str(path / file) for path, file in damaged.items())
@@ -182,7 +182,7 @@ class Checkpoints:
     def _damaged_file(self, folder: Path) -> str | None:
         """The name of a checkpoint's first file that is missing or damaged."""
         try:
-            files = self._files(folder, _read_state(folder))
+            files = self._files(folder, read_state(folder))
             return next((path.name for path in files if not is_whole(path)), None)
         except (DamagedFile, FileNotFoundError, KeyError):
             return STATE
@@ -198,7 +198,7 @@ class Checkpoints:
             remove(path)
 
 
-def _read_state(folder: Path) -> dict[str, Any]:
+def read_state(folder: Path) -> dict[str, Any]:
     """The content of a checkpoint's `state.json`, unless it has changed since it was written."""
     state = read_versioned(folder / STATE, FORMAT_VERSION, optimizer_steps=dict, shards=dict, progress=dict)
     if "checksum" in state:

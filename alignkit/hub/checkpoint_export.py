@@ -18,7 +18,7 @@ from safetensors import SafetensorError
 from alignkit.core.errors import DamagedFile, UserError
 from alignkit.core.files import cache_folder, exclusive, read_versioned, remove, staged, write_json
 from alignkit.core.hashing import fingerprint
-from alignkit.engine.checkpoints import STATE, _read_state
+from alignkit.engine.checkpoints import STATE, read_state
 from alignkit.engine.run import POLICY
 from alignkit.engine.tensor_files import Joined
 from alignkit.hub.export_template import TEMPLATE, fill_template
@@ -74,7 +74,7 @@ def export_checkpoint(run: Path, folder: Path, trust_remote_code: bool) -> Check
 def _open_checkpoint(folder: Path) -> tuple[int, Joined]:
     """A checkpoint's step and its policy's weights, verified. Open files stay readable if the run prunes them."""
     try:
-        state = _read_state(folder)
+        state = read_state(folder)
         step = state["progress"]["step"]
         shards = state["shards"][POLICY]
     except (DamagedFile, FileNotFoundError, NotADirectoryError, KeyError, ValueError):

@@ -24,6 +24,7 @@ from alignkit.core.files import locked, require_unused, write_json
 from alignkit.distributed.context import DistributedContext
 from alignkit.evaluation.ranking import SWEEP_FORMAT, SWEEP_RECORD, read_sweep
 from alignkit.evaluation.report import REPORT, write_report
+from alignkit.models.checkpoint_models import UsedCheckpoints
 
 logger = logging.getLogger(__name__)
 
@@ -63,7 +64,8 @@ class Sweep:
     def run(self, restart_processes: bool) -> dict[str, Any]:
         """Train every run that is not finished. Returns the record, with the best run's folder and the report."""
         ranks = DistributedContext()
-        with ExitStack() as stack:
+        # A model that is named by a running run stands for one checkpoint in all points.
+        with ExitStack() as stack, UsedCheckpoints().active():
             queue = ranks.on_main(lambda: self._begin(stack))
             for index, name in queue:
                 run = PlannedRun(self._points[index], self._folder / name)

@@ -211,3 +211,20 @@ def test_a_newer_or_damaged_record_is_refused(recipe, no_weights, change, messag
     Path("grid/sweep.json").write_text(json.dumps(read_sweep(RELEASED) | change))
     with pytest.raises(UserError, match=message):
         alignkit.sweep(recipe, ["train.seed=[1,2]"], out="grid")
+
+
+def test_all_points_start_from_one_checkpoint_of_a_run_that_moves_on(recipe, monkeypatch):
+    running = {"output_dir": "running", "train.save_steps": 1, "train.save_total_limit": None}
+    with runs.stopped_after(3):
+        alignkit.train(recipe, running)
+    later = Path("running/checkpoints/step-00000002")
+    later.rename("held_back")
+
+    def train(self, original=Trainer.train):
+        original(self)
+        shutil.copytree("held_back", later, dirs_exist_ok=True)
+
+    monkeypatch.setattr(Trainer, "train", train)
+    alignkit.sweep(recipe, {"model.name": "running", "method.beta": [0.1, 0.2], "train.max_steps": 1}, out="grid")
+    records = [json.loads(path.read_text()) for path in Path("grid").glob("*/run.json")]
+    assert len(records) == 2 and records[0]["fingerprints"]["model"] == records[1]["fingerprints"]["model"]
