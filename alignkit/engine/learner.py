@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -12,12 +12,13 @@ from alignkit.core.batch import Batch
 from alignkit.core.errors import UserError
 from alignkit.core.ranks import Ranks
 from alignkit.core.term_checks import LossChecker
-from alignkit.core.terms import Metrics, Terms, Unit
+from alignkit.core.term_exchange import TermSums
+from alignkit.core.terms import Metrics, Terms, sequence_tokens
 from alignkit.distributed.strategies.strategy import WEIGHTS, Strategy
 from alignkit.engine.means import Means
 from alignkit.models.network import Network
 from alignkit.models.packing.microbatches import automatic_budget
-from alignkit.models.runner import ModelRunner, Objective, Part, detach
+from alignkit.models.runner import ModelRunner, Objective
 
 #: The most rows that the message about a diverged run names.
 ROWS_NAMED = 5
@@ -43,8 +44,7 @@ class Update:
     @property
     def num_tokens(self) -> int:
         """The tokens of all its sequences. A prompt counts once for each of its completions."""
-        groups = (group for batch, _ in self.parts for group in batch.groups)
-        return sum(len(sequence) for group in groups for sequence in group.sequences)
+        return sum(batch.count(sequence_tokens) for batch, _ in self.parts)
 
 
 class Learner(ModelRunner):
@@ -75,9 +75,11 @@ class Learner(ModelRunner):
         self.network.train()
         with self.explaining_memory():
             for number, (batch, objective) in enumerate(update.parts, start=1):
-                terms = self._accumulate_gradients(batch, objective, is_last_batch=number == len(update.parts))
-                _require_finite_losses(batch, terms)
-                means.add(batch, terms)
+                sums = self._accumulate_gradients(batch, objective, is_last_batch=number == len(update.parts))
+                totals = sums.all_reduce()
+                if not all(total.values.isfinite() for total in totals.values() if total.weight):
+                    raise _diverged("loss", [batch.groups[index].origin for index in sums.rows_without_finite_loss()])
+                means.add(batch, totals)
             before_optimizer_step()
             grad_norm = self.strategy.step(learning_rate)
         if not math.isfinite(grad_norm):
@@ -90,23 +92,22 @@ class Learner(ModelRunner):
         for name, weights in leader.strategy.weights():
             self.strategy.trainable[name].data.lerp_(weights.to(self.network.device), share)
 
-    def _accumulate_gradients(self, batch: Batch, objective: Objective, is_last_batch: bool) -> Terms:
-        """Run forward and backward on this rank's micro-batches. Returns the detached terms of the whole batch."""
+    def _accumulate_gradients(self, batch: Batch, objective: Objective, is_last_batch: bool) -> TermSums:
+        """Run forward and backward on this rank's micro-batches. Returns the sums of their terms."""
         if not batch.answers:
             raise UserError(
                 "An update's batch has no completions. An online method trains on what `run.sample` returns."
             )
-        count_in_batch = cache(batch.count)
-        results: list[Part] = []
+        sums = TermSums(batch, self.ranks)
 
         def micro_batch_loss(indices: list[int], is_real: bool, network: Network) -> Tensor:
             micro_batch = batch.select(indices, network.device)
             terms = objective(network, micro_batch)
             self._check_losses(terms, micro_batch)
-            loss = _share_of_loss(terms, count_in_batch)
+            sums.add(indices, terms, is_counted=is_real)
+            loss = _share_of_loss(terms, batch)
             if not is_real:  # a filler, which only keeps this rank in step with the others
                 return loss * 0
-            results.append((indices, detach(terms)))
             return loss
 
         micro_batches = self._micro_batches(batch)
@@ -117,7 +118,7 @@ class Learner(ModelRunner):
                 # `module` is the DDP or ZeRO wrapper, whose forward pass calls this function with the network.
                 loss = self.strategy.module(partial(micro_batch_loss, indices, is_real))
                 self.strategy.backward(loss)
-        return self._assemble(batch, results)
+        return sums
 
     def _require_finite_weights(self, learning_rate: float) -> None:
         """Refuse weights that overflowed. After the run's last optimizer step, no loss would show it.
@@ -135,22 +136,15 @@ class Learner(ModelRunner):
             )
 
 
-def _share_of_loss(terms: Terms, count_in_batch: Callable[[Unit], int]) -> Tensor:
+def _share_of_loss(terms: Terms, batch: Batch) -> Tensor:
     """A micro-batch's share of its batch's loss. The shares of all micro-batches, on all ranks, add up to it."""
     shares = []
     for term in terms.values():
         if term.weight:
             # weight * (sum over the micro-batch) / (units in the whole batch)
-            denominator = max(count_in_batch(term.denominator), 1)
+            denominator = max(batch.count(term.denominator), 1)
             shares.append(term.weight * term.values.sum() / denominator)
     return torch.stack(shares).sum()
-
-
-def _require_finite_losses(batch: Batch, terms: Terms) -> None:
-    for term in terms.values():
-        if term.weight and not term.values.isfinite().all():
-            rows = zip(batch.groups, batch.split(term), strict=True)
-            raise _diverged("loss", [group.origin for group, values in rows if not values.isfinite().all()])
 
 
 def _diverged(what: str, origins: list[str]) -> UserError:

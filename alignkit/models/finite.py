@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from alignkit.core.errors import UserError
 
@@ -11,10 +12,11 @@ _ADVICE = "Fetch the model again, or train it again with a lower train.learning_
 def require_finite_weights(network: nn.Module) -> None:
     """Raise a `UserError` that names the first weight with a NaN or an infinity.
 
-    Weights that are quantised, or that ZeRO-3 has sharded, are not read. Their damage shows in the model's outputs.
+    Weights that are quantised or sharded are not read. Their damage shows in the model's outputs.
     """
     for name, parameter in network.named_parameters():
-        if parameter.is_floating_point() and parameter.numel() > 0:
+        is_sharded = parameter.numel() == 0 or isinstance(parameter, DTensor)  # by ZeRO-3, or by FSDP
+        if parameter.is_floating_point() and not is_sharded:
             extremes = torch.stack(parameter.detach().aminmax())  # a NaN spreads to both, and nothing is copied
             if not extremes.isfinite().all():
                 raise UserError(f"The weight {name} of {_name_of(network)} is not finite. {_ADVICE}")
