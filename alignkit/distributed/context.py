@@ -12,6 +12,7 @@ import torch
 from accelerate import Accelerator, DistributedDataParallelKwargs, DistributedType, PartialState
 from accelerate.state import AcceleratorState
 from accelerate.utils import broadcast_object_list, gather_object
+from torch import Tensor
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from alignkit.config.schema import Recipe
@@ -85,6 +86,22 @@ class DistributedContext(Ranks):
         """Return every rank's `value`, in the order of the ranks."""
         values: list[T] = gather_object([value]) if self.size > 1 else [value]
         return values
+
+    def all_gather(self, values: Tensor) -> list[Tensor]:
+        """Collect a CPU tensor from every rank, in the order of the ranks. All must have the same shape and dtype."""
+        if self.size == 1 or values.numel() == 0:
+            return [values] * self.size
+        gathered = torch.empty(self.size * values.numel(), dtype=values.dtype, device=self.device)
+        torch.distributed.all_gather(list(gathered.chunk(self.size)), values.flatten().to(self.device))
+        return list(gathered.cpu().view(self.size, *values.shape))
+
+    def all_reduce(self, values: Tensor) -> Tensor:
+        """Add up a CPU tensor over the ranks. All must have the same shape and dtype, and every rank gets the sum."""
+        if self.size == 1:
+            return values
+        total = values.to(self.device, copy=True)  # NCCL exchanges only tensors on the GPU
+        torch.distributed.all_reduce(total)
+        return total.cpu()
 
     def on_main(self, work: Callable[[], T]) -> T:
         """Run `work` on the main rank only. Every rank gets its result, or its `UserError` or `OSError`."""
