@@ -10,7 +10,7 @@ from alignkit.config.options import Options
 class Hardware(Options):
     """The strategy, process count and GPU size that are given to `alignkit check`."""
 
-    backend: Literal["single", "ddp", "zero1", "zero2", "zero3"] | None = None
+    backend: Literal["single", "ddp", "fsdp", "zero1", "zero2", "zero3"] | None = None
     num_processes: PositiveInt = 1
     #: The memory of one GPU, in GiB. Without it, the estimate is for this machine's device.
     gpu_memory: PositiveFloat | None = None
@@ -32,5 +32,5 @@ class Hardware(Options):
     @model_validator(mode="after")
     def _single_is_one(self) -> Self:
         if self.backend == "single" and self.num_processes > 1:
-            raise ValueError("the backend `single` has one process. Choose `ddp` or a ZeRO stage.")
+            raise ValueError("the backend `single` has one process. Choose `ddp`, `fsdp` or a ZeRO stage.")
         return self

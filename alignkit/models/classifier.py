@@ -13,6 +13,8 @@ from alignkit.models.packing.layout import padded
 class Classifier(Network):
     """A sequence classifier, on a causal model or on an encoder. An encoder supports only `outputs` and `reward`.
 
+    `Loader` makes the head's last layer a `Float32Linear`, so all scores are in float32.
+
     Some methods take `soft` [completion tokens, hidden]: embeddings that replace those of all the completions' tokens,
     in order. A score can then be differentiated with respect to its input.
     """
@@ -33,7 +35,7 @@ class Classifier(Network):
         # Equal sequences share a row.
         first_indices = np.array([path[0] for path in layout.paths])
         rows = first_indices // layout.tokens.shape[1]
-        return logits[self.tensor(rows)].float()
+        return logits[self.tensor(rows)]
 
     def reward(self, batch: Batch) -> Tensor:
         """The head's first output for each completion. [completions]"""
@@ -73,10 +75,9 @@ class Classifier(Network):
 
     def head(self, hidden: Tensor) -> Tensor:
         """Apply a causal model's head, and return float32. [..., hidden] -> [..., labels]"""
-        with torch.autocast(self.device.type, enabled=False):  # a score in bfloat16 has two or three digits
-            layer = self.transformer.score
-            output: Tensor = layer(hidden.to(layer.weight.dtype))
-        return output.float()
+        with torch.autocast(self.device.type, enabled=False):  # for a LoRA adapter on the head
+            output: Tensor = self.transformer.score(hidden.float())
+        return output
 
     def choose_layout(self) -> None:
         """Try packing for a causal model. In an encoder, the prompt's states depend on the completion."""

@@ -157,6 +157,16 @@ class Head:
         logits = project(hidden.to(self.weight.dtype), self.weight, self.bias).float()
         return self._scale_and_cap(logits)
 
+    def unrounded_logp(self, hidden: Tensor, token_ids: Tensor) -> Tensor:
+        """The log-probability of one token at each of a few positions, from a logit in float32. [positions]
+
+        In 16 bits two tokens' logits often round to the same value, and then neither is the likelier one.
+        """
+        logits = (hidden.float() * self.weight[token_ids].float()).sum(-1)
+        if self.bias is not None:
+            logits = logits + self.bias[token_ids].float()
+        return self._scale_and_cap(logits) - self.logits(hidden).logsumexp(-1)
+
     def mean_logits(self, weights: Tensor, hidden: Sequence[Tensor]) -> list[Tensor]:
         """Compute the expected logit of hidden states under given distributions over the vocabulary.
 

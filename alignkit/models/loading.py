@@ -16,9 +16,9 @@ from transformers import (
     AutoModelForCausalLM,
     AutoModelForMaskedLM,
     AutoModelForSequenceClassification,
-    BitsAndBytesConfig,
     PreTrainedModel,
 )
+from transformers.integrations import is_deepspeed_zero3_enabled
 from transformers.pytorch_utils import Conv1D
 from transformers.utils import logging as transformers_logging
 
@@ -32,12 +32,11 @@ from alignkit.models.kernels.fused import with_fast_kernels
 from alignkit.models.locate import ModelSource
 from alignkit.models.network import Bidirectional, Network, is_quantized_layer
 from alignkit.models.policy import Policy
+from alignkit.models.quantization import prepare_int8_layers, quantization_config
 from alignkit.models.runner import ModelRunner
+from alignkit.models.score_head import Float32Linear, compute_in_float32, output_layer, replace_output_layer
 
 M = TypeVar("M", bound=nn.Module)
-
-#: The names that architectures give their heads, which are never quantised.
-_HEAD_NAMES = ("lm_head", "embed_out", "score", "classifier", "pre_classifier", "pooler")
 
 
 class Loader:
@@ -45,13 +44,26 @@ class Loader:
 
     Each network gets modules of its own around the shared weights, so no adapter is ever switched for another. The
     methods named `trained_*` return a network to be trained, and all others a frozen one.
+
+    Each weight goes to the device as it is read, so the host never holds a whole model.
     """
 
-    def __init__(self, options: Model, device: torch.device, seed: int = 0) -> None:
+    def __init__(
+        self, options: Model, device: torch.device, seed: int = 0, on_host: bool = False, float32_weights: bool = True
+    ) -> None:
+        """Two options serve the strategies that shard.
+
+        Args:
+            on_host: Leave unquantised weights on the host, for a strategy that moves only its shards to the device.
+            float32_weights: Whether a model with all weights trained is loaded in float32, or else in the run's
+                precision, for a strategy that keeps float32 copies itself.
+        """
         self._options = options
         self._seed = seed
         self.device = device
         self.dtype = compute_dtype(options, device)
+        self._weights_device = torch.device("cpu") if on_host and not options.quantization else device
+        self._trained_dtype = torch.float32 if float32_weights or options.lora else self.dtype
         if device.type == "cpu":
             keep_freed_memory()
         #: The frozen base models that have been loaded, by `_base_key`.
@@ -94,7 +106,7 @@ class Loader:
             if base_weights:
                 rounded_weights[id(parameter)] = base_weights[name]
             else:
-                rounded_weights[id(parameter)] = nn.Parameter(parameter.detach().to(self.dtype))
+                rounded_weights[id(parameter)] = nn.Parameter(parameter.detach().to(self.dtype, copy=True))
         model = deepcopy(policy.model, memo=rounded_weights)
         return Policy(model.requires_grad_(False), self.dtype)
 
@@ -120,6 +132,8 @@ class Loader:
         model, missing = self._load_with_head(source, source.labels)
         if missing and source.adapter is None:
             raise UserError(f"{source.base} has no weights for its head ({missing[0]}). Name a trained reward model.")
+        if source.adapter is not None and not is_deepspeed_zero3_enabled():  # ZeRO-3 wants all weights in one type
+            output_layer(model).float()  # an adapter's head was trained and saved in float32
         return Classifier(_frozen_with_adapter(model, source), self.dtype)
 
     def trained_policy(self, source: ModelSource, new_tokens: list[int]) -> Policy:
@@ -127,7 +141,7 @@ class Loader:
         lora = self._options.lora
         new_tokens = sorted({*new_tokens, *source.added_tokens})
         if lora is None:
-            model, _ = self._load(source, language_model_class(source), torch.float32)
+            model, _ = self._load(source, language_model_class(source), self._trained_dtype)
             model = _merge_adapter(model, source)
         else:
             base_model = self._shared_language_model(source)
@@ -137,7 +151,7 @@ class Loader:
                 model = adapters.load_to_continue(base_model, source.adapter)
             if self.dtype != torch.float32:
                 adapters.round_saved_modules(model, self.dtype)
-        return Policy(_prepare_for_training(model), self.dtype).train()
+        return Policy(_prepare_for_training(model, self._trained_dtype), self.dtype).train()
 
     def trained_encoder(self, source: ModelSource) -> Bidirectional:
         """Load a masked language model to be trained."""
@@ -163,7 +177,7 @@ class Loader:
                 model = adapters.merge(model).requires_grad_(True)
         elif lora is not None:
             model = adapters.create(model, lora, self._seed, source.commit, new_tokens, new_heads)
-        return Classifier(_prepare_for_training(model), self.dtype).train()
+        return Classifier(_prepare_for_training(model, self._trained_dtype), self.dtype).train()
 
     def inference_runner(self, network: Network, budget: int | str = "auto") -> ModelRunner:
         """Move a network to the loader's device, and return a runner for inference in this process alone."""
@@ -186,22 +200,33 @@ class Loader:
     ) -> tuple[Any, list[str]]:
         """Load the base model with a classification head. Returns it, and the names of the weights without values."""
         is_loaded = _base_key(source) in self._base_models
-        if trains_all_weights or not is_loaded:
-            dtype = torch.float32 if trains_all_weights else self.dtype
-            return self._load(
-                source, AutoModelForSequenceClassification, dtype, num_labels=labels, ignore_mismatched_sizes=True
-            )
-        model = self._shared_language_model(source)
-        hidden_size = model.config.get_text_config().hidden_size
-        model.score = nn.Linear(hidden_size, labels, bias=False, dtype=self.dtype).requires_grad_(False)
-        return model, ["score.weight"]
+        if is_loaded and not trains_all_weights:
+            model = self._shared_language_model(source)
+            hidden_size = model.config.get_text_config().hidden_size
+            head = Float32Linear(hidden_size, labels, bias=False, dtype=self.dtype, device=self._weights_device)
+            model.score = head.requires_grad_(False)
+            return model, ["score.weight"]
+
+        # Under ZeRO-3, transformers cannot skip a saved head of another size. So it is loaded, and then replaced.
+        has_saved_head = any(name.endswith("Classification") for name in source.config.architectures or ())
+        saved_labels = source.config.num_labels if has_saved_head else labels
+        dtype = self._trained_dtype if trains_all_weights else self.dtype
+        model, missing = self._load(
+            source, AutoModelForSequenceClassification, dtype, num_labels=saved_labels, ignore_mismatched_sizes=True
+        )
+        if saved_labels != labels:
+            new_weights = replace_output_layer(model, labels, dtype, self._weights_device)
+            missing = sorted({*missing, *new_weights})
+        compute_in_float32(output_layer(model))
+        return model, missing
 
     def _load(self, source: ModelSource, auto_class: Any, dtype: torch.dtype, **settings: Any) -> tuple[Any, list[str]]:
         """Read the base model's weights. Returns the model, and the names of the weights without values."""
         if self._options.quantization:
             require("bitsandbytes", "quantization", "model.quantization")
-            settings["quantization_config"] = _quantization_config(self._options.quantization, dtype)
-            settings["device_map"] = {"": self.device}
+            settings["quantization_config"] = quantization_config(self._options.quantization, dtype)
+        if not is_deepspeed_zero3_enabled():  # ZeRO-3 puts its shards on the device itself
+            settings["device_map"] = {"": self._weights_device}
         try:
             with _quiet_about_new_weights():
                 model, loading_info = auto_class.from_pretrained(
@@ -229,6 +254,8 @@ class Loader:
             required = [name for name in missing if name.startswith(backbone_prefix) and "pooler" not in name]
         if required:
             raise UserError(f"{source.base} has no weights for {', '.join(required[:3])}. Name a whole model.")
+        if self._options.quantization == "int8":
+            prepare_int8_layers(model)
         add_embedding_rows(model, source.added_tokens)
         return disable_dropout(model), missing
 
@@ -294,25 +321,12 @@ def _merge_adapter(model: PreTrainedModel, source: ModelSource) -> PreTrainedMod
     return model.requires_grad_(True)
 
 
-def _prepare_for_training(model: Any) -> Any:
-    """Cast the trainable weights to float32, and switch to the fast kernels."""
+def _prepare_for_training(model: Any, dtype: torch.dtype) -> Any:
+    """Cast the trainable weights to `dtype`, and switch to the fast kernels."""
     for parameter in model.parameters():
         if parameter.requires_grad and not _is_zero3_parameter(parameter):  # ZeRO-3 keeps float32 copies itself
-            parameter.data = parameter.data.float()
+            parameter.data = parameter.data.to(dtype)
     return with_fast_kernels(model)
-
-
-def _quantization_config(quantization: str, dtype: torch.dtype) -> BitsAndBytesConfig:
-    if quantization == "int8":
-        # With a threshold, outlier columns are chosen over the micro-batch, so a row's result depends on the others.
-        return BitsAndBytesConfig(load_in_8bit=True, llm_int8_threshold=0.0, llm_int8_skip_modules=list(_HEAD_NAMES))
-    return BitsAndBytesConfig(
-        load_in_4bit=True,
-        bnb_4bit_quant_type="nf4",
-        bnb_4bit_compute_dtype=dtype,
-        bnb_4bit_use_double_quant=True,
-        llm_int8_skip_modules=list(_HEAD_NAMES),
-    )
 
 
 @contextmanager

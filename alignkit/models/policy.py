@@ -192,6 +192,14 @@ def completion_logp_terms(policy: Policy, batch: Batch) -> Terms:
     return {"logp": Term(logp, answers)}
 
 
+def choice_logp_terms(policy: Policy, batch: Batch) -> Terms:
+    """Like `completion_logp_terms`, for a choice among short completions. Rounding makes no ties between them."""
+    hidden, positions, _ = policy.predictors(batch)
+    logp = batch.sum(policy.head().unrounded_logp(hidden[policy.tensor(positions)], batch.targets))
+    require_finite_outputs(policy, logp)
+    return {"logp": Term(logp, answers)}
+
+
 def token_logp(temperature: float, policy: Policy, batch: Batch) -> Terms:
     """An objective, once `temperature` is bound, whose one term, `logp`, is each scored token's log-probability."""
     logp = policy.score(batch, temperature=temperature).token_logp
