@@ -117,6 +117,9 @@ class Reward(Options):
     normalize: bool = False
     """Normalise this reward to mean 0 and standard deviation 1, as measured on 256 completions of the policy before
     training."""
+    distributed: bool = False
+    """Call this reward function on every rank, each with a share of the step's prompts and all their completions. By
+    default the main rank calls it once with the whole step. It may change when a run resumes."""
     name: str | None = None
     """The name of this reward in the metrics. The default is the function's or the model's name."""
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)

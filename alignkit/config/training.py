@@ -78,6 +78,10 @@ class Train(Options):
     """Also save a checkpoint after the first step that ends this many minutes after the last checkpoint."""
     save_total_limit: PositiveInt | None = 2
     """The number of newest checkpoints to keep. The best one is kept beside them. `null` keeps all."""
+    ddp_timeout: PositiveFloat | None = 600
+    """End a job of several processes, and save its last complete step, once no rank has made progress for this many
+    seconds. Unlike in `TrainingArguments`, the time does not count while any rank is at work, so slow rewards,
+    checkpoints and evaluations need no higher value. `null` turns this off."""
     report_to: Annotated[list[str], OneOrMore] = Field(default_factory=list)
     """The experiment trackers that metrics are logged to, by Accelerate's names, such as `tensorboard` or `wandb`."""
     seed: int = 0

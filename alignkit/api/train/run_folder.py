@@ -42,6 +42,7 @@ FREE_KEYS = (
     "train.micro_batch_tokens",
     "train.activation_checkpointing",
     "train.packing",
+    "train.ddp_timeout",
     "train.eval_",
     "train.save_",
     "train.report_to",
