@@ -16,7 +16,7 @@ from alignkit.evaluation.examples import UNLIMITED_TOKENS, EvalExample, Splitter
 from alignkit.evaluation.intervals import TIE, outcomes_of
 from alignkit.models.loading import Loader
 from alignkit.models.locate import ModelSource
-from alignkit.models.policy import completion_logp_terms
+from alignkit.models.policy import choice_logp_terms
 from alignkit.models.runner import ModelRunner
 from alignkit.models.tokenizer import context_length, load_tokenizer
 from alignkit.rewards.combined import Rewards
@@ -85,7 +85,7 @@ class ModelJudge:
             second_text = metric_text(example.prompt, [second])
             groups.append(self._question(example.prompt_text, first_text, second_text))
             groups.append(self._question(example.prompt_text, second_text, first_text))
-        logp = self._runner.measure(Batch(groups), completion_logp_terms)["logp"].values.numpy()
+        logp = self._runner.measure(Batch(groups), choice_logp_terms)["logp"].values.numpy()
         logp = logp.reshape(-1, 2, 2)  # [matchups, orders, letters]
         in_order, swapped = np.sign(logp[..., 0] - logp[..., 1]).T  # 1 where it says A, and -1 where it says B
         return np.where(in_order == -swapped, outcomes_of(in_order), TIE)
