@@ -5,10 +5,9 @@ not know which: they get one flat tensor of hidden states, and for each sequence
 in that tensor. `packing/layout.py` has an example.
 """
 
-import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, Self, TypeVar
+from typing import Any, Literal, Self, TypeVar
 
 import numpy as np
 import torch
@@ -18,23 +17,25 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import PreTrainedModel
 
 from alignkit.core.batch import Batch
-from alignkit.core.errors import first_line
 from alignkit.core.groups import Tokens
 from alignkit.models.finite import require_finite_outputs
 from alignkit.models.kernels.cpu.allocator import keep_freed_memory
+from alignkit.models.kernels.fused import plain_layers
+from alignkit.models.kernels.results import KernelResult
 from alignkit.models.packing import attention
 from alignkit.models.packing.layout import padded, prefix_tree
 
-logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 #: The last layer's output [tokens, hidden], and each sequence's path: the indices of its tokens in that output.
 States = tuple[Tensor, list[np.ndarray]]
 
 #: The largest relative error that rounding explains, by the precision of the arithmetic.
-TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.1}
+TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.03, torch.bfloat16: 0.1}
 #: Sequences on which packing is compared with padding. Two share a prefix, and one shares nothing.
 _TRIAL_SEQUENCES: list[Tokens] = [(5, 3, 4, 6, 7, 3, 5, 4), (5, 3, 7, 4, 4), (6, 5, 3)]
+#: Each copy of those sequences has one of these added to its ids. The lowest ids are special tokens in many models.
+_TRIAL_OFFSETS = (1000, 2001, 3002, 4003)
 
 
 class Network(nn.Module):
@@ -45,8 +46,19 @@ class Network(nn.Module):
         self.model = model
         #: The precision of the arithmetic. Trained weights may be kept in float32 whatever it is.
         self.dtype = dtype
-        #: Whether sequences are packed into a prefix tree, or else padded. `choose_layout` decides.
+        #: Whether sequences are packed into a prefix tree, or else padded. `kernels/choice.py` decides.
         self.packed = False
+        #: The recipe's `train.packing`.
+        self.packing: Literal["auto"] | bool = "auto"
+        #: Why the architecture cannot be packed, if `choose_layout` has found that.
+        self.packing_obstacle: str | None = None
+        #: The kinds of attention layers that `choose_layout` has seen.
+        self.attention_layers: list[attention.AttentionLayer] = []
+        #: How each kernel's trial ended, once the ranks have agreed on it.
+        self.kernel_results: list[KernelResult] = []
+        self.is_trained = False
+        self.checkpoints_activations = False
+        self._own_attention = self.transformer.config._attn_implementation
         # The auxiliary modules. Checkpoints name their tensors after this attribute, so it cannot be renamed.
         self.companions = nn.ModuleDict()
 
@@ -60,8 +72,14 @@ class Network(nn.Module):
 
         It takes a function because DDP and ZeRO see only what happens inside the forward pass of what they wrap.
         """
-        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16):
+        with self.autocast():
             return call(self, *args)
+
+    def autocast(self) -> torch.autocast:
+        """The context in which matrix products have the network's precision."""
+        if self.dtype == torch.float32:
+            return torch.autocast(self.device.type, enabled=False)
+        return torch.autocast(self.device.type, self.dtype)
 
     def train(self, mode: bool = True) -> Self:
         """Set the training mode as `nn.Module.train` does, except that quantised layers always stay in it."""
@@ -77,6 +95,11 @@ class Network(nn.Module):
     def transformer(self) -> PreTrainedModel:
         """The transformers model without PEFT's wrapper. The adapter's layers are still inside it."""
         return self.model.get_base_model() if isinstance(self.model, PeftModel) else self.model
+
+    @property
+    def name(self) -> str:
+        """What messages call the network: its class and its architecture, such as "the llama policy"."""
+        return f"the {self.config.model_type} {type(self).__name__.lower()}"
 
     @property
     def config(self) -> Any:
@@ -158,6 +181,7 @@ class Network(nn.Module):
         model = self.transformer
         enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
         enable({"use_reentrant": False})
+        self.checkpoints_activations = True
         if self.device.type == "cpu":
             # On long rows, the gaps between the kept tensors would undo the saving.
             keep_freed_memory(below_mb=8)
@@ -165,16 +189,31 @@ class Network(nn.Module):
             if isinstance(module, Network):
                 module.enable_activation_checkpointing()
 
-    def choose_layout(self) -> None:
-        """Turn packing on if the architecture allows it and a trial on the real weights agrees with padding.
+    def prepare_for_training(self, packing: Literal["auto"] | bool) -> None:
+        """Tell this network and its auxiliary ones the recipe's `train.packing`, and which of them are trained."""
+        for network in self.modules():
+            if isinstance(network, Network):
+                network.packing = packing
+                network.is_trained = any(parameter.requires_grad for parameter in network.model.parameters())
 
-        Call it without gradients.
+    def choose_layout(self) -> None:
+        """Turn packing on if the architecture allows it, and a short pass on the real weights agrees with padding.
+
+        Call it without gradients. It tests the architecture with plain attention. `kernels/trial.py` tests the kernel.
         """
-        obstacle = self._obstacle() or self._try_packing()
-        if obstacle:
-            logger.warning(
-                "This model cannot be packed exactly (%s): using padded batches, sorted by length.", obstacle
-            )
+        self.stop_packing()
+        sequences = self._trial_sequences()
+        hidden, paths = self.hidden_states(sequences)
+        expected = hidden[self.tensor(np.concatenate(paths))]
+        require_finite_outputs(self, expected)
+        if self.packing is not False:
+            self.packing_obstacle = self._obstacle() or self._try_packing(sequences, expected)
+
+    def stop_packing(self) -> None:
+        """Use padded batches, and the model's own attention."""
+        if self.transformer.config._attn_implementation == attention.NAME:
+            self.transformer.set_attn_implementation(self._own_attention)
+        self.packed = False
 
     def predictors(self, batch: Batch, states: States | None = None) -> tuple[Tensor, np.ndarray, np.ndarray]:
         """Find the hidden state that predicts each scored token. It runs a forward pass unless `states` is given.
@@ -228,33 +267,36 @@ class Network(nn.Module):
             return "its attention cannot be replaced"
         return None
 
-    def _try_packing(self) -> str | None:
-        """Turn packing on and compare it with padding. If that fails, turn it off again and return the reason."""
-        original_attention = self.transformer.config._attn_implementation
-        expected = self._trial_states()
-        require_finite_outputs(self, expected)
+    def _trial_sequences(self) -> list[Tokens]:
+        """Copies of `_TRIAL_SEQUENCES` with different tokens. In float32, one is enough."""
+        offsets = _TRIAL_OFFSETS[:1] if self.tolerance == TOLERANCE[torch.float32] else _TRIAL_OFFSETS
+        sequences = []
+        for offset in offsets:
+            for sequence in _TRIAL_SEQUENCES:
+                sequences.append(tuple((token + offset) % self.config.vocab_size for token in sequence))
+        return sequences
 
+    def _try_packing(self, sequences: list[Tokens], expected: Tensor) -> str | None:
+        """Turn packing on if it gives the hidden states of padding, and otherwise return the reason."""
+        tree = prefix_tree(sequences)
+        attend = attention.DenseTreeAttention(tree, self.device)
         self.transformer.set_attn_implementation(attention.NAME)
-        self.packed = True
         try:
-            agrees = relative_error(self._trial_states(), expected) < self.tolerance
-            obstacle = None if agrees else "a trial gave other results"
+            hidden = self.forward_packed(tree.tokens, tree.positions, attend)
         except attention.UnsupportedAttention as error:
-            obstacle = str(error)
-        except RuntimeError as error:
-            # The failures of torch.compile have no public type.
-            if not type(error).__module__.startswith(("torch._dynamo", "torch._inductor")):
-                raise
-            obstacle = f"the attention kernel does not compile: {first_line(error)}"
+            self.stop_packing()
+            return str(error)
 
-        if obstacle:
-            self.transformer.set_attn_implementation(original_attention)
-            self.packed = False
-        return obstacle
-
-    def _trial_states(self) -> Tensor:
-        hidden, paths = self.hidden_states(_TRIAL_SEQUENCES)
-        return hidden[self.tensor(np.concatenate(paths))]
+        # A deep model magnifies rounding a hundredfold on some tokens. A layer that cannot be packed spoils every copy.
+        actual = hidden[self.tensor(np.concatenate(tree.paths))]
+        copy_length = sum(map(len, _TRIAL_SEQUENCES))
+        errors = map(relative_error, actual.split(copy_length), expected.split(copy_length))
+        if not (actual.isfinite().all() and min(errors) < self.tolerance):
+            self.stop_packing()
+            return "a trial gave other results"
+        self.attention_layers = attend.layers
+        self.packed = True
+        return None
 
 
 class Bidirectional(Network):
@@ -266,23 +308,20 @@ class Bidirectional(Network):
 
 @contextmanager
 def plain_kernels(network: Network) -> Iterator[None]:
-    """A context in which the network's forward pass can be differentiated twice, as a gradient penalty needs.
+    """A context in which nothing is packed, fused or recomputed.
 
-    Inside, nothing is packed, fused or recomputed.
+    A forward pass in it can be differentiated twice, as a gradient penalty needs.
     """
     was_packed = network.packed
     was_training = network.training
-    was_onednn_enabled = torch.backends.mkldnn.enabled
     network.eval()  # activation checkpointing applies only in training mode
     network.packed = False
-    torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
     try:
-        with sdpa_kernel(SDPBackend.MATH):
+        with plain_layers(network.model), sdpa_kernel(SDPBackend.MATH):
             yield
     finally:
         network.train(was_training)
         network.packed = was_packed
-        torch.backends.mkldnn.enabled = was_onednn_enabled
 
 
 def is_quantized_layer(module: nn.Module) -> bool:

@@ -167,18 +167,13 @@ class InPlaceCache(RowCache):
         def store_and_attend(
             query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None, cap: float | None
         ) -> Tensor:
-            key_heads = key.shape[1]
-            group_size = query.shape[1] // key_heads
             key = self._store(next(buffer_indices), key, rows, new)
             value = self._store(next(buffer_indices), value, rows, new)
             if window not in masks_by_window:
                 visible = self._attention_mask[:, None] & (distances >= 0) & (distances < (window or length))
-                masks_by_window[window] = visible.repeat(1, group_size, 1)
-            # Query heads that share a key head are treated as more queries of that head, so its keys are read once.
+                masks_by_window[window] = visible[:, None]
             query = query[0].unflatten(1, (rows, new)).transpose(0, 1)  # [rows, heads, new, head_dim]
-            query = query.reshape(rows, key_heads, group_size * new, -1)
-            output = masked_attention(query.to(value.dtype), key, value, masks_by_window[window][:, None], scale, cap)
-            output = output.reshape(rows, -1, new, output.shape[3])  # [rows, heads, new, head_dim]
+            output = masked_attention(query.to(value.dtype), key, value, masks_by_window[window], scale, cap)
             return output.transpose(1, 2).flatten(0, 1)[None]
 
         hidden = network.forward_packed(inputs.flatten(0, 1)[None], positions.reshape(1, -1), store_and_attend)

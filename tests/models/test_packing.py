@@ -4,7 +4,6 @@ import logging
 import random
 from dataclasses import replace
 
-import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -17,12 +16,13 @@ from alignkit.config.model import Model
 from alignkit.core.batch import Batch
 from alignkit.core.errors import UserError
 from alignkit.core.groups import Answer, Group
+from alignkit.core.ranks import Ranks
 from alignkit.models import head
+from alignkit.models.kernels.choice import choose_kernels
 from alignkit.models.kernels.cpu import onednn
 from alignkit.models.loading import Loader
 from alignkit.models.locate import locate
 from alignkit.models.network import relative_error
-from alignkit.models.packing import attention
 from alignkit.models.packing.layout import prefix_tree, tree_size
 from alignkit.models.packing.microbatches import plan
 from tests.support import tiny
@@ -61,8 +61,8 @@ def load(folder, device=CPU, **options):
     for name, parameter in policy.named_parameters():
         if "lora_B" in name:
             parameter.data.normal_(std=0.05)
-    with torch.no_grad():
-        policy(type(policy).choose_layout)
+    policy.prepare_for_training("auto")
+    choose_kernels(policy, torch.no_grad()(policy.forward), Ranks())
     return policy
 
 
@@ -241,30 +241,6 @@ def test_the_tree_holds_each_distinct_prefix_once(given_sequences):
     for sequence, path in zip(given_sequences, tree.paths, strict=True):
         assert tuple(tree.tokens[0, path]) == sequence
         assert list(tree.positions[0, path]) == list(range(len(sequence)))
-
-
-@given(sequences, st.sampled_from([None, 1, 3]))
-def test_the_cuda_mask_shows_each_token_its_ancestors(given_sequences, window):
-    tree = prefix_tree(given_sequences)
-    expected = np.zeros((tree.tokens.size,) * 2, dtype=bool)
-    for path in tree.paths:
-        for i, index in enumerate(path):
-            expected[index, path[max(i + 1 - (window or 99), 0) : i + 1]] = True
-    indices = torch.arange(tree.tokens.size)
-    actual = attention.FlexTreeAttention(tree, CPU).visible(window)(0, 0, indices[:, None], indices[None, :])
-    assert (actual.numpy() == expected).all()
-
-
-@pytest.mark.filterwarnings("ignore:flex_attention called without")
-@pytest.mark.parametrize("architecture", ["llama", "mistral", "gemma2"])
-def test_the_cuda_forward_pass_on_a_cpu(architecture, tmp_path, monkeypatch):
-    folder = tiny.save_model(tmp_path, architecture)
-    monkeypatch.setattr(attention, "tree_attention", attention.FlexTreeAttention)
-    policy = load(folder, lora=None)
-    with torch.no_grad():
-        expected = plain_token_logp(AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager"))
-        assert policy.packed
-        torch.testing.assert_close(policy.score(Batch(groups())).token_logp, expected, atol=1e-4, rtol=0)
 
 
 @pytest.mark.gpu

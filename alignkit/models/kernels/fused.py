@@ -1,9 +1,12 @@
 """Fused LoRA, SwiGLU and RMSNorm layers, which allocate and keep fewer tensors than those of PEFT and transformers.
 
 Each replaces a module's `forward`, and leaves its class and its weights as they are. It calls the original `forward`
-whenever it does not apply. `torch.backends.mkldnn.enabled = False` turns all of them off, on any device.
+whenever it does not apply. Only the classes that are listed here are replaced, and before a network runs, `trial.py`
+compares each replacement with the class's own `forward`.
 """
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -12,12 +15,61 @@ import torch.nn.functional as F
 from peft.tuners import lora
 from torch import Tensor, nn
 from transformers.activations import NewGELUActivation, SiLUActivation
-from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
 from transformers.pytorch_utils import Conv1D
 
-from alignkit.models.kernels.cpu.onednn import linear, use_onednn, weight_of
+from alignkit.models.kernels.cpu.onednn import linear, linear_forward, use_onednn, weight_of
+from alignkit.models.kernels.results import LORA, RMS_NORM, SWIGLU
 
 M = TypeVar("M", bound=nn.Module)
+
+#: The classes of transformers that compute `down_proj(act_fn(gate_proj(x)) * up_proj(x))`.
+SWIGLU_CLASSES = {
+    "CohereMLP",
+    "Cohere2MLP",
+    "DeepseekV2MLP",
+    "DeepseekV3MLP",
+    "Exaone4MLP",
+    "Glm4MoeMLP",
+    "GraniteMLP",
+    "LlamaMLP",
+    "MinistralMLP",
+    "Ministral3MLP",
+    "MistralMLP",
+    "OlmoMLP",
+    "Olmo2MLP",
+    "Olmo3MLP",
+    "Qwen2MLP",
+    "Qwen2MoeMLP",
+    "Qwen3MLP",
+    "Qwen3MoeMLP",
+    "Qwen3NextMLP",
+    "Qwen3_5MLP",
+    "SmolLM3MLP",
+    "StableLmMLP",
+}
+#: Those that compute `weight * x / sqrt(mean(x^2) + variance_epsilon)`. Gemma's, for one, has `1 + weight`.
+RMS_NORM_CLASSES = {
+    "DeepseekV2RMSNorm",
+    "DeepseekV3RMSNorm",
+    "Exaone4RMSNorm",
+    "Glm4RMSNorm",
+    "Glm4MoeRMSNorm",
+    "GraniteRMSNorm",
+    "GraniteMoeRMSNorm",
+    "Lfm2RMSNorm",
+    "LlamaRMSNorm",
+    "MinistralRMSNorm",
+    "Ministral3RMSNorm",
+    "MistralRMSNorm",
+    "MixtralRMSNorm",
+    "OlmoeRMSNorm",
+    "Phi3RMSNorm",
+    "Qwen2RMSNorm",
+    "Qwen2MoeRMSNorm",
+    "Qwen3RMSNorm",
+    "Qwen3MoeRMSNorm",
+    "SmolLM3RMSNorm",
+}
 
 
 def with_fast_kernels(model: M) -> M:
@@ -26,12 +78,44 @@ def with_fast_kernels(model: M) -> M:
         if isinstance(module, NewGELUActivation):
             model.set_submodule(name, nn.GELU("tanh"))
         elif _is_lora_linear(module):
-            module.forward = partial(_lora_forward, module)
+            module.forward = partial(lora_forward, module)
         elif _is_swiglu(module) and _is_lora_linear(module.down_proj):
-            module.forward = partial(_swiglu_forward, module)
-        elif _has_same_forward(module, LlamaRMSNorm) and _is_invertible(module.weight):
-            module.forward = partial(_rms_norm_forward, module)
+            module.forward = partial(swiglu_forward, module)
+        elif _is_listed(module, RMS_NORM_CLASSES) and _is_invertible(module.weight):
+            module.forward = partial(rms_norm_forward, module)
     return use_onednn(model)
+
+
+def layers_in_use(model: nn.Module, kernel: str) -> list[Any]:
+    """The modules that have this kernel's `forward`, and that it would not hand back to the original one."""
+    modules = _modules_with(model, _FORWARDS[kernel])
+    if kernel == RMS_NORM:
+        return [norm for norm in modules if _is_fusable_norm(norm)]
+    if kernel == SWIGLU:
+        return [mlp for mlp in modules if _fusable_adapter_name(mlp.down_proj)]
+    return [layer for layer in modules if _fusable_adapter_name(layer)]
+
+
+def remove(model: nn.Module, kernel: str) -> None:
+    """Give the modules that have this kernel's `forward` their own again."""
+    for module in _modules_with(model, _FORWARDS[kernel]):
+        del module.forward
+
+
+@contextmanager
+def plain_layers(model: nn.Module) -> Iterator[None]:
+    """A context in which the model's layers have their own `forward`: none is fused or uses oneDNN."""
+    modules = _modules_with(model, linear_forward, *_FORWARDS.values())
+    forwards = [vars(module).pop("forward") for module in modules]
+    try:
+        yield
+    finally:
+        for module, forward in zip(modules, forwards, strict=True):
+            module.forward = forward
+
+
+def _modules_with(model: nn.Module, *forwards: Callable[..., Any]) -> list[Any]:
+    return [module for module in model.modules() if getattr(module.forward, "func", None) in forwards]
 
 
 def _is_lora_linear(module: Any) -> bool:
@@ -39,19 +123,13 @@ def _is_lora_linear(module: Any) -> bool:
 
 
 def _is_swiglu(module: Any) -> bool:
-    return _has_same_forward(module, LlamaMLP) and isinstance(module.act_fn, nn.SiLU | SiLUActivation)
+    return _is_listed(module, SWIGLU_CLASSES) and isinstance(module.act_fn, nn.SiLU | SiLUActivation)
 
 
-def _has_same_forward(module: nn.Module, known_class: type[nn.Module]) -> bool:
-    """Whether a module's `forward` has the same bytecode as that of a known class.
-
-    Many architectures have a copy of Llama's class, and others have its attributes but compute something else.
-    """
-    code = getattr(type(module).forward, "__code__", None)
-    if code is None:
-        return False
-    known_code = known_class.forward.__code__
-    return all(getattr(code, part) == getattr(known_code, part) for part in ("co_code", "co_names", "co_consts"))
+def _is_listed(module: nn.Module, class_names: set[str]) -> bool:
+    """Whether a module's class is one of transformers' own with such a name. Remote code may reuse a name."""
+    module_class = type(module)
+    return module_class.__name__ in class_names and module_class.__module__.startswith("transformers.models.")
 
 
 def _is_invertible(weight: Tensor) -> bool:
@@ -70,33 +148,47 @@ class _Adapter(NamedTuple):
     scale: float
 
 
-def _fusable_adapter(layer: Any) -> _Adapter | None:
+def _fusable_adapter_name(layer: Any) -> str | None:
     """The layer's adapter if it has exactly one plain, active adapter on a frozen base. PEFT computes all others."""
     name, *other_names = layer.active_adapters or [None]
     if other_names or layer.disable_adapters or layer.merged or name not in layer.lora_A:
         return None
-    lora_a = layer.lora_A[name]
     lora_b = layer.lora_B[name]
     has_dropout = getattr(layer.lora_dropout[name], "p", 0)
     if name in layer.lora_variant or has_dropout or lora_b.bias is not None:
         return None
     if hasattr(lora_b.weight, "ds_id"):  # ZeRO-3 gathers a weight only when its own module is called
         return None
-    base_layer = layer.base_layer
-    if not torch.backends.mkldnn.enabled or any(parameter.requires_grad for parameter in base_layer.parameters()):
+    if any(parameter.requires_grad for parameter in layer.base_layer.parameters()):
         return None
-    dtype = base_layer.weight.dtype
-    return _Adapter(lora_a.weight.to(dtype), lora_b.weight.to(dtype), base_layer, layer.scaling[name])
+    return str(name)
 
 
-def _lora_forward(layer: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+def _fusable_adapter(layer: Any) -> _Adapter | None:
+    name = _fusable_adapter_name(layer)
+    if name is None:
+        return None
+    dtype = layer.base_layer.weight.dtype
+    lora_a = layer.lora_A[name].weight.to(dtype)
+    lora_b = layer.lora_B[name].weight.to(dtype)
+    return _Adapter(lora_a, lora_b, layer.base_layer, layer.scaling[name])
+
+
+def _is_fusable_norm(norm: Any) -> bool:
+    is_sharded = hasattr(norm.weight, "ds_id")
+    return not norm.weight.requires_grad and not is_sharded and norm.weight.dtype == torch.float32
+
+
+def lora_forward(layer: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """The fused `forward` of PEFT's `lora.Linear`."""
     adapter = _fusable_adapter(layer)
     if adapter is None or args or kwargs or x.numel() == 0:
         return type(layer).forward(layer, x, *args, **kwargs)
     return _LoRA.apply(x.to(adapter.lora_a.dtype), None, *adapter)
 
 
-def _swiglu_forward(mlp: Any, x: Tensor) -> Any:
+def swiglu_forward(mlp: Any, x: Tensor) -> Any:
+    """The fused `forward` of the `SWIGLU_CLASSES`."""
     adapter = _fusable_adapter(mlp.down_proj)
     if adapter is None or x.numel() == 0:
         return type(mlp).forward(mlp, x)
@@ -105,13 +197,14 @@ def _swiglu_forward(mlp: Any, x: Tensor) -> Any:
     return _LoRA.apply(up, gate, *adapter)
 
 
-def _rms_norm_forward(norm: Any, x: Tensor) -> Any:
-    is_frozen = not norm.weight.requires_grad
-    is_sharded = hasattr(norm.weight, "ds_id")
-    is_float32 = x.dtype == norm.weight.dtype == torch.float32
-    if is_frozen and not is_sharded and is_float32 and torch.backends.mkldnn.enabled:
+def rms_norm_forward(norm: Any, x: Tensor) -> Any:
+    """The fused `forward` of the `RMS_NORM_CLASSES`."""
+    if _is_fusable_norm(norm) and x.dtype == torch.float32:
         return _RMSNorm.apply(x, norm.weight, norm.variance_epsilon)
     return type(norm).forward(norm, x)
+
+
+_FORWARDS: dict[str, Callable[..., Any]] = {LORA: lora_forward, SWIGLU: swiglu_forward, RMS_NORM: rms_norm_forward}
 
 
 class _RMSNorm(torch.autograd.Function):

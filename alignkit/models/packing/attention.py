@@ -4,26 +4,23 @@ It is registered with transformers' attention interface. A model hands its keywo
 function, so `tree_attention=` reaches every layer with no change to the model's code. Without that argument the model
 attends as usual, as it does when it generates.
 
-A GPU runs one FlexAttention kernel over the whole tree. A CPU runs ordinary attention once for each branch.
+A GPU runs one FlexAttention kernel over the whole tree (`flex.py`). A CPU runs ordinary attention once for each branch.
 """
 
 from collections.abc import Callable
-from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
 from transformers import AttentionInterface, AttentionMaskInterface
 
+from alignkit.models.packing.flex import FlexTreeAttention
 from alignkit.models.packing.layout import PrefixTree
 
 #: The `attn_implementation` under which transformers knows this module.
 NAME = "alignkit"
-#: The side of one block of FlexAttention's block mask.
-_FLEX_BLOCK_SIZE = 128
 
 #: Computes one layer's attention: `attend(query, key, value, scale, sliding window, soft cap of the scores)`.
 #: The three tensors are [1, heads, tokens, head_dim], and the result is [1, tokens, heads, head_dim].
@@ -78,7 +75,7 @@ class BranchAttention:
         mask = self._mask(query, key_length, window)
         if cap is None:
             return F.scaled_dot_product_attention(query, key, value, mask, scale=scale, enable_gqa=True)
-        return _capped_attention(query, key, value, mask, scale, cap)
+        return _plain_attention(query, key, value, mask, scale, cap)
 
     def _mask(self, query: Tensor, key_length: int, window: int | None) -> Tensor:
         query_length = query.shape[2]
@@ -89,47 +86,47 @@ class BranchAttention:
         return self._masks[cache_key]
 
 
-class FlexTreeAttention:
-    """Tree attention as one FlexAttention kernel. Its block mask skips the blocks of keys that no query sees."""
+class AttentionLayer(NamedTuple):
+    """All that a kernel needs to know of an attention layer."""
+
+    query_heads: int
+    key_heads: int
+    key_size: int
+    value_size: int
+    #: Those of the queries, the keys and the values.
+    dtypes: tuple[torch.dtype, ...]
+    scale: float
+    window: int | None
+    cap: float | None
+
+
+class DenseTreeAttention:
+    """Tree attention by its formula, in float32 and with all scores at once. The kernels are compared with it."""
 
     def __init__(self, tree: PrefixTree, device: torch.device) -> None:
-        self._length = tree.tokens.size
-        # The kernel evaluates the mask on whole blocks, and so reads past the last token.
-        padding = (0, -self._length % _FLEX_BLOCK_SIZE)
-        self._last_descendants = F.pad(torch.from_numpy(tree.last_descendants()), padding, value=-1).to(device)
-        self._positions = F.pad(torch.from_numpy(tree.positions[0]), padding, value=-1).to(device)
-        #: Block masks by window. All layers share them.
-        self._masks: dict[int | None, BlockMask] = {}
-
-    def visible(self, window: int | None) -> Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]:
-        """Return FlexAttention's `mask_mod`: whether the query at one index attends to the key at another."""
-        last_descendants = self._last_descendants
-        positions = self._positions
-
-        def mask_mod(batch: Tensor, head: Tensor, query_index: Tensor, key_index: Tensor) -> Tensor:
-            is_ancestor = (key_index <= query_index) & (query_index <= last_descendants[key_index])
-            if window is None:
-                return is_ancestor
-            return is_ancestor & (positions[query_index] - positions[key_index] < window)
-
-        return mask_mod
+        # How many positions each key lies before each query, or a negative number if it is no ancestor.
+        distances = np.full((tree.tokens.size, tree.tokens.size), -1)
+        for path in tree.paths:
+            positions = np.arange(len(path))
+            distances[np.ix_(path, path)] = positions[:, None] - positions
+        self._distances = torch.from_numpy(distances).to(device)
+        #: The distinct kinds of layers that have called it, in order.
+        self.layers: list[AttentionLayer] = []
 
     def __call__(
         self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None, cap: float | None
     ) -> Tensor:
         """Compute one layer's attention. [1, heads, tokens, head_dim] -> [1, tokens, heads, head_dim]"""
-        if window not in self._masks:
-            # Uncompiled, it would first evaluate the mask for every query and key.
-            create: Any = _compiled(create_block_mask) if query.is_cuda else create_block_mask
-            self._masks[window] = create(self.visible(window), None, None, self._length, self._length, query.device)
-        kernel: Any = _compiled(flex_attention) if query.is_cuda else flex_attention
-        soft_cap = None if cap is None else lambda score, *_: cap * torch.tanh(score / cap)
-        # Under autocast, rotary embeddings leave queries and keys in float32.
-        query = query.to(value.dtype)
-        key = key.to(value.dtype)
-        block_mask = self._masks[window]
-        output = kernel(query, key, value, score_mod=soft_cap, block_mask=block_mask, scale=scale, enable_gqa=True)
-        return torch.transpose(output, 1, 2)
+        dtypes = (query.dtype, key.dtype, value.dtype)
+        layer = AttentionLayer(query.shape[1], key.shape[1], key.shape[3], value.shape[3], dtypes, scale, window, cap)
+        if layer not in self.layers:
+            self.layers.append(layer)
+
+        visible = (self._distances >= 0) & (self._distances < (window or len(self._distances)))
+        mask = _additive_mask(visible, torch.float32)
+        with torch.autocast(query.device.type, enabled=False):
+            output = _plain_attention(query.float(), key.float(), value.float(), mask, scale, cap)
+        return output.transpose(1, 2).to(value.dtype)
 
 
 def tree_attention(tree: PrefixTree, device: torch.device) -> BranchAttention | FlexTreeAttention:
@@ -143,9 +140,18 @@ def masked_attention(
     query: Tensor, key: Tensor, value: Tensor, visible: Tensor, scale: float, cap: float | None
 ) -> Tensor:
     """Attention under a boolean mask [rows, 1, queries, keys]. Other tensors are [rows, heads, tokens, head_dim]."""
+    rows, query_heads, query_count, _ = query.shape
+    key_heads = key.shape[1]
+    # Query heads that share a key head are treated as more queries of that head. So its keys are read once, and a GPU
+    # can use its memory-efficient kernel, which takes a mask but no grouped heads.
+    group_size = query_heads // key_heads
+    query = query.reshape(rows, key_heads, group_size * query_count, -1)
+    visible = visible[:, :, None].expand(-1, -1, group_size, -1, -1).flatten(2, 3)
     if cap is None:
-        return F.scaled_dot_product_attention(query, key, value, visible, scale=scale, enable_gqa=True)
-    return _capped_attention(query, key, value, _additive_mask(visible, query.dtype), scale, cap)
+        output = F.scaled_dot_product_attention(query, key, value, visible, scale=scale)
+    else:
+        output = _plain_attention(query, key, value, _additive_mask(visible, query.dtype), scale, cap)
+    return output.reshape(rows, query_heads, query_count, -1)
 
 
 def _attention_forward(
@@ -169,7 +175,7 @@ def _attention_forward(
 
     if attention_mask is None:
         attention_mask = _causal_mask(query.shape[2], key.shape[2], None, query.device)
-    output = _capped_attention(query, key, value, _additive_mask(attention_mask, query.dtype), scale, cap)
+    output = _plain_attention(query, key, value, _additive_mask(attention_mask, query.dtype), scale, cap)
     return output.transpose(1, 2).contiguous(), None
 
 
@@ -197,17 +203,15 @@ def _additive_mask(visible: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, torch.finfo(dtype).min)
 
 
-def _capped_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float, cap: float) -> Tensor:
-    """Attention with soft-capped scores, as in Gemma 2. PyTorch's fused kernel cannot compute it."""
+def _plain_attention(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float, cap: float | None
+) -> Tensor:
+    """Attention by its formula. PyTorch's fused kernels cannot soft-cap the scores, as Gemma 2 does."""
     key = key.repeat_interleave(query.shape[1] // key.shape[1], 1)
     value = value.repeat_interleave(query.shape[1] // value.shape[1], 1)
-    scores = cap * torch.tanh(query @ key.mT * (scale / cap)) + mask
-    return scores.softmax(-1, dtype=torch.float32).to(value.dtype) @ value
-
-
-@cache
-def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    return torch.compile(function, dynamic=True)  # every micro-batch has another length
+    products = query @ key.mT
+    scores = products * scale if cap is None else cap * torch.tanh(products * (scale / cap))
+    return (scores + mask).softmax(-1, dtype=torch.float32).to(value.dtype) @ value
 
 
 AttentionInterface.register(NAME, _attention_forward)

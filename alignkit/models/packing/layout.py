@@ -69,6 +69,16 @@ class PrefixTree(Layout):
             last[branch.path] = branch.path[-1]
         return last
 
+    def first_ancestors(self, window: int | None) -> np.ndarray:
+        """For each token, the index of the earliest ancestor that it sees through a sliding window, if any. [tokens]"""
+        first = np.empty(self.tokens.size, dtype=np.int64)
+        for branch in self.branches:
+            length = len(branch.path)
+            own_positions = np.arange(length - branch.size, length)
+            first_positions = np.maximum(own_positions + 1 - (window or length), 0)
+            first[branch.path[own_positions]] = branch.path[first_positions]
+        return first
+
 
 def prefix_tree(sequences: Sequence[Tokens]) -> PrefixTree:
     """Pack sequences into one row in which each shared prefix appears once."""

@@ -32,7 +32,7 @@ MIN_WEIGHTS = 1 << 16
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """Compute `F.linear` with the fastest kernel for this CPU and shape. Use it only where no gradient is recorded."""
-    if not _applies(x, weight):
+    if not applies(x, weight):
         return F.linear(x, weight, bias)
     if _is_swapped(x, weight):
         rows = x.reshape(-1, x.shape[-1])
@@ -53,11 +53,11 @@ def use_onednn(model: M) -> M:
         if type(module) not in (nn.Linear, Conv1D):
             continue
         if not any(parameter.requires_grad for parameter in module.parameters()):
-            module.forward = partial(_forward, module)
+            module.forward = partial(linear_forward, module)
     return model
 
 
-def _applies(x: Tensor, weight: Tensor) -> bool:
+def applies(x: Tensor, weight: Tensor) -> bool:
     """Whether this product can, and should, take another kernel than `F.linear`'s."""
     return (
         x.is_cpu
@@ -82,9 +82,9 @@ def _unswapped(product: Tensor, x: Tensor, bias: Tensor | None) -> Tensor:
     return output.contiguous().view(*x.shape[:-1], -1)
 
 
-def _forward(module: Any, x: Tensor) -> Tensor:
+def linear_forward(module: Any, x: Tensor) -> Tensor:
     output: Tensor
-    if _applies(x, module.weight) and not module.weight.requires_grad:
+    if applies(x, module.weight) and not module.weight.requires_grad:
         output = _FrozenLinear.apply(x, module)
     else:
         output = type(module).forward(module, x)

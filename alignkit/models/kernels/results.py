@@ -1,0 +1,24 @@
+"""The kernels' names, and what the trial of one gives."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+ATTENTION = "packed attention"
+LORA = "fused LoRA"
+SWIGLU = "fused SwiGLU"
+RMS_NORM = "fused RMSNorm"
+HEAD = "chunked head"
+ONEDNN = "oneDNN"
+
+
+@dataclass(frozen=True)
+class KernelResult:
+    """How one kernel compared with the plain path."""
+
+    kernel: str
+    #: "skipped" means that the network does not use the kernel.
+    status: Literal["pass", "fail", "skipped"]
+    #: What was tried, why it failed, or why it was skipped.
+    detail: str
+    #: The largest relative error of any token's output or gradient, if the kernel ran.
+    error: float | None = None
