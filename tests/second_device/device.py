@@ -126,6 +126,8 @@ def _cuda_functions(device, capability):
         "stream": lambda stream: nullcontext(),
         # Without a generator of its own, an operator draws from the CPU's, which `torch.manual_seed` has seeded.
         "manual_seed_all": answering(None),
+        "get_rng_state": lambda index=None: torch.get_rng_state(),
+        "set_rng_state": lambda state, index=None: torch.set_rng_state(state),
         # Nothing is cached, so reserved memory is allocated memory.
         "empty_cache": answering(None),
         "mem_get_info": lambda index=None: (device.capacity - device.allocated, device.capacity),
