@@ -59,8 +59,9 @@ class _Failure:
     """A micro-batch that did not fit."""
 
     tokens: int
-    #: Where its row comes from, if it is no larger than one row. Then no budget helps.
-    single_row: str | None
+    #: Where its largest row comes from, and whether the other rows add nothing to that. Then no budget helps.
+    origin: str
+    is_single_row: bool
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -190,7 +191,7 @@ def _failure_of(groups: list[Group], packed: bool) -> _Failure:
     tokens = _tokens(groups, packed)
     largest = max(groups, key=lambda group: _tokens([group], packed))
     is_single_row = _tokens([largest], packed) == tokens
-    return _Failure(tokens, largest.origin if is_single_row else None)
+    return _Failure(tokens, largest.origin, is_single_row)
 
 
 def _tokens(groups: list[Group], packed: bool) -> int:
@@ -202,8 +203,8 @@ def _tokens(groups: list[Group], packed: bool) -> int:
 def _halve_budget(runner: "ModelRunner", failures: list[_Failure]) -> None:
     """Lower the budget to half of the smallest micro-batch that failed, which may have been far below it."""
     for failure in failures:
-        if failure.single_row is not None or runner.budget == 1:
-            raise OutOfMemory(f"Out of memory. {_advice_for_one_row(runner, failure)}")
+        if failure.is_single_row or runner.budget == 1:
+            raise OutOfMemory(f"Out of memory. {_advice_for_one_row(failure)}")
     tokens = min(failure.tokens for failure in failures)
     runner.budget = min(tokens, runner.budget) // 2
     lowered_budgets = runner.host.lowered_budgets
@@ -218,8 +219,8 @@ def _halve_budget(runner: "ModelRunner", failures: list[_Failure]) -> None:
 
 
 def _advice_without_retry(runner: "ModelRunner", failure: _Failure) -> str:
-    if failure.single_row is not None:
-        return _advice_for_one_row(runner, failure)
+    if failure.is_single_row:
+        return _advice_for_one_row(failure)
     budget = max(min(failure.tokens, runner.budget) // 2, 1)
     return (
         f"A micro-batch of {failure.tokens} tokens does not fit, and under ZeRO or FSDP the ranks cannot try again "
@@ -228,8 +229,12 @@ def _advice_without_retry(runner: "ModelRunner", failure: _Failure) -> str:
     )
 
 
-def _advice_for_one_row(runner: "ModelRunner", failure: _Failure) -> str:
-    return f"{runner.memory_advice} Here one row of {failure.tokens} tokens did not fit alone: {failure.single_row}."
+def _advice_for_one_row(failure: _Failure) -> str:
+    return (
+        f"One row of {failure.tokens} tokens does not fit alone ({failure.origin}), so a lower micro_batch_tokens "
+        "cannot help. In training, set train.activation_checkpointing=true, which does not change the result and lets "
+        "the run resume, or lower data.max_length. Otherwise shorten the row, or set model.quantization=nf4."
+    )
 
 
 def _first_that_fit(requests: list[K], cache_tokens: Callable[[K], int], budget: int | None) -> list[K]:
