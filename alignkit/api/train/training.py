@@ -36,6 +36,7 @@ from alignkit.engine.tracking import Tracker, finish_trackers
 from alignkit.engine.trainer import Trainer
 from alignkit.evaluation.report import REPORT, write_report
 from alignkit.models.exports import record_exports
+from alignkit.models.kernels.choice import kernel_summary
 from alignkit.models.loading import compute_dtype
 from alignkit.models.locate import run_record
 
@@ -220,6 +221,7 @@ def _summary(
         "device": torch.cuda.get_device_name() if ranks.device.type == "cuda" else "cpu",
         "dtype": str(policy.network.dtype).removeprefix("torch."),
         "packed": policy.network.packed,
+        **kernel_summary(learner.network for learner in trainer.run.learners.values()),
         "micro_batch_tokens": policy.budget,
         "steps": progress.step,
         "examples": len(data["train"]),
