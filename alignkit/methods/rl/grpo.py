@@ -13,7 +13,7 @@ from alignkit.engine.method import Updates
 from alignkit.engine.run import Run
 from alignkit.losses.policy import clipped_surrogate, is_clipped, kl_estimate
 from alignkit.methods.rl.online import policy_logp
-from alignkit.methods.rl.policy_gradient import PolicyGradientMethod
+from alignkit.methods.rl.policy_gradient import KL_METRIC, PolicyGradientMethod, completion_kl
 from alignkit.models.policy import Policy
 
 
@@ -49,10 +49,19 @@ class GRPO(PolicyGradientMethod):
         """Only the KL term and the KL limit use the reference model."""
         return self.beta > 0 or self.max_kl is not None
 
+    @property
+    def _needs_old_logp_beforehand(self) -> bool:
+        """Whether log pi_old takes a forward pass of its own. Otherwise the one optimizer step's pass gives it."""
+        if self.num_iterations > 1 or self.max_kl is not None:
+            return True
+        # A subclass's estimator may put the KL into the advantages.
+        has_own_estimator = type(self).compute_advantages is not GRPO.compute_advantages
+        return self.needs_reference and has_own_estimator
+
     def updates(self, batch: Batch, run: Run) -> Updates:
         """Sample a group for each prompt, compute the advantages, and make `num_iterations` optimizer steps."""
         rollouts = run.sample(batch, self.num_generations)
-        if self.needs_reference or self.num_iterations > 1:
+        if self._needs_old_logp_beforehand:
             rollouts = rollouts.attach(tokens, old_logp=policy_logp(rollouts, run))
         if self.needs_reference:
             rollouts = self._compare_with_reference(rollouts, run)
@@ -110,9 +119,12 @@ class GRPO(PolicyGradientMethod):
         """Compute the policy loss plus the KL term on a micro-batch."""
         scores = model.score(batch, temperature=temperature, entropy=True)
         logp = scores.token_logp  # [tokens]
+        kl_metric = {}
         if "old_logp" not in batch.fields:
             # There is one optimizer step, so this is still the policy that sampled.
             batch = batch.attach(tokens, old_logp=logp.detach())
+            if self.needs_reference:
+                kl_metric[KL_METRIC] = Term(completion_kl(batch), answers)
         log_ratio = logp - batch["old_logp"]  # [tokens]
         advantages = batch.spread(batch["advantages"])  # [tokens]
 
@@ -133,4 +145,5 @@ class GRPO(PolicyGradientMethod):
             "loss": loss,
             "entropy": Term(scores.entropy, tokens),
             "clip_ratio/region_mean": Term(clipped, tokens),
+            **kl_metric,
         }

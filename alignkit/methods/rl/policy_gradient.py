@@ -11,6 +11,9 @@ from alignkit.core.terms import tokens
 from alignkit.engine.run import Run
 from alignkit.methods.rl.online import OnlineMethod
 
+#: The name under which the mean of `completion_kl` is logged.
+KL_METRIC = "objective/kl"
+
 
 class PolicyGradientMethod(OnlineMethod):
     """An online method that turns rewards into advantages, and advantages into a policy loss.
@@ -38,15 +41,15 @@ class PolicyGradientMethod(OnlineMethod):
         return rollouts["reward"] - self.missing_eos_penalty * unfinished
 
     def _compare_with_reference(self, rollouts: Batch, run: Run) -> Batch:
-        """Attach `reference_logp` to rollouts that have `old_logp`. Log the KL, and end the run at `max_kl`."""
-        reference_logp = run.reference.token_logp(rollouts, run.temperature)  # [tokens]
-        # KL = sum_t log(pi_old(y_t) / pi_ref(y_t))
-        kl = rollouts.sum(rollouts["old_logp"] - reference_logp)  # [completions]
-        mean_kl = float(kl.mean())
-        run.log({"objective/kl": mean_kl})
+        """Attach `reference_logp`. If the rollouts have `old_logp`, log the KL, and end the run at `max_kl`."""
+        rollouts = rollouts.attach(tokens, reference_logp=run.reference.token_logp(rollouts, run.temperature))
+        if "old_logp" not in rollouts.fields:
+            return rollouts
+        mean_kl = float(completion_kl(rollouts).mean())
+        run.log({KL_METRIC: mean_kl})
         if self.max_kl is not None and mean_kl > self.max_kl:
             run.stop(f"the KL from the reference model is {mean_kl:.3g}, past method.max_kl.")
-        return rollouts.attach(tokens, reference_logp=reference_logp)
+        return rollouts
 
     def _require_same_shape(self, hook: str, result: object, argument: Tensor) -> None:
         """Refuse a hook's result unless it has the shape of the hook's first argument. Another might broadcast."""
@@ -57,3 +60,9 @@ class PolicyGradientMethod(OnlineMethod):
             f"{type(self).__name__}.{hook} returned {found}. Return one unreduced tensor in the shape of its first "
             f"argument, here {list(argument.shape)}."
         )
+
+
+def completion_kl(rollouts: Batch) -> Tensor:
+    """Estimate the KL of the policy that sampled from the reference model, on each completion. [completions]"""
+    # KL = sum_t log(pi_old(y_t) / pi_ref(y_t))
+    return rollouts.sum(rollouts["old_logp"] - rollouts["reference_logp"])

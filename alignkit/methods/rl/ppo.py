@@ -3,6 +3,7 @@
 from functools import partial
 from typing import Literal, Self
 
+import torch
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 from torch import Tensor
 
@@ -26,7 +27,7 @@ from alignkit.losses.policy import (
 )
 from alignkit.methods.rl.critic import SeparateCritic, ValueHeadCritic, state_values
 from alignkit.methods.rl.online import policy_logp
-from alignkit.methods.rl.policy_gradient import PolicyGradientMethod
+from alignkit.methods.rl.policy_gradient import PolicyGradientMethod, completion_kl
 from alignkit.models.policy import Policy
 
 
@@ -88,6 +89,11 @@ class PPO(PolicyGradientMethod):
             return RowNeeds(shapes=COMPLETION_FORMATS, answers="best", keep_row=True, prompted=True)
         return super().rows
 
+    @property
+    def needs_reference(self) -> bool:
+        """Only the KL penalty and the KL limit use the reference model. A `kl_coef` of 0 never adapts."""
+        return self.kl_coef > 0 or self.max_kl is not None
+
     def create_components(self, setup: Setup) -> list[Component]:
         """Add the critic to the rewards."""
         components = super().create_components(setup)
@@ -101,7 +107,8 @@ class PPO(PolicyGradientMethod):
         rollouts = run.sample(batch, self.num_generations)
         old = run.policy.measure(rollouts, partial(_policy_and_critic_outputs, temperature=run.temperature))
         rollouts = rollouts.attach(tokens, old_logp=old["logp"].values, old_values=old["value"].values)
-        rollouts = self._compare_with_reference(rollouts, run)
+        if self.needs_reference:
+            rollouts = self._compare_with_reference(rollouts, run)
         if run.step.stop_reason:
             return
 
@@ -109,7 +116,7 @@ class PPO(PolicyGradientMethod):
         rewards = self._token_rewards(rollouts, run)
         rollouts = self._attach_advantages(rewards, rollouts, run)
         run.log({"policy/entropy_avg": old["entropy"].values.mean()})
-        if self.adap_kl_ctrl:
+        if self.adap_kl_ctrl and self.kl_coef > 0:
             self._adapt_kl_coef(rollouts, run)
 
         # 3. Make one optimizer step for each minibatch of each epoch.
@@ -191,8 +198,11 @@ class PPO(PolicyGradientMethod):
         last_tokens = rollouts.lengths.cumsum(dim=0) - 1  # [completions]
 
         # r_t = -kl_coef * log(pi_old(y_t) / pi_ref(y_t)), plus the score if t is the last token
-        kl = rollouts["old_logp"] - rollouts["reference_logp"]  # [tokens]
-        rewards = -kl_coef * kl
+        if self.kl_coef > 0:
+            kl = rollouts["old_logp"] - rollouts["reference_logp"]  # [tokens]
+            rewards = -kl_coef * kl
+        else:
+            rewards = torch.zeros_like(rollouts["old_logp"])
         rewards[last_tokens] += scores
         run.log(
             {
@@ -218,7 +228,7 @@ class PPO(PolicyGradientMethod):
 
     def _adapt_kl_coef(self, rollouts: Batch, run: Run) -> None:
         """Set the next step's KL coefficient from this step's KL."""
-        kl = rollouts.sum(rollouts["old_logp"] - rollouts["reference_logp"])  # [completions]
+        kl = completion_kl(rollouts)  # [completions]
         share_of_horizon = len(rollouts) / self.horizon
         kl_coef = self._current_kl_coef(run)
         run.state["kl_coef"] = adapted_kl_coefficient(kl_coef, float(kl.mean()), self.target, share_of_horizon)

@@ -12,7 +12,7 @@ from alignkit.engine.method import Updates
 from alignkit.engine.run import Run
 from alignkit.losses.policy import clipped_surrogate, is_clipped, leave_one_out
 from alignkit.methods.rl.online import policy_logp
-from alignkit.methods.rl.policy_gradient import PolicyGradientMethod
+from alignkit.methods.rl.policy_gradient import PolicyGradientMethod, completion_kl
 from alignkit.models.policy import Policy
 
 
@@ -37,16 +37,24 @@ class RLOO(PolicyGradientMethod):
     normalize_advantages: bool = False
     """Scale the step's advantages to variance 1."""
 
+    @property
+    def needs_reference(self) -> bool:
+        """Only the KL penalty and the KL limit use the reference model."""
+        return self.beta > 0 or self.max_kl is not None
+
     def updates(self, batch: Batch, run: Run) -> Updates:
         """Sample completions, compute their advantages, and make `num_iterations` optimizer steps."""
         rollouts = run.sample(batch, self.num_generations)
-        rollouts = rollouts.attach(tokens, old_logp=policy_logp(rollouts, run))
-        rollouts = self._compare_with_reference(rollouts, run)
+        if self.needs_reference or self.num_iterations > 1:
+            rollouts = rollouts.attach(tokens, old_logp=policy_logp(rollouts, run))
+        if self.needs_reference:
+            rollouts = self._compare_with_reference(rollouts, run)
         if run.step.stop_reason:
             return
 
-        kl = rollouts.sum(rollouts["old_logp"] - rollouts["reference_logp"])  # [completions]
-        rewards = self._scores(rollouts) - self.beta * kl  # [completions]
+        rewards = self._scores(rollouts)  # [completions]
+        if self.beta > 0:
+            rewards = rewards - self.beta * completion_kl(rollouts)
         advantages = self.compute_advantages(rewards, rollouts, run)  # [completions]
         self._require_same_shape("compute_advantages", advantages, rewards)
         rollouts = rollouts.attach(answers, advantages=advantages)
@@ -77,7 +85,7 @@ class RLOO(PolicyGradientMethod):
         Args:
             log_ratio: log(pi / pi_old) of each whole completion, with its gradient. [completions]
             advantages: The advantage of each completion. [completions]
-            batch: The micro-batch.
+            batch: The micro-batch. Its field `old_logp` holds log pi_old of each token.
 
         Returns:
             The loss of each completion. [completions]
@@ -87,6 +95,9 @@ class RLOO(PolicyGradientMethod):
     def objective(self, model: Policy, batch: Batch, temperature: float) -> Terms:
         """Compute the policy loss on a micro-batch."""
         scores = model.score(batch, temperature=temperature, entropy=True)
+        if "old_logp" not in batch.fields:
+            # There is one optimizer step, so this is still the policy that sampled.
+            batch = batch.attach(tokens, old_logp=scores.token_logp.detach())
         log_ratio = batch.sum(scores.token_logp - batch["old_logp"])  # [completions]
         advantages = batch["advantages"]  # [completions]
         loss = self.policy_loss(log_ratio, advantages, batch)  # [completions]
