@@ -10,6 +10,17 @@ import torch.distributed as dist
 POLL = 0.25
 
 
+def connect_to_store() -> dist.Store:
+    """Open a new connection to the process group's store, for one thread to use."""
+    store: dist.Store = dist.group.WORLD.get_group_store().clone()  # type: ignore[union-attr]
+    return store
+
+
+def store_key(name: str) -> str:
+    """The store's key for `name`. The store outlives a restart by the launcher, so each start has keys of its own."""
+    return f"alignkit/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{name}"
+
+
 class StoreSignal:
     """A message that any rank can send to all, through the key-value store of the process group.
 
@@ -17,9 +28,9 @@ class StoreSignal:
     """
 
     def __init__(self, name: str) -> None:
-        world = dist.group.WORLD if dist.is_initialized() and dist.get_world_size() > 1 else None
-        self._store = world.get_group_store().clone() if world else None  # type: ignore[attr-defined]
-        self._key = f"alignkit/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{name}"
+        has_other_ranks = dist.is_initialized() and dist.get_world_size() > 1
+        self._store = connect_to_store() if has_other_ranks else None
+        self._key = store_key(name)
         #: Whether the store has gone, and so the process that hosted it.
         self.cut_off = False
 

@@ -2,7 +2,7 @@
 
 A thread of each rank writes that rank's snapshot, with no collective. A lock keeps it out while the snapshot is
 wrong, which is from an optimizer step to the next snapshot. Ranks take that lock together or not at all, so all
-save the same step.
+save the same step. A job that hangs is saved in the same way.
 """
 
 import logging
@@ -12,13 +12,14 @@ import signal
 import socket
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import NoReturn
 
 import torch
 
 from alignkit.core.errors import UserError, explain
+from alignkit.core.long_work import may_take_long
 from alignkit.distributed.context import DistributedContext
 from alignkit.distributed.launch import launcher_is_gone
 from alignkit.distributed.store_signal import POLL, StoreSignal
@@ -54,6 +55,10 @@ class Preemption:
         self._has_several_updates = False
         #: The number of the signal to stop for, or 0.
         self._asked = 0
+        #: Whether the main thread may be changing the snapshot. It holds the lock earlier, while the ranks agree.
+        self._is_changing = False
+        self._is_hung = False
+        self._before_exit: Callable[[], None] = lambda: None
 
     @contextmanager
     def watching(self, before_exit: Callable[[], None]) -> Iterator[None]:
@@ -61,6 +66,7 @@ class Preemption:
         if threading.current_thread() is not threading.main_thread():  # only that one may set handlers
             yield
             return
+        self._before_exit = before_exit
         caught: list[int] = []
         reader, writer = socket.socketpair()
         with reader, writer, _handlers:
@@ -71,7 +77,7 @@ class Preemption:
             for number in SIGNALS:
                 earlier_handler = signal.signal(number, lambda received, _: caught.append(received))
                 _handlers.callback(signal.signal, number, earlier_handler)
-            watcher = threading.Thread(target=self._watch, args=(reader, StoreSignal("stop"), before_exit), daemon=True)
+            watcher = threading.Thread(target=self._watch, args=(reader, StoreSignal("stop")), daemon=True)
             watcher.start()
             try:
                 yield
@@ -114,6 +120,21 @@ class Preemption:
         self._checkpoints.save(snapshot)
         self._release(None)
 
+    def save_hung_job(self, silent_ranks: Collection[int]) -> str:
+        """Save the last complete step from another thread, and say what is saved. The process must end afterwards."""
+        self._is_hung = True  # before `_is_changing` is read; `_hold` does the two in the other order
+        snapshot = None if self._is_changing else self._unsaved
+        if snapshot:
+            writing_ranks = range(max(snapshot.state["shards"].values()))
+            if any(rank in writing_ranks for rank in silent_ranks):
+                snapshot = None
+        try:
+            return self._rescue(snapshot)
+        except (UserError, OSError) as error:
+            return f"It could not be saved: {explain(error)}"
+        finally:
+            self._flush()
+
     def _hold(self) -> None:
         """Take the lock for the main thread. If any rank has been asked to stop, never return."""
         if self._main_holds_lock:
@@ -124,13 +145,21 @@ class Preemption:
             if self._main_holds_lock:
                 self._release(self._unsaved)
             threading.Event().wait()  # for the watcher to end the process
+        self._is_changing = True
+        self._yield_to_hung_save()
+
+    def _yield_to_hung_save(self) -> None:
+        """Never return if `save_hung_job` has begun, whose caller ends the process."""
+        if self._is_hung:
+            threading.Event().wait()
 
     def _release(self, unsaved: Snapshot | None) -> None:
         self._unsaved = unsaved
+        self._is_changing = False
         self._main_holds_lock = False
         self._lock.release()
 
-    def _watch(self, reader: socket.socket, stop_signal: StoreSignal, before_exit: Callable[[], None]) -> None:
+    def _watch(self, reader: socket.socket, stop_signal: StoreSignal) -> None:
         """The watcher thread: wait for a signal to this rank or another. A zero byte on `reader` ends it."""
         received = b""
         while 0 not in received:
@@ -140,27 +169,34 @@ class Preemption:
             asked = own_signal or int(stop_signal.receive() or 0)
             if asked or stop_signal.cut_off or launcher_is_gone():
                 self._asked = int(stop_signal.send(str(asked or signal.SIGTERM.value)))
-                self._stop(before_exit)
+                self._stop()
 
-    def _stop(self, before_exit: Callable[[], None]) -> NoReturn:
+    def _stop(self) -> NoReturn:
         self._lock.acquire()
+        self._yield_to_hung_save()
         name = signal.Signals(self._asked).name
-        device = self._ranks.device
-        snapshot = self._unsaved
         try:
-            # The main thread's stream may be waiting in a collective that will never end.
-            with torch.cuda.stream(torch.cuda.Stream(device)) if device.type == "cuda" else nullcontext():
-                outcome = "The last checkpoint stands."
-                if snapshot and self._checkpoints.rescue(snapshot):
-                    outcome = f"Step {snapshot.step} is saved."
-            logger.warning("Stopped by %s. %s Run it again to resume.", name, outcome)
+            logger.warning("Stopped by %s. %s Run it again to resume.", name, self._rescue(self._unsaved))
         except (UserError, OSError) as error:
             logger.error("Stopped by %s, and could not save: %s", name, explain(error))
         finally:
-            flushing = threading.Thread(target=before_exit, daemon=True)
-            flushing.start()
-            flushing.join(FLUSH_SECONDS)
             try:
-                sys.stderr.flush()
+                self._flush()
             finally:
                 os._exit(128 + self._asked)
+
+    def _rescue(self, snapshot: Snapshot | None) -> str:
+        """Write the snapshot, if there is one, without collectives. Returns a sentence that says what is saved."""
+        device = self._ranks.device
+        # The main thread's stream may be waiting in a collective that will never end.
+        own_stream = torch.cuda.stream(torch.cuda.Stream(device)) if device.type == "cuda" else nullcontext()
+        with own_stream, may_take_long("the last checkpoint"):
+            if snapshot and self._checkpoints.rescue(snapshot):
+                return f"Step {snapshot.step} is saved."
+        return "The last checkpoint stands."
+
+    def _flush(self) -> None:
+        flushing = threading.Thread(target=self._before_exit, daemon=True)
+        flushing.start()
+        flushing.join(FLUSH_SECONDS)
+        sys.stderr.flush()
