@@ -1,7 +1,7 @@
 #!/bin/bash
 # Trains any recipe on any number of nodes, and requeues itself when its time runs out. With alignkit on the PATH:
 #   sbatch --nodes=2 --gpus-per-node=8 --time=4:00:00 train.sbatch ACCELERATE_CONFIG RECIPE [key=value ...]
-# It starts one process for each GPU, or PROCESSES_PER_NODE.
+# It starts one process for each GPU, or PROCESSES_PER_NODE. To give the last save ten minutes, add --signal=B:USR1@600.
 #SBATCH --job-name=alignkit
 #SBATCH --ntasks-per-node=1
 #SBATCH --exclusive
@@ -17,9 +17,12 @@ port=${MASTER_PORT:-$((20000 + SLURM_JOB_ID % 10000))}
 unset MASTER_ADDR MASTER_PORT
 
 # Near the time limit, have the ranks save and exit. A job that SLURM pre-empts gets SIGTERM, and SLURM requeues it.
+# Torch's launcher would kill the ranks 30 s after SIGTERM. With this, SLURM alone decides how long the save may take.
+export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-3600}
 requeue=
 trap 'requeue=yes; scancel --signal=TERM "$SLURM_JOB_ID"' USR1
-trap : TERM
+# SIGTERM after SIGUSR1 is the time limit: the save has not ended in time, and the job goes on from the one before.
+trap '[[ $requeue ]] && scontrol requeue "$SLURM_JOB_ID"; requeue=' TERM
 
 if ((processes == 1)) && grep -qE "^distributed_type: *.?NO" "$config"; then
     srun --kill-on-bad-exit=1 alignkit train "$@" &  # Accelerate's launcher for one process leaves only 5 s to save
