@@ -64,11 +64,16 @@ class Rewards:
         for option in options:
             scorer: FunctionScorer | ClassifierScorer
             if names_function(option.source):
-                scorer = FunctionScorer(option.source, imported_modules, key)
+                scorer = FunctionScorer(option.source, imported_modules, key, option.distributed)
                 if option.label or option.probability:
                     raise UserError(
                         f"{key}: `label` and `probability` are for models, and {scorer.name} is a function."
                     )
+            elif option.distributed:
+                raise UserError(
+                    f"{key}: `distributed` is for functions. Remove it from {option.source}: a reward model's work is "
+                    "always shared among the ranks."
+                )
             else:
                 scorer = ClassifierScorer.from_options(option, trust_remote_code, today)
             name = option.name or scorer.name
@@ -91,7 +96,7 @@ class Rewards:
         sources = [scorer.fingerprint for scorer in self.scorers.values()]
         settings = []
         for option in self.options.values():
-            settings.append(option.model_dump(exclude={"source", "name"}, exclude_defaults=True))
+            settings.append(option.model_dump(exclude={"source", "name", "distributed"}, exclude_defaults=True))
         return fingerprint(sources, settings)
 
     @property

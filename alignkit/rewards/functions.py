@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from copy import deepcopy
+from itertools import chain, groupby
 from numbers import Real
 from pathlib import Path
 from types import CodeType, SimpleNamespace
@@ -16,6 +17,7 @@ from typing import Any
 from alignkit.core import user_code
 from alignkit.core.errors import UserError
 from alignkit.core.hashing import file_fingerprint, fingerprint
+from alignkit.core.long_work import may_take_long
 from alignkit.core.ranks import Ranks
 from alignkit.rewards.scorer import RewardInput
 
@@ -26,10 +28,13 @@ _ALWAYS_PASSED = ("prompts", "completions", "completion_ids", "trainer_state")
 class FunctionScorer:
     """Calls a reward function, which may be `async`, and checks what it returns.
 
-    The function runs on the main rank alone: all ranks need the same rewards, and it may not be deterministic.
+    All ranks need the same rewards, and the function may not be deterministic. So it runs on the main rank alone or,
+    if it is `distributed`, on each rank for that rank's share of the prompts.
     """
 
-    def __init__(self, source: str | Callable[..., Any], modules: dict[str, Any], key: str = "reward") -> None:
+    def __init__(
+        self, source: str | Callable[..., Any], modules: dict[str, Any], key: str = "reward", distributed: bool = False
+    ) -> None:
         """`modules` are those imported so far, so that a file with several functions is run only once."""
         if isinstance(source, str):
             module_name, _, self.name = source.rpartition(":")
@@ -42,13 +47,22 @@ class FunctionScorer:
         # Only the name counts, because a user must be able to fix a function that stopped a run, and then resume.
         self.fingerprint = fingerprint(self.name)
         self.ranks = Ranks()
+        self._distributed = distributed
         # Clients that keep connections need one event loop for all calls. Notebooks need it to run in its own thread.
         self._event_loop = asyncio.Runner()
         self._event_loop_thread = ThreadPoolExecutor(1)
 
     def __call__(self, samples: Sequence[RewardInput], step: int) -> list[float | None]:
         """The function's reward for each sample, or None where it does not apply."""
-        return self.ranks.on_main(lambda: self._checked_rewards(samples, step))
+
+        def rewards_of(share: Sequence[RewardInput]) -> list[float | None]:
+            with may_take_long(f"the reward function `{self.name}`"):
+                return self._checked_rewards(share, step) if share else []
+
+        if not self._distributed:
+            return self.ranks.on_main(lambda: rewards_of(samples))
+        rewards_by_rank = self.ranks.map(rewards_of, _split_by_prompt(samples, self.ranks.size))
+        return list(chain.from_iterable(rewards_by_rank))
 
     @property
     def columns(self) -> set[str]:
@@ -152,6 +166,15 @@ def names_function(source: Any) -> bool:
         return True
     has_function_name = ":" in source and not Path(source).exists()
     return has_function_name or source.endswith(".py")
+
+
+def _split_by_prompt(samples: Sequence[RewardInput], count: int) -> list[list[RewardInput]]:
+    """Cut the samples into `count` consecutive shares of equally many prompts. A prompt's completions stay together."""
+    groups = [list(group) for _, group in groupby(samples, key=lambda sample: (sample.origin, sample.row["prompt"]))]
+    shares: list[list[RewardInput]] = [[] for _ in range(count)]
+    for index, group in enumerate(groups):
+        shares[index * count // len(groups)] += group
+    return shares
 
 
 def _arguments_for(samples: Sequence[RewardInput], step: int) -> dict[str, Any]:
