@@ -101,7 +101,7 @@ class Run:
         """Generate one completion for each prompt, without a reward. The most repetitive one is logged."""
         assert self.generator is not None
         completions = self.generator(prompts, 1, self.seed("write"))
-        repetitions = [seq_rep(completion.tokens) for completion in completions]
+        repetitions = self.policy.ranks.map(seq_rep, [completion.tokens for completion in completions])
         self.step.metrics |= {
             "completions/mean_length": fmean(len(completion.tokens) for completion in completions),
             "completions/stop_rate": fmean(completion.finished for completion in completions),

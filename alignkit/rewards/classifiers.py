@@ -1,6 +1,7 @@
 """A reward model or a classifier as a source of reward."""
 
 import logging
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -24,6 +25,9 @@ from alignkit.models.tokenizer import classifier_renderer, context_length, load_
 from alignkit.rewards.scorer import RewardInput
 
 logger = logging.getLogger(__name__)
+
+#: The note for a text that is longer than the model's context.
+_TOO_LONG = "too_long_for_reward_model"
 
 
 class ClassifierScorer:
@@ -72,12 +76,16 @@ class ClassifierScorer:
 
     def __call__(self, samples: Sequence[RewardInput], step: int) -> list[float | None]:
         """The model's reward for each sample."""
-        batch = Batch([self.group(sample) for sample in samples])
-        rewards = self.runner.measure(batch, self._score)["score"].values
+        # Each rank renders a share of the samples. All get the notes, because only the main rank's warnings are shown.
+        rendered = self.runner.ranks.map(self._render, samples)
+        for sample, (_, notes) in zip(samples, rendered, strict=True):
+            self._report_losses(notes, sample)
+        batch = Batch([group for group, _ in rendered])
+        rewards: list[float] = self.runner.measure(batch, self._score)["score"].values.tolist()
         for reward, sample in zip(rewards, samples, strict=True):
-            if not reward.isfinite():
+            if not math.isfinite(reward):
                 raise UserError(f"The reward model {self.name} gave {reward} for {sample}. Check its weights.")
-        return list(rewards.tolist())
+        return list(rewards)
 
     def value(self, outputs: Tensor) -> Tensor:
         """The reward: the chosen label's logit or, with the option `probability`, its probability.
@@ -98,28 +106,33 @@ class ClassifierScorer:
 
     def group(self, sample: RewardInput) -> Group:
         """The tokens that the model reads to score the sample. A text past its context loses its start."""
+        group, notes = self._render(sample)
+        self._report_losses(notes, sample)
+        return group
+
+    def _render(self, sample: RewardInput) -> tuple[Group, list[str]]:
+        """The sample's tokens, with notes on the parts of it that the model does not read."""
         try:
             prompt = parse_row(dict(sample.row), ["prompt"])
             example = replace(prompt, format="prompt_completion", answers=[sample.completion])
             group, notes = self.renderer.group(example)
         except UserError as error:
             raise UserError(f"{sample.origin}, for the reward model {self.name}: {error}") from None
-        self._report_losses(notes, sample)
         if sample.partial and self.prefixes:
             group = self.renderer.left_open(group)
 
         (tokens,) = group.sequences
         if self.limit is None or len(tokens) <= self.limit:
-            return group
-        if not self._has_warned_of_length:
-            self._has_warned_of_length = True
-            logger.warning("%s reads %d tokens: longer texts lose their start.", self.name, self.limit)
+            return group, list(notes)
         # The first token stays, because it is [CLS] or BOS.
-        return Group(tokens[:1], (Answer(tokens[1 - self.limit :]),))
+        return Group(tokens[:1], (Answer(tokens[1 - self.limit :]),)), [*notes, _TOO_LONG]
 
     def _report_losses(self, notes: Iterable[str], sample: RewardInput) -> None:
         """Warn once of each way in which a part of a prompt or completion does not reach the model."""
         for note in notes:
+            if note == _TOO_LONG and not self._has_warned_of_length:
+                self._has_warned_of_length = True
+                logger.warning("%s reads %d tokens: longer texts lose their start.", self.name, self.limit)
             if note not in LOSSES or note in self._reported_losses:
                 continue
             self._reported_losses.add(note)

@@ -139,7 +139,9 @@ class FunctionScorer:
             parameters = inspect.signature(self._function).parameters
             arguments = {name: value for name, value in arguments.items() if name in parameters}
         # The function gets a copy, so that it cannot change what the next function sees.
-        result = self._function(**deepcopy(arguments))
+        # The lists of token ids are new already, and copying millions of them one by one would take seconds.
+        copies = {name: value if name == "completion_ids" else deepcopy(value) for name, value in arguments.items()}
+        result = self._function(**copies)
         if inspect.iscoroutine(result):
             return self._event_loop_thread.submit(self._event_loop.run, result).result()
         return result

@@ -11,6 +11,7 @@ import torch
 from alignkit.core.batch import Batch
 from alignkit.core.groups import Answer, Group
 from alignkit.core.hashing import derive_seed
+from alignkit.core.ranks import Ranks
 from alignkit.core.terms import Metrics, answers
 from alignkit.data.formats.completion_columns import as_columns
 from alignkit.decoding.completions import Completion, Request
@@ -93,6 +94,7 @@ class RolloutCollector:
     rewards: Rewards
     #: The sampling temperature. Every log-probability of the completions must be taken at this temperature too.
     temperature: float
+    ranks: Ranks
 
     def __call__(self, prompts: Batch, count: int, seed: int, step: int, scales: Scales | None) -> Rollout:
         """Sample and reward `count` completions for each prompt. `scales` is the result of `fit_scales`."""
@@ -107,7 +109,8 @@ class RolloutCollector:
         fields = {f"rewards/{name}": values for name, values in rewarded.parts.items()}
         fields["reward"] = rewarded.total
         fields["finished"] = torch.tensor([float(completion.finished) for completion in completions])
-        fields["repetition"] = torch.tensor([seq_rep(completion.tokens) for completion in completions])
+        repetitions = self.ranks.map(seq_rep, [completion.tokens for completion in completions])
+        fields["repetition"] = torch.tensor(repetitions)
         return Rollout(Batch(groups).attach(answers, **fields), samples)
 
     def fit_scales(self, prompts: Batch, seed: int) -> Scales:

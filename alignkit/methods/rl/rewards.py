@@ -64,4 +64,4 @@ class RewardsComponent(Component):
     def connect(self, run: Run, resources: Resources) -> None:
         assert run.generator is not None
         self.rewards.connect(lambda name: resources.runners[self._module_names[name]], resources.ranks)
-        run.rollouts = RolloutCollector(run.generator, self.rewards, self._temperature)
+        run.rollouts = RolloutCollector(run.generator, self.rewards, self._temperature, resources.ranks)
