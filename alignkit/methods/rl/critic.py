@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 
-import torch
 from torch import Tensor, nn
 
 from alignkit.core.errors import UserError
@@ -12,13 +11,14 @@ from alignkit.models.loading import Loader, disable_dropout
 from alignkit.models.locate import ModelSource, locate
 from alignkit.models.network import Network
 from alignkit.models.policy import Policy, Scores
+from alignkit.models.score_head import Float32Linear
 from alignkit.models.tokenizer import load_tokenizer
 
 #: The name of the auxiliary module, and so a part of its tensors' names in checkpoints.
 CRITIC = "critic"
 
 
-class ValueHead(nn.Linear):
+class ValueHead(Float32Linear):
     """A critic that reads the policy's own hidden states. All its values start at zero."""
 
     def __init__(self, hidden_size: int) -> None:
@@ -71,10 +71,8 @@ def state_values(policy: Policy, scores: Scores) -> Tensor:
     critic = policy.auxiliary[CRITIC]
     if isinstance(critic, Classifier):
         return critic.values(scores.batch)
-    hidden = scores.hidden.to(next(critic.parameters()).dtype)
-    with torch.autocast(policy.device.type, enabled=False):  # a value in bfloat16 has two or three digits
-        values: Tensor = critic(hidden)
-    return values[:, 0].float()
+    values: Tensor = critic(scores.hidden)
+    return values[:, 0]
 
 
 def _locate_value_model(name: str, setup: Setup) -> ModelSource:
