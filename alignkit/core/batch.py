@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from alignkit.core.devices import to_device
 from alignkit.core.errors import UserError
 from alignkit.core.groups import Answer, Group
 from alignkit.core.hashing import derive_seed
@@ -58,8 +59,8 @@ class Batch:
         fields = {}
         for name, term in self.fields.items():
             self._require_value_for_each_unit(name, term)
-            values = term.values.index_select(0, value_indices[term.per].to(term.values.device))
-            fields[name] = replace(term, values=values.to(device))
+            values = term.values.index_select(0, to_device(value_indices[term.per], term.values.device))
+            fields[name] = replace(term, values=to_device(values, device))
         if len(indices) == len(self) and indices == list(range(len(self))):
             return self._with_same_rows(fields, device)
         return Batch([self.groups[i] for i in indices], fields, device)
@@ -118,7 +119,7 @@ class Batch:
     @cached_property
     def scores(self) -> Tensor:
         """The dataset's score of each completion: 1 for a chosen one and 0 for a rejected one. [completions]"""
-        return torch.tensor([answer.score for answer in self.answers], device=self.device)
+        return to_device([answer.score for answer in self.answers], self.device)
 
     @cached_property
     def owners(self) -> Tensor:
@@ -147,7 +148,7 @@ class Batch:
 
     def spread(self, values: Tensor) -> Tensor:
         """Give each token its completion's value. [completions] -> [tokens]"""
-        return values.repeat_interleave(self.lengths, dim=0)
+        return values.repeat_interleave(self.lengths, dim=0, output_size=self.count(tokens))
 
     @cached_property
     def positions(self) -> Tensor:
@@ -190,4 +191,4 @@ class Batch:
             )
 
     def _indices(self, values: list[int]) -> Tensor:
-        return torch.tensor(values, dtype=torch.long, device=self.device)
+        return to_device(values, self.device, torch.long)

@@ -1,6 +1,6 @@
 """What an objective returns: named values, unreduced, each with the unit that it is counted in."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -36,11 +36,6 @@ def rows(group: Group) -> int:
 def sequence_tokens(group: Group) -> int:
     """The tokens of all of a group's sequences, scored or not. The prompt counts once for each completion."""
     return sum(len(group.prompt) + len(answer.tokens) for answer in group.answers)
-
-
-def count(unit: Unit, groups: Iterable[Group]) -> int:
-    """How many of `unit` the groups hold together."""
-    return sum(map(unit, groups))
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,6 @@ gathers the results in the batch's order. So its callers see neither micro-batch
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import replace
 from itertools import chain
 from typing import Any, TypeVar
 
@@ -21,6 +20,7 @@ from alignkit.core.term_exchange import TermValues
 from alignkit.core.terms import Term, Terms, Unit, sequence_tokens
 from alignkit.core.user_code import no_silent_exit
 from alignkit.models.finite import require_finite_weights
+from alignkit.models.kernels.choice import choose_kernels
 from alignkit.models.network import Network
 from alignkit.models.packing.microbatches import automatic_budget, plan
 
@@ -28,8 +28,6 @@ T = TypeVar("T")
 
 #: Given the network and a micro-batch, returns unreduced terms. It runs inside the wrapped module's forward pass.
 Objective = Callable[[Any, Batch], Terms]
-#: A micro-batch's indices into the batch, and the objective's terms for it.
-Part = tuple[list[int], Terms]
 
 
 class Host:
@@ -55,7 +53,7 @@ class ModelRunner:
     """Runs one network without gradients, in micro-batches that are spread over the ranks.
 
     `network` is the host's network or one of its auxiliary modules. `budget` is the most tokens in a micro-batch.
-    Creating a runner checks the weights, and decides whether the network's batches are packed or padded.
+    Creating a runner checks the weights, and tries the network's kernels, which decides whether it packs.
     """
 
     #: The advice that an out-of-memory error gives.
@@ -67,7 +65,7 @@ class ModelRunner:
         self.ranks = ranks
         self.budget = budget
         require_finite_weights(network)
-        self.call(type(network).choose_layout)
+        choose_kernels(network, self.call, ranks)
 
     @classmethod
     def for_inference(cls, network: Network, budget: int | str) -> "ModelRunner":
@@ -158,30 +156,7 @@ class ModelRunner:
         settings = (self.budget, self.network.packed, self.ranks.size)
         return batch.cached(("plan", *settings), lambda: plan(batch.groups, *settings))
 
-    def _assemble(self, batch: Batch, parts: list[Part]) -> Terms:
-        """Gather the micro-batches' terms from all ranks, and put their values back into the batch's order."""
-        all_parts: list[Part] = []
-        for parts_of_rank in self.ranks.gather(parts):
-            all_parts.extend(parts_of_rank)
-
-        _, first_terms = all_parts[0]
-        assembled = {}
-        for name, term in first_terms.items():
-            values_by_group: dict[int, Tensor] = {}
-            for indices, terms in all_parts:
-                sizes = [term.per(batch.groups[index]) for index in indices]
-                group_values = terms[name].values.split(sizes)
-                values_by_group.update(zip(indices, group_values, strict=True))
-            ordered_values = [values_by_group[index] for index in range(len(batch))]
-            assembled[name] = replace(term, values=torch.cat(ordered_values))
-        return assembled
-
 
 def is_out_of_memory(error: BaseException) -> bool:
     """Whether an error means that memory ran out. On a CPU, PyTorch raises a plain `RuntimeError` for that."""
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error)
-
-
-def detach(terms: Terms) -> Terms:
-    """Return the terms without gradients, in float32 and on the CPU."""
-    return {name: replace(term, values=term.values.detach().float().cpu()) for name, term in terms.items()}
