@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 
 from alignkit.core.batch import Batch
-from alignkit.core.errors import UserError
 from alignkit.core.ranks import Ranks
 from alignkit.core.term_checks import check_terms
 from alignkit.core.term_exchange import TermValues
@@ -22,6 +21,8 @@ from alignkit.core.user_code import no_silent_exit
 from alignkit.models.finite import require_finite_weights
 from alignkit.models.kernels.choice import choose_kernels
 from alignkit.models.network import Network
+from alignkit.models.out_of_memory import Attempt, explaining, run_micro_batches
+from alignkit.models.out_of_memory import is_out_of_memory as is_out_of_memory
 from alignkit.models.packing.microbatches import automatic_budget, plan
 
 T = TypeVar("T")
@@ -43,6 +44,13 @@ class Host:
         self.network = network
         #: The network inside the strategy's wrapper, if there is one.
         self.module: Any = network
+        #: The token budgets that running out of memory has lowered on this rank, by name.
+        self.lowered_budgets: dict[str, int] = {}
+
+    @property
+    def generates_alone(self) -> bool:
+        """Whether a pass inside `independent` needs no other rank, so that one that fails halfway can start again."""
+        return not self.lockstep
 
     def independent(self, network: Network) -> AbstractContextManager[Any]:
         """A context in which each rank may call `network` directly, as often as it likes, without gradients."""
@@ -99,12 +107,18 @@ class ModelRunner:
 
     def measure(self, batch: Batch, objective: Objective) -> Terms:
         """Compute the objective's terms without gradients. Every rank gets those of the whole batch, in its order."""
-        values = TermValues(batch, self.ranks)
-        for indices, is_counted in self._micro_batches(batch):
-            micro_batch = batch.select(indices, self.network.device)
-            terms = self.call(objective, micro_batch)
-            check_terms(terms, micro_batch)
-            values.add(terms, is_counted)
+
+        def measure_own_share(attempt: Attempt) -> TermValues:
+            values = TermValues(batch, self.ranks)
+            for indices, is_counted in self._micro_batches(batch):
+                attempt.begin(batch, indices)
+                micro_batch = batch.select(indices, self.network.device)
+                terms = self.call(objective, micro_batch)
+                check_terms(terms, micro_batch)
+                values.add(terms, is_counted)
+            return values
+
+        values = run_micro_batches(self, measure_own_share)
         rows_by_rank = [list(chain.from_iterable(micro_batches)) for micro_batches in self._plan(batch)]
         return values.all_gather(rows_by_rank)
 
@@ -126,16 +140,14 @@ class ModelRunner:
         # Terms travel in float32, which holds every token id exactly.
         return self.measure(batch, objective)["result"].values.to(result_dtype)
 
-    @contextmanager
-    def explaining_memory(self) -> Iterator[None]:
-        """Turn an out-of-memory error into a `UserError` that names the option to change."""
-        try:
-            yield
-        except (MemoryError, RuntimeError) as error:
-            if not is_out_of_memory(error):
-                raise
-            advice = self._out_of_memory.format(budget=self.budget)
-            raise UserError(f"Out of memory. {advice}") from None
+    @property
+    def memory_advice(self) -> str:
+        """What to change when memory runs out and the work cannot be done again."""
+        return self._out_of_memory.format(budget=self.budget)
+
+    def explaining_memory(self) -> AbstractContextManager[None]:
+        """A context that turns an out-of-memory error into a `UserError` that names the option to change."""
+        return explaining(self.memory_advice, self.ranks)
 
     def _micro_batches(self, batch: Batch) -> list[tuple[list[int], bool]]:
         """This rank's micro-batches as indices into the batch, each with whether its result counts.
@@ -155,8 +167,3 @@ class ModelRunner:
         """Each rank's micro-batches. All passes over the same rows share one plan, until the budget changes."""
         settings = (self.budget, self.network.packed, self.ranks.size)
         return batch.cached(("plan", *settings), lambda: plan(batch.groups, *settings))
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    """Whether an error means that memory ran out. On a CPU, PyTorch raises a plain `RuntimeError` for that."""
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error)

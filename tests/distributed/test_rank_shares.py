@@ -137,7 +137,8 @@ def test_a_rank_sends_only_its_share_of_the_measured_values():
         ModellessRunner(ranks, 300).compute(batch, lambda model, micro_batch: micro_batch.targets, tokens)
         return ranks.tensor_bytes
 
-    assert on_ranks(4, measure) == [[16, 4 * 1000]] * 4  # the terms' checksum, and a quarter of 4000 values
+    # Whether memory ran out, the terms' checksum, and a quarter of 4000 values.
+    assert on_ranks(4, measure) == [[8, 16, 4 * 1000]] * 4
 
 
 @pytest.mark.parametrize("num_rows", [2, 20, 200])
