@@ -139,7 +139,7 @@ def index(
 def merge(
     run: Annotated[str, typer.Argument(metavar="RUN", help="A run, a checkpoint, or an adapter's folder or Hub id.")],
     out: Annotated[Path, typer.Option(help="The new folder for the model.")],
-    dtype: Annotated[str | None, typer.Option(help="float32 or bfloat16; by default, that of the training.")] = None,
+    dtype: Annotated[str | None, typer.Option(help="float32, bfloat16 or float16; by default, as in training.")] = None,
     trust_remote_code: Trust = False,
 ) -> None:
     """Write a plain transformers model with the adapter merged in, and print how far its logits drift."""

@@ -18,6 +18,7 @@ from alignkit.evaluation.metrics import METRICS, implied_metrics
 from alignkit.evaluation.repetition import PIECE, ends_in_loop
 from alignkit.evaluation.results import VERDICT_SAMPLES
 from alignkit.evaluation.verdict import RunWarning, run_verdict_lines
+from alignkit.models.out_of_memory import RankOutOfMemory
 
 logger = logging.getLogger(__name__)
 
@@ -119,6 +120,8 @@ class Outcome:
         """A model that was trained well must not be held back because its held-out rows make no prompts."""
         try:
             yield
+        except RankOutOfMemory:  # the other ranks would not do without it
+            raise
         except UserError as error:
             message = f"There is no verdict on the model: {error} To do without one, set eval.verdict=false."
             self._warnings.append(RunWarning(code="no_verdict", message=message))

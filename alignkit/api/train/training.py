@@ -18,6 +18,7 @@ from alignkit.api.train.checkpoint_use import prepare_checkpoint_use
 from alignkit.api.train.exporting import Exporter
 from alignkit.api.train.extension import exported_step, require_longer
 from alignkit.api.train.outcome import Outcome, best_model_rule, log_outcome
+from alignkit.api.train.precision import model_options
 from alignkit.api.train.resolved_recipe import ResolvedRecipe
 from alignkit.api.train.run_folder import RunFolder
 from alignkit.api.train.streams import require_finished_on_same_stream, require_same_rows
@@ -39,6 +40,7 @@ from alignkit.models.exports import record_exports
 from alignkit.models.kernels.choice import kernel_summary
 from alignkit.models.loading import compute_dtype
 from alignkit.models.locate import run_record
+from alignkit.models.out_of_memory import lowered_budgets_of
 
 logger = logging.getLogger(__name__)
 
@@ -172,7 +174,7 @@ def _train(
 @contextmanager
 def _accelerator(resolved: ResolvedRecipe, folder: Path, ranks: DistributedContext) -> Iterator[Accelerator]:
     """The run's accelerator. Its trackers are closed afterwards, also after an error."""
-    dtype = compute_dtype(resolved.recipe.model, ranks.device)
+    dtype = compute_dtype(model_options(resolved.recipe, ranks), ranks.device)
     with ranks.accelerator(resolved.recipe, dtype, folder) as accelerator:
         try:
             yield accelerator
@@ -207,6 +209,7 @@ def _summary(
         "stop_reason": progress.stop_reason,
         "template_date": _template_date(resolved),
         "first_rows": tally.examples,
+        "lowered_budgets": lowered_budgets_of([learner.host for learner in trainer.run.learners.values()], ranks),
     }
     if eval_rows := data.get("eval"):
         optional["eval_examples"] = len(eval_rows)
