@@ -17,6 +17,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import PreTrainedModel
 
 from alignkit.core.batch import Batch
+from alignkit.core.devices import to_device
 from alignkit.core.groups import Tokens
 from alignkit.models.finite import require_finite_outputs
 from alignkit.models.kernels.cpu.allocator import keep_freed_memory
@@ -44,6 +45,8 @@ class Network(nn.Module):
     def __init__(self, model: PreTrainedModel | PeftModel, dtype: torch.dtype) -> None:
         super().__init__()
         self.model = model
+        #: What messages call the network, such as "the llama policy". FSDP renames its class later.
+        self.name = f"the {self.config.model_type} {type(self).__name__.lower()}"
         #: The precision of the arithmetic. Trained weights may be kept in float32 whatever it is.
         self.dtype = dtype
         #: Whether sequences are packed into a prefix tree, or else padded. `kernels/choice.py` decides.
@@ -95,11 +98,6 @@ class Network(nn.Module):
     def transformer(self) -> PreTrainedModel:
         """The transformers model without PEFT's wrapper. The adapter's layers are still inside it."""
         return self.model.get_base_model() if isinstance(self.model, PeftModel) else self.model
-
-    @property
-    def name(self) -> str:
-        """What messages call the network: its class and its architecture, such as "the llama policy"."""
-        return f"the {self.config.model_type} {type(self).__name__.lower()}"
 
     @property
     def config(self) -> Any:
@@ -174,7 +172,7 @@ class Network(nn.Module):
 
     def tensor(self, values: np.ndarray | Tensor) -> Tensor:
         """Return the values as a tensor on the network's device."""
-        return torch.as_tensor(values, device=self.device)
+        return to_device(values, self.device)
 
     def enable_activation_checkpointing(self) -> None:
         """Recompute activations in the backward pass (gradient checkpointing), here and in auxiliary networks."""

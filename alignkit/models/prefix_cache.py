@@ -84,7 +84,8 @@ class PrefixCache:
         hidden = self._forward(tokens, positions, slots, attend)
 
         index_by_node = {node: index for index, node in enumerate(nodes)}
-        return hidden[[index_by_node[sequence] for sequence in sequences]]
+        indices = np.array([index_by_node[sequence] for sequence in sequences])
+        return hidden[self._network.tensor(indices)]
 
     def keep(self, sequences: Iterable[Tokens]) -> None:
         """Free every slot that is not needed to get the states of these sequences, or to extend them."""

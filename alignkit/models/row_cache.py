@@ -45,7 +45,7 @@ class RowCache:
 
     def select(self, rows: Sequence[int]) -> None:
         """Keep only these rows, in this order. A row may be listed more than once."""
-        index = torch.tensor(rows, device=self._network.device)
+        index = self._network.tensor(np.array(rows, dtype=np.int64))
         self._cache.reorder_cache(index)
         self._attention_mask = self._attention_mask[index]
 

@@ -23,6 +23,7 @@ from torch._dynamo.exc import FailOnRecompileLimitHit
 from torch.fx.experimental import _config as shape_config
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
+from alignkit.core.devices import to_device
 from alignkit.core.errors import UserError
 from alignkit.models.packing.layout import PrefixTree
 
@@ -90,8 +91,8 @@ class FlexTreeAttention:
         some = (starts <= ends[:, None]) & (starts[:, None] <= last_queries.max(-1)) & (first_keys.min(-1) <= ends)
         full = (ends <= starts[:, None]) & (ends[:, None] <= last_queries.min(-1)) & (first_keys.max(-1) <= starts)
 
-        last_query_of = torch.from_numpy(last_query).to(self._device)
-        first_key_of = torch.from_numpy(first_key).to(self._device)
+        last_query_of = to_device(last_query, self._device)
+        first_key_of = to_device(first_key, self._device)
 
         def mask_mod(batch: Tensor, head: Tensor, query_index: Tensor, key_index: Tensor) -> Tensor:
             is_ancestor = (key_index <= query_index) & (query_index <= last_query_of[key_index])
@@ -108,8 +109,8 @@ class FlexTreeAttention:
         counts = is_listed.sum(-1)
         indices = np.argsort(~is_listed, axis=-1, kind="stable")
         return (
-            torch.from_numpy(counts[None, None].astype(np.int32)).to(self._device),
-            torch.from_numpy(indices[None, None].astype(np.int32)).to(self._device),
+            to_device(counts[None, None], self._device, torch.int32),
+            to_device(indices[None, None], self._device, torch.int32),
         )
 
     def _padded(self, tensor: Tensor) -> Tensor:

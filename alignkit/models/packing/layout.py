@@ -19,7 +19,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from alignkit.core.groups import Tokens
+from alignkit.core.groups import Tokens, common_prefix_length
 
 
 @dataclass(frozen=True)
@@ -127,12 +127,5 @@ def _depth_first(sequences: Iterable[Tokens]) -> Iterator[tuple[Tokens, int]]:
     """
     previous: Tokens = ()
     for sequence in sorted(set(sequences)):
-        yield sequence, _common_prefix_length(previous, sequence)
+        yield sequence, common_prefix_length(previous, sequence)
         previous = sequence
-
-
-def _common_prefix_length(first: Tokens, second: Tokens) -> int:
-    for index, (first_token, second_token) in enumerate(zip(first, second, strict=False)):
-        if first_token != second_token:
-            return index
-    return min(len(first), len(second))
