@@ -209,9 +209,10 @@ def _plain_attention(
     """Attention by its formula. PyTorch's fused kernels cannot soft-cap the scores, as Gemma 2 does."""
     key = key.repeat_interleave(query.shape[1] // key.shape[1], 1)
     value = value.repeat_interleave(query.shape[1] // value.shape[1], 1)
-    products = query @ key.mT
-    scores = products * scale if cap is None else cap * torch.tanh(products * (scale / cap))
-    return (scores + mask).softmax(-1, dtype=torch.float32).to(value.dtype) @ value
+    scores = ((query * scale) @ key.mT).float()  # in float16, an unscaled product or a masked score could overflow
+    if cap is not None:
+        scores = cap * torch.tanh(scores / cap)
+    return (scores + mask).softmax(-1).to(value.dtype) @ value
 
 
 AttentionInterface.register(NAME, _attention_forward)
