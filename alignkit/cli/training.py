@@ -89,7 +89,7 @@ def check(
     recipe: RecipeName,
     overrides: Overrides = None,
     backend: Annotated[
-        str | None, typer.Option(help="The distributed strategy: single, ddp, zero1, zero2 or zero3.")
+        str | None, typer.Option(help="The distributed strategy: single, ddp, fsdp, zero1, zero2 or zero3.")
     ] = None,
     num_processes: Annotated[
         int, typer.Option("--num-processes", "--num_processes", help="The number of processes, over all nodes.")
@@ -97,10 +97,21 @@ def check(
     gpu_memory: Annotated[
         float | None, typer.Option(help="The memory of one GPU in GiB; by default, that of this machine's device.")
     ] = None,
+    num_machines: Annotated[
+        int | None,
+        typer.Option("--num-machines", "--num_machines", help="The number of nodes; by default, one for 8 processes."),
+    ] = None,
+    host_memory: Annotated[
+        float | None, typer.Option(help="The host memory of one node in GiB, for a warning if the run may not fit.")
+    ] = None,
     extend: Extend = False,
 ) -> None:
     """Check a recipe without loading weights: show the data, a memory estimate and all that would fail."""
     options: dict[str, Any] = {"extend": True} if extend else {}
+    if num_machines is not None:
+        options["num_machines"] = num_machines
+    if host_memory is not None:
+        options["host_memory"] = host_memory
     text = alignkit.check(
         recipe, overrides or (), backend=backend, num_processes=num_processes, gpu_memory=gpu_memory, **options
     )

@@ -32,7 +32,7 @@ SAMPLE_ROWS = 2000
 #: The marks around the trained tokens of the example.
 OPEN = "⟦"
 CLOSE = "⟧"
-#: A run that needs a larger share of the GPU's memory than this may not fit.
+#: A run that needs a larger share of a GPU's or a node's memory than this may not fit.
 TIGHT_MEMORY = 0.9
 
 
@@ -154,7 +154,13 @@ def _setup_warnings(
     if memory.capacity_mb and memory.total_mb > TIGHT_MEMORY * memory.capacity_mb:
         yield (
             "this may not fit. Set train.activation_checkpointing=true or model.quantization=nf4, lower "
-            "data.max_length, or use ZeRO-3 on more devices."
+            "data.max_length, or use ZeRO-3 or FSDP on more devices."
+        )
+    host = memory.host
+    if host.capacity_mb and host.total_mb > TIGHT_MEMORY * host.capacity_mb:
+        yield (
+            f"a node needs about {host.total_mb:,} MB of host memory and has {host.capacity_mb:,} MB. Ask for more, "
+            "start fewer processes on each node, or train fewer weights with model.lora."
         )
     if recipe.train.global_batch_size * resolved.num_generations < hardware.num_processes:
         yield "a step has fewer rows than there are processes, so some idle. Raise train.global_batch_size."

@@ -1,4 +1,4 @@
-"""Estimate a run's peak memory on each device, from the models' configs and the rows' lengths."""
+"""Estimate a run's peak memory on each device and each node, from the models' configs and the rows' lengths."""
 
 import math
 from collections.abc import Sequence
@@ -10,21 +10,20 @@ import torch
 from torch import nn
 from transformers import AutoModel
 
+from alignkit.api.train.host_memory import GIB, MB, PROCESS_BYTES, HostEstimate, host_of_cpu_run, host_of_gpu_run
 from alignkit.api.train.resolved_recipe import ResolvedRecipe
 from alignkit.config.hardware import Hardware
 from alignkit.core.groups import Group
-from alignkit.decoding.sampler import CACHE_TOKENS_PER_BUDGET
+from alignkit.decoding.sampler import CACHE_TOKENS_PER_BUDGET, cache_budget
 from alignkit.distributed import adamw_8bit
 from alignkit.distributed.strategies.zero_config import refuse_quantised
+from alignkit.models.cache_size import GenerationMemory
 from alignkit.models.head import CHUNK_LOGITS
+from alignkit.models.loading import compute_dtype
 from alignkit.models.locate import ModelSource
 from alignkit.models.packing.layout import tree_size
 from alignkit.models.packing.microbatches import CPU_BUDGET, activation_bytes, gpu_budget
 
-MB = 1 << 20
-GIB = 1 << 30
-#: Resident memory of Python with the libraries and a tokenizer loaded.
-PROCESS_BYTES = 650 * MB
 #: What glibc holds on to, as a multiple of the tensors that come and go.
 CPU_SLACK = 1.3
 #: The bytes of a quantised weight, with its share of the scales.
@@ -32,6 +31,7 @@ QUANTISED_BYTES = {"nf4": 0.52, "int8": 1.0}
 FLOAT32_BYTES = 4
 #: Copies of a chunk of logits that are alive at once.
 LOGIT_COPIES = 4
+AUTOCAST_PART = "trained weights in 16 bits"
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,7 @@ class MemoryEstimate:
     parts_mb: dict[str, int]
     #: The GPU's memory, if there is a GPU.
     capacity_mb: int | None
+    host: HostEstimate
 
     @property
     def total_mb(self) -> int:
@@ -51,7 +52,10 @@ class MemoryEstimate:
 
     def __str__(self) -> str:
         parts = [f"  {size:>9,} MB  {name}" for name, size in self.parts_mb.items() if size]
-        return "\n".join([f"memory: about {self.total_mb:,} MB a process ({self.setting})", *parts])
+        lines = [f"memory: about {self.total_mb:,} MB a process ({self.setting})", *parts]
+        if self.capacity_mb or self.host.num_processes > 1:  # for one process on a CPU, it would say the same again
+            lines.append(str(self.host))
+        return "\n".join(lines)
 
 
 def estimate_memory(
@@ -73,20 +77,25 @@ class _Estimator:
         self.config = resolved.source.config.get_text_config()
         #: The GPU's memory, or None on a CPU.
         self.capacity = int(hardware.gpu_memory * GIB) if hardware.gpu_memory else _own_gpu_bytes()
-        dtype = self.recipe.model.dtype
-        is_bfloat16 = dtype == "bfloat16" or (dtype == "auto" and self.capacity is not None)
-        self.dtype = torch.bfloat16 if is_bfloat16 else torch.float32
+        self.dtype = self._compute_dtype()
 
         self.needs = [component.memory_needs(model, self.frozen_bytes) for component in resolved.components]
         #: The policy, and networks of its size that are trained with it, such as a separate critic.
         self.num_networks = 1 + sum(need.trained_networks for need in self.needs)
         self.trained_in_policy = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
+        self.largest_weight = max(parameter.numel() for parameter in model.parameters())
+        #: The frozen weights of all networks, before any sharding.
+        self.frozen = self.frozen_bytes(model)
+        for source in self._models_with_own_weights():
+            self.frozen += self.frozen_bytes(_meta_backbone(source))
         self.weights, self.optimizer = self._weights_and_optimizer()
 
+        self.prompt_lengths = [len(group.prompt) for group in groups]
         self.row_tokens = [self._tokens_of(group) for group in groups]
         sequences_per_step = min(self.recipe.train.global_batch_size, len(groups)) * resolved.num_generations
-        #: The tokens of a step that fall to one process.
-        self.step_tokens = math.ceil(sequences_per_step / hardware.num_processes) * fmean(self.row_tokens)
+        #: The sequences and the tokens of a step that fall to one process.
+        self.step_sequences = math.ceil(sequences_per_step / hardware.num_processes)
+        self.step_tokens = self.step_sequences * fmean(self.row_tokens)
         self.bytes_per_token = self._activation_bytes_per_token()
         self.budget = self._micro_batch_budget()
         self.micro_batch_tokens = max(min(self.budget, self.step_tokens), max(self.row_tokens))
@@ -103,6 +112,9 @@ class _Estimator:
         for name, size in transient.items():
             parts[name] = size * slack
         parts["Python and libraries"] = 0 if self.capacity else PROCESS_BYTES
+        if self.hardware.name == "fsdp" and self.recipe.model.quantization:
+            # Quantised weights are whole on each device before they are sharded.
+            parts["more while the weights load"] = max(self.frozen - sum(parts.values()), 0)
 
         device = f"{self.capacity / GIB:g} GiB GPU" if self.capacity else "CPU"
         setting = (
@@ -110,7 +122,7 @@ class _Estimator:
             f"{str(self.dtype).removeprefix('torch.')}, {round(self.micro_batch_tokens)} tokens a pass"
         )
         parts_mb = {name: round(size / MB) for name, size in parts.items()}
-        return MemoryEstimate(setting, parts_mb, self.capacity and self.capacity // MB)
+        return MemoryEstimate(setting, parts_mb, self.capacity and self.capacity // MB, self._host(parts))
 
     def frozen_bytes(self, model: nn.Module) -> float:
         """A meta model's frozen weights. bitsandbytes quantises the layers' matrices, but no embedding or head."""
@@ -126,6 +138,28 @@ class _Estimator:
             )
         return total
 
+    def _compute_dtype(self) -> torch.dtype:
+        options = self.recipe.model
+        if options.dtype == "auto" and self.hardware.gpu_memory:
+            return torch.bfloat16  # float16, which an older GPU would get, takes the same memory
+        is_own_gpu = self.capacity is not None and not self.hardware.gpu_memory
+        return compute_dtype(options, torch.device("cuda" if is_own_gpu else "cpu"))
+
+    def _host(self, device_parts: dict[str, float]) -> HostEstimate:
+        if not self.capacity:
+            return host_of_cpu_run(self.hardware, sum(device_parts.values()))
+        trained = FLOAT32_BYTES * self.num_networks * self.trained_in_policy
+        # A checkpoint is written one kind of state at a time, and a node writes only its own shards.
+        checkpoint: float = trained
+        if self.hardware.name not in ("single", "ddp"):
+            checkpoint *= self.hardware.processes_per_node / self.hardware.num_processes
+        # The final weights are gathered in float32. A whole model is then cast to the run's precision.
+        export = FLOAT32_BYTES * self.trained_in_policy
+        if self.recipe.model.lora is None and self.dtype != torch.float32:
+            export += self.dtype.itemsize * self.trained_in_policy
+        largest_weight = FLOAT32_BYTES * self.largest_weight
+        return host_of_gpu_run(self.hardware, largest_weight, self.frozen + trained, saved=max(checkpoint, export))
+
     def _weights_and_optimizer(self) -> tuple[float, float]:
         """The weights; and the gradients with the optimizer's state."""
         stage = self.hardware.zero_stage
@@ -133,15 +167,14 @@ class _Estimator:
         trained = self.num_networks * self.trained_in_policy
         in_float32 = FLOAT32_BYTES * trained
         moments = self.num_networks * self._moment_bytes()
-        frozen = self.frozen_bytes(self.model)
-        for source in self._models_with_own_weights():
-            frozen += self.frozen_bytes(_meta_backbone(source))
 
+        if self.hardware.name == "fsdp":
+            return (self.frozen + in_float32) / num_ranks, (moments + in_float32) / num_ranks
         if not stage:
             gradients = 2 * in_float32 if num_ranks > 1 else in_float32  # DDP has buckets beside the gradients
-            return frozen + in_float32, moments + gradients
+            return self.frozen + in_float32, moments + gradients
         # ZeRO shards a float32 master copy and the moments; from stage 2 the gradients; in stage 3 the weights.
-        weights = frozen + self.dtype.itemsize * trained
+        weights = self.frozen + self.dtype.itemsize * trained
         if stage == 3:
             weights /= num_ranks
         gradient_copies = 2 / num_ranks if stage > 1 else 1 + 1 / num_ranks
@@ -170,7 +203,7 @@ class _Estimator:
         model = self.recipe.model
         is_plain_lora = model.lora is not None and not model.lora.lora_dropout and not model.lora.use_dora
         # A GPU's automatic budget does not count on the fused layers, so neither does its estimate.
-        is_fused = is_plain_lora and not model.quantization and not self.capacity and self.hardware.zero_stage != 3
+        is_fused = is_plain_lora and not model.quantization and not self.capacity and not self.hardware.shards_weights
         checkpointing = self.recipe.train.activation_checkpointing
         return self.num_networks * activation_bytes(self.config, self.dtype, checkpointing, is_fused)
 
@@ -210,26 +243,59 @@ class _Estimator:
 
         sizes = {"activations": activations, "logits": FLOAT32_BYTES * LOGIT_COPIES * logits_alive}
         if self.hardware.zero_stage == 3:
-            largest = max(parameter.numel() for parameter in self.model.parameters())
-            sizes["gathered weights"] = 2 * largest * self.dtype.itemsize
+            sizes["gathered weights"] = 2 * self.largest_weight * self.dtype.itemsize
+        elif self.hardware.name == "fsdp":
+            sizes["gathered weights"] = self._gathered_by_fsdp()
+        else:
+            sizes[AUTOCAST_PART] = self.num_networks * self._autocast_bytes()
         return sizes
+
+    def _autocast_bytes(self) -> int:
+        """The 16-bit copy that autocast makes of the policy's trained weights. ZeRO holds them in 16 bits already."""
+        if self.dtype == torch.float32 or self.hardware.zero_stage:
+            return 0
+        return self.dtype.itemsize * self.trained_in_policy
+
+    def _gathered_by_fsdp(self) -> float:
+        """What is whole during a pass: all outside the transformer layers, two layers, and one layer's gradient."""
+        num_layers = self.config.num_hidden_layers
+        lists = [module for module in self.model.modules() if isinstance(module, nn.ModuleList)]
+        in_layers = {weight for layers in lists if len(layers) == num_layers for weight in layers.parameters()}
+        total = 0.0
+        for parameter in self.model.parameters():
+            gradient_bytes = FLOAT32_BYTES if parameter.requires_grad else 0
+            if parameter in in_layers:
+                total += parameter.numel() * (2 * self.dtype.itemsize + gradient_bytes) / num_layers
+            else:
+                total += parameter.numel() * (self.dtype.itemsize + gradient_bytes)
+        return total
 
     def _generation(self) -> dict[str, float]:
         """What sampling a step's completions holds."""
         decoder = self.resolved.decoder
         if decoder is None:
             return {}
-        config = self.config
-        kv_heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
-        head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-        cached_tokens = min(self.step_tokens * decoder.width, self.budget * CACHE_TOKENS_PER_BUDGET)
-        sizes = {"KV cache": cached_tokens * 2 * config.num_hidden_layers * kv_heads * head_dim * self.dtype.itemsize}
-
-        if self.hardware.zero_stage == 3:  # the policy's weights are gathered whole, if there is room for them
+        free = self.capacity - self.weights - self.optimizer if self.capacity else math.inf
+        sizes: dict[str, float] = {}
+        if self.hardware.shards_weights:  # the policy's weights are gathered whole, if they fit
             whole_policy = self.frozen_bytes(self.model) + self.dtype.itemsize * self.trained_in_policy
-            if not self.capacity or 2 * whole_policy < self.capacity - self.weights - self.optimizer:
+            if 2 * whole_policy < free:
                 sizes["weights gathered for generation"] = whole_policy
-        return sizes
+        else:
+            sizes[AUTOCAST_PART] = self._autocast_bytes()
+
+        # All rows of a batch are as long as the longest, and the completions of a prompt read it once.
+        memory = GenerationMemory(self.config, self.dtype, packed=self.recipe.train.packing is not False)
+        length = max(self.row_tokens)
+        prompt_length = min(max(self.prompt_lengths), length)
+        cache = decoder.width * memory.cache(prompt_length, length)
+        workspace = decoder.width * memory.logits() + memory.prefill(prompt_length) / self.resolved.num_generations
+        if self.capacity:
+            fitting = cache_budget(free - sum(sizes.values())) // (cache + workspace)
+        else:
+            fitting = self.budget * CACHE_TOKENS_PER_BUDGET // (decoder.width * length)
+        num_requests = max(min(self.step_sequences, fitting), 1)
+        return sizes | {"KV cache": num_requests * cache, "activations and logits": num_requests * workspace}
 
     def _evaluation_models(self) -> int:
         """Judges and embedders, which every rank loads whole."""

@@ -7,7 +7,7 @@ import transformers
 
 import alignkit
 from alignkit import UserError
-from tests.support import tiny
+from tests.support import runs, tiny
 
 #: Llama 2 7B: its weights, those in its layers' matrices, and a rank-16 adapter on them.
 WEIGHTS, MATRICES, ADAPTER = 6_738_415_616, 32 * (4 * 4096**2 + 3 * 4096 * 11008), 39_976_960
@@ -71,3 +71,51 @@ def test_check_warns_of_trained_embeddings(model, recipe, tmp_path):
         recipe["model"]["name"] = tiny.save_model(tmp_path / "base", template=None)
     (warning,) = alignkit.check(recipe, {"model": model}).warnings
     assert "vLLM" in warning
+
+
+def test_fsdp_shards_everything_and_gathers_the_embeddings_and_two_layers(parts):
+    sharded = parts("model.lora=null", backend="fsdp", num_processes=8)
+    assert sharded["weights"] == megabytes(4 * WEIGHTS / 8)
+    assert sharded["gradients and optimizer"] == megabytes(12 * WEIGHTS / 8)
+    assert sharded["gathered weights"] == megabytes((2 + 4) * (WEIGHTS - MATRICES) + (2 * 2 + 4) * MATRICES / 32)
+    loading = parts("model.quantization=nf4", "train.micro_batch_tokens=8", backend="fsdp", num_processes=64)
+    assert sum(loading.values()) == megabytes(MATRICES * (0.5 + 1 / 64) + 2 * (WEIGHTS - MATRICES))
+
+
+def test_float16_takes_what_bfloat16_takes_and_autocast_copies_the_trained_weights(parts):
+    estimate = parts("model.lora=null", "model.dtype=float16")
+    assert estimate == parts("model.lora=null", "model.dtype=bfloat16")
+    assert estimate["trained weights in 16 bits"] == megabytes(2 * WEIGHTS)
+
+
+def test_the_kv_cache_follows_the_model_and_the_free_memory(parts, online):
+    online["train"] |= {"activation_checkpointing": True, "micro_batch_tokens": 512}
+    online |= {"method": {"name": "grpo", "num_generations": 64}, "decoder": {"max_new_tokens": 1024}}
+    online["data"]["max_length"] = 1024
+    row_bytes = 1280 * 512 * 1024  # its buffers grow by a quarter, and a token of Llama 2 7B takes 512 KiB
+
+    def kv_cache(**launch):
+        return alignkit.check(online, {"model.name": "7b"}, **launch).memory.parts_mb["KV cache"]
+
+    assert kv_cache(gpu_memory=80, num_processes=8) == megabytes(32 * row_bytes)  # all of a rank's rows
+    assert kv_cache(gpu_memory=80) == megabytes(53 * row_bytes)  # half of the 67 GiB that are free
+    assert kv_cache(gpu_memory=24) == megabytes(9 * row_bytes)
+
+
+def test_host_memory_is_estimated_for_a_node_and_warned_of(parts, recipe, cli):
+    def host(**launch):
+        return alignkit.check(recipe, ["model.lora=null"], gpu_memory=141, **launch).memory.host
+
+    ddp = host(num_processes=16)
+    assert ddp.num_processes == 8 and host(num_processes=16, num_machines=4).num_processes == 4
+    assert ddp.parts_mb["weights as they are saved"] == megabytes((4 + 2) * WEIGHTS)  # once, not for each rank
+    fsdp = alignkit.check(recipe, gpu_memory=80, backend="fsdp", num_processes=8).memory.host
+    assert fsdp.parts_mb["weights as they load"] == megabytes(2 * WEIGHTS + 4 * ADAPTER)
+
+    runs.write_recipe("recipe.yaml", recipe)
+    command = "check recipe.yaml model.lora=null --backend fsdp --num-processes 16 --num-machines 2 --gpu-memory 80"
+    for gibibytes, is_warned in (("32", True), ("128", False)):
+        code, output, _ = cli(*command.split(), "--host-memory", gibibytes)
+        assert code == 0 and "a node (8 processes)" in output and ("of host memory and has" in output) == is_warned
+    with pytest.raises(UserError, match="num_machines is larger"):
+        host(num_machines=2)
