@@ -7,6 +7,7 @@ from itertools import accumulate
 from typing import Protocol
 
 import torch
+from torch.distributed.tensor import DTensor
 
 from alignkit.core.errors import UserError
 from alignkit.decoding.completions import Completion, Request
@@ -152,5 +153,9 @@ def _autocast_bytes(network: Network) -> int:
     """The 16-bit copies of the trained weights, which autocast keeps until a batch is finished."""
     if network.dtype == torch.float32:
         return 0
-    trained = [parameter for parameter in network.model.parameters() if parameter.requires_grad]
-    return network.dtype.itemsize * sum(parameter.numel() for parameter in trained if parameter.dtype == torch.float32)
+    num_weights = 0
+    for parameter in network.model.parameters():
+        is_sharded = isinstance(parameter, DTensor)
+        if parameter.requires_grad and parameter.dtype == torch.float32 and not is_sharded:
+            num_weights += parameter.numel()
+    return network.dtype.itemsize * num_weights

@@ -123,6 +123,8 @@ class Head:
     temperature: float = 1.0
     #: Set if only these rows of `weight`, which already holds them, are trained.
     trained_rows: TrainedRows | None = None
+    #: Whether each chunk is left to autograd, without a workspace. It is set once the head has failed its trial.
+    is_plain: bool = False
 
     @classmethod
     def of(cls, model: PreTrainedModel, temperature: float = 1.0) -> "Head":
@@ -144,7 +146,8 @@ class Head:
             weight = weight + sum(layer.get_delta_weight(name) for name in adapter_names)
         bias = getattr(layer, "bias", None)
         cap = getattr(config, "final_logit_softcapping", None)
-        return cls(weight, bias, _logit_scale(config), cap, temperature, trained_rows)
+        is_plain = getattr(model, "uses_plain_head", False)
+        return cls(weight, bias, _logit_scale(config), cap, temperature, trained_rows, is_plain)
 
     def chunk_size(self, device: torch.device) -> int:
         """The number of positions whose logits are computed at once."""
@@ -194,7 +197,7 @@ class Head:
         vocab_size = len(self.weight)
         chunk_size = self.chunk_size(hidden.device)
         is_trained = self.weight.requires_grad or (self.bias is not None and self.bias.requires_grad)
-        recomputes = is_trained and self.trained_rows is None and torch.is_grad_enabled()
+        recomputes = self.is_plain or (is_trained and self.trained_rows is None and torch.is_grad_enabled())
         row_values = None if self.trained_rows is None else self.trained_rows.values
 
         workspace = None

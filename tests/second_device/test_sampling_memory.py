@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from alignkit import UserError
-from alignkit.api.infer.model import LoadedModel
+from alignkit.api.infer.model import InferenceModel
 from alignkit.config.model import Model
 from alignkit.decoding.completions import Request
 from alignkit.decoding.sample import Sample
@@ -19,7 +19,7 @@ ROW_BYTES = 8 * 4 * 128 * 4 * 2 * 96
 def sample(tmp_path, device):
     """Generates with memory for this many rows of the KV cache. Returns the tokens, and the sizes of the batches."""
     folder = tiny.save_model(tmp_path / "model", num_hidden_layers=8, num_key_value_heads=4, head_dim=128)
-    model = LoadedModel(Model.parse({"name": folder, "dtype": "float32"}))
+    model = InferenceModel(Model.parse({"name": folder, "dtype": "float32"}))
     sampler = model.sampler(Sample(max_new_tokens=4))
 
     def with_memory_for(rows):

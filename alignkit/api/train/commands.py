@@ -69,13 +69,17 @@ def check(
     backend: str | None = None,
     num_processes: int = 1,
     gpu_memory: float | None = None,
+    num_machines: int | None = None,
+    host_memory: float | None = None,
     extend: bool = False,
 ) -> "CheckReport | PipelineReport":
     """Find what would fail, without loading weights. Printing the result shows what would be trained.
 
     Memory is estimated for `num_processes` under `backend`, on GPUs of `gpu_memory` GiB or else this machine's device.
+    Host memory is estimated for one of `num_machines` nodes, which have `host_memory` GiB each.
     """
-    hardware = Hardware.parse({"backend": backend, "num_processes": num_processes, "gpu_memory": gpu_memory})
+    launch = {"backend": backend, "num_processes": num_processes, "num_machines": num_machines}
+    hardware = Hardware.parse(launch | {"gpu_memory": gpu_memory, "host_memory": host_memory})
     objects = {"model": model, "tokenizer": tokenizer, "method": method}
     with reading_with_objects(recipe, overrides, **objects, trains=False) as values:
         return _check(recipe, values, hardware, lambda work: None, extend)
