@@ -1,6 +1,6 @@
 """The interface through which rollouts and `generate` get completions, and its implementation on local weights."""
 
-import logging
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
@@ -9,26 +9,21 @@ from typing import Protocol
 import torch
 from torch.distributed.tensor import DTensor
 
-from alignkit.core.errors import UserError
+from alignkit.core.groups import Tokens
 from alignkit.decoding.completions import Completion, Request
 from alignkit.decoding.context import DecodingContext
 from alignkit.decoding.decoder import Decoder
 from alignkit.models.cache_size import GenerationMemory, free_memory
 from alignkit.models.network import Network
+from alignkit.models.out_of_memory import generate_in_batches
 from alignkit.models.policy import Policy
-from alignkit.models.runner import ModelRunner, is_out_of_memory
-
-logger = logging.getLogger(__name__)
+from alignkit.models.runner import ModelRunner
 
 #: The share of the free memory that a batch may take. The rest is for fragmentation and short-lived copies.
 FREE_MEMORY_SHARE = 0.5
 #: On a CPU, where larger batches are no faster, and for a network without a KV cache, a batch also has at most this
 #: many tokens for each token of a micro-batch.
 CACHE_TOKENS_PER_BUDGET = 16
-_OUT_OF_MEMORY = (
-    "Out of memory while generating. Lower decoder.max_new_tokens, use shorter prompts, or make the weights smaller "
-    "with model.quantization=nf4."
-)
 
 
 class Sampler(Protocol):
@@ -66,10 +61,21 @@ class LocalSampler:
 
         `after_batch` is called with the completions of each batch that this rank finishes.
         """
+
+        def decode(keys: list[int]) -> Sequence[Completion]:
+            batch = [requests[key] for key in keys]
+            decoded: Sequence[Completion] = self.policy.network(self.decoder.decode, self.context, batch)
+            return decoded
+
+        def cache_tokens(key: int) -> int:
+            return self.decoder.width * (len(requests[key].prompt) + self.decoder.max_new_tokens)
+
         local_keys = self._keys_of_this_rank(requests)
         local_completions: dict[int, Completion] = {}
-        with self.policy.independent() as network:
-            for batch_completions in self._decode(network, requests, local_keys):
+        with self.policy.independent():
+            batches = self._batches(requests, local_keys)
+            for keys, decoded in generate_in_batches(self.policy, batches, cache_tokens, decode):
+                batch_completions = dict(zip(keys, decoded, strict=True))
                 local_completions.update(batch_completions)
                 if after_batch:
                     after_batch(batch_completions)
@@ -95,53 +101,32 @@ class LocalSampler:
                 local_keys.append(key)
         return local_keys
 
-    def _decode(
-        self, network: Network, requests: Mapping[int, Request], keys: list[int]
-    ) -> Iterator[dict[int, Completion]]:
-        """Yield the completions of `keys` batch by batch. A batch that runs out of memory is redone in smaller ones."""
-        memory = GenerationMemory(network.config, network.dtype, network.packed)
-        budget = cache_budget(free_memory(network.device) - _autocast_bytes(network))
-        while keys:
-            batch, size = self._first_batch(requests, keys, memory, budget)
-            try:
-                decoded = network(self.decoder.decode, self.context, [requests[key] for key in batch])
-            except (MemoryError, RuntimeError) as error:
-                if not is_out_of_memory(error):
-                    raise
-                # Ranks that gather sharded layers together cannot follow one that starts its pass again.
-                if len(batch) == 1 or self.policy.host.lockstep:
-                    raise UserError(_OUT_OF_MEMORY) from None
-                logger.warning("Generating %d completions at once ran out of memory: trying fewer.", len(batch))
-                budget = size // 2
-                continue
-            yield dict(zip(batch, decoded, strict=True))
-            keys = keys[len(batch) :]
-
-    def _first_batch(
-        self, requests: Mapping[int, Request], keys: list[int], memory: GenerationMemory, budget: int
-    ) -> tuple[list[int], int]:
-        """The first of `keys` that fit `budget` bytes, and at least one, with the bytes that they take.
-
-        The keys are sorted by the length of their prompts, and every row of a batch is as long as the longest.
-        """
+    def _batches(self, requests: Mapping[int, Request], keys: list[int]) -> Iterator[list[int]]:
+        """Split `keys`, which are sorted by prompt length, into batches that fit the free memory."""
         network = self.policy.network
-        has_token_limit = network.device.type != "cuda" or not isinstance(network, Policy)
+        memory = GenerationMemory(network.config, network.dtype, network.packed)
+        byte_limit = cache_budget(free_memory(network.device) - _autocast_bytes(network))
+        token_limit = math.inf
+        if network.device.type != "cuda" or not isinstance(network, Policy):
+            token_limit = self.policy.budget * CACHE_TOKENS_PER_BUDGET
+
         batch: list[int] = []
-        batch_size = 0
-        prompts = set()
+        distinct_prompts: set[Tokens] = set()
         for key in keys:
             prompt = requests[key].prompt
-            prompts.add(prompt)
+            distinct_prompts.add(prompt)
+            # Every row of a batch is as long as the longest, which is the newest.
             rows = (len(batch) + 1) * self.decoder.width
             length = len(prompt) + self.decoder.max_new_tokens
-            row_size = memory.cache(len(prompt), length) + memory.logits()
-            size = rows * row_size + len(prompts) * memory.prefill(len(prompt))
-            is_over_token_limit = has_token_limit and rows * length > self.policy.budget * CACHE_TOKENS_PER_BUDGET
-            if batch and (size > budget or is_over_token_limit):
-                break
+            row_bytes = memory.cache(len(prompt), length) + memory.logits()
+            batch_bytes = rows * row_bytes + len(distinct_prompts) * memory.prefill(len(prompt))
+            if batch and (batch_bytes > byte_limit or rows * length > token_limit):
+                yield batch
+                batch = []
+                distinct_prompts = {prompt}
             batch.append(key)
-            batch_size = size
-        return batch, batch_size
+        if batch:
+            yield batch
 
 
 def cache_budget(free: float) -> int:

@@ -24,6 +24,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
+from alignkit.core.devices import to_device
 from alignkit.models.kernels.cpu.onednn import linear
 
 #: The number of logits in a chunk, by device type. Fewer would leave the matrix product short of its full rate. On a
@@ -291,7 +292,7 @@ class _FrozenHead(torch.autograd.Function):
             # Through the soft cap: tanh'(x) = 1 - tanh(x)^2, where tanh(x) = logits * temperature / cap
             grad_logits *= 1 - logits.mul_(head.temperature / head.cap).square_()
         scale = head.scale / head.temperature
-        grad_hidden = linear(grad_logits.to(head.weight.dtype), head.weight.T).float() * scale
+        grad_hidden = _project_gradient(grad_logits, head.weight) * scale
 
         if head.trained_rows is None:
             ctx.save_for_backward(grad_hidden, None, None)
@@ -310,6 +311,19 @@ class _FrozenHead(torch.autograd.Function):
         return grad_values[:, None] * grad_hidden, None, None, None, None, grad_rows
 
 
+def _project_gradient(grad_logits: Tensor, weight: Tensor) -> Tensor:
+    """Compute `grad_logits @ weight` in the run's precision, and return float32. [chunk, hidden]
+
+    It runs in the forward pass, where no loss scale keeps float16 in range, so there each row gets a scale of its own.
+    """
+    device_type = weight.device.type
+    if not torch.is_autocast_enabled(device_type) or torch.get_autocast_dtype(device_type) != torch.float16:
+        return linear(grad_logits.to(weight.dtype), weight.T).float()
+    largest = torch.linalg.vector_norm(grad_logits, ord=torch.inf, dim=1, keepdim=True)
+    row_scales: Tensor = 256 / largest.clamp(min=1e-30)
+    return linear((grad_logits * row_scales).half(), weight.T).float() / row_scales
+
+
 def _active_rows(wrapper: TrainableTokensWrapper) -> TrainedRows | None:
     """The rows that the active adapter replaces, or None while it is switched off."""
     layer = wrapper.token_adapter
@@ -318,7 +332,7 @@ def _active_rows(wrapper: TrainableTokensWrapper) -> TrainedRows | None:
         return None
     (name,) = adapter_names
     values = layer.trainable_tokens_delta[name].float()
-    return TrainedRows(torch.tensor(layer.token_indices[name], device=values.device), values)
+    return TrainedRows(to_device(layer.token_indices[name], values.device), values)
 
 
 def _logit_scale(config: Any) -> float:

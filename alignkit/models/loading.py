@@ -83,8 +83,8 @@ class Loader:
     def reference(self, policy: Network, source: ModelSource) -> Policy:
         """Load the frozen reference model for a policy with all weights trained. It gives the policy's first logits.
 
-        In bfloat16, the policy's weights are in float32. Autocast rounds those of its linear layers, so the copy
-        keeps them in bfloat16. Its embeddings and norms stay in float32, or it would round where the policy does not.
+        In mixed precision, the policy's weights are in float32. Autocast rounds those of its linear layers, so the copy
+        keeps them in 16 bits. Its embeddings and norms stay in float32, or it would round where the policy does not.
         """
         if self.dtype == torch.float32:
             return self.policy(source)
@@ -266,12 +266,14 @@ def language_model_class(source: ModelSource) -> Any:
 
 
 def compute_dtype(options: Model, device: torch.device) -> torch.dtype:
-    """Resolve `model.dtype`. "auto" is bfloat16 on a GPU that supports it natively, and float32 elsewhere."""
-    if options.dtype == "auto":
-        uses_bfloat16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    else:
-        uses_bfloat16 = options.dtype == "bfloat16"
-    return torch.bfloat16 if uses_bfloat16 else torch.float32
+    """Resolve `model.dtype`. "auto" is float32 on a CPU, and on a GPU bfloat16 if it is native, or else float16."""
+    if options.dtype != "auto":
+        dtype: torch.dtype = getattr(torch, options.dtype)
+        return dtype
+    if device.type != "cuda":
+        return torch.float32
+    # A T4 or a V100 can emulate bfloat16, but without its tensor cores.
+    return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
 
 
 def disable_dropout(model: M) -> M:

@@ -19,7 +19,7 @@ ROW_BYTES = 8 * 4 * 128 * 4 * 2 * 96
 def sample(tmp_path, device):
     """Generates with memory for this many rows of the KV cache. Returns the tokens, and the sizes of the batches."""
     folder = tiny.save_model(tmp_path / "model", num_hidden_layers=8, num_key_value_heads=4, head_dim=128)
-    model = InferenceModel(Model.parse({"name": folder, "dtype": "float32"}))
+    model = InferenceModel(Model.parse({"name": folder, "dtype": "float32"}), {})
     sampler = model.sampler(Sample(max_new_tokens=4))
 
     def with_memory_for(rows):
@@ -35,13 +35,13 @@ def test_a_batch_takes_half_of_the_free_memory(sample, caplog):
     expected, sizes = sample(rows=1000)
     assert sizes == [24] and len(set(expected)) > 12
     assert sample(rows=21) == (expected, [10, 10, 4])
-    assert "ran out of memory" not in caplog.text
+    assert "Out of memory" not in caplog.text
 
 
 def test_a_batch_that_runs_out_of_memory_is_redone_in_smaller_ones(sample, monkeypatch, caplog):
     expected, _ = sample(rows=1000)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (80 << 30, 80 << 30))
     tokens, sizes = sample(rows=10)
-    assert tokens == expected and max(sizes) < 10 and "ran out of memory" in caplog.text
-    with pytest.raises(UserError, match=r"Out of memory while generating\. Lower decoder\.max_new_tokens"):
+    assert tokens == expected and max(sizes) < 10 and "Out of memory" in caplog.text
+    with pytest.raises(UserError, match=r"Lower decoder\.max_new_tokens"):
         sample(rows=0.5)

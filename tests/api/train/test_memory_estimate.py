@@ -99,7 +99,7 @@ def test_the_kv_cache_follows_the_model_and_the_free_memory(parts, online):
 
     assert kv_cache(gpu_memory=80, num_processes=8) == megabytes(32 * row_bytes)  # all of a rank's rows
     assert kv_cache(gpu_memory=80) == megabytes(53 * row_bytes)  # half of the 67 GiB that are free
-    assert kv_cache(gpu_memory=24) == megabytes(9 * row_bytes)
+    assert kv_cache(gpu_memory=24) == megabytes(8 * row_bytes)
 
 
 def test_host_memory_is_estimated_for_a_node_and_warned_of(parts, recipe, cli):
