@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from alignkit.core.errors import UserError
+from alignkit.core.long_work import may_take_long
 
 if TYPE_CHECKING:
     from alignkit.distributed.context import DistributedContext
@@ -39,7 +40,8 @@ def call_callbacks(
     """Call the callbacks on this rank. Returns the first reason to stop that any rank has been given."""
     own_reason = None
     for callback in callbacks:
-        result = callback(step, dict(metrics))
+        with may_take_long(f"the callback {_name_of(callback)}"):
+            result = callback(step, dict(metrics))
         if own_reason is None and _asks_to_stop(result):
             own_reason = result if isinstance(result, str) else f"the callback {_name_of(callback)} stopped it"
     return next(filter(None, ranks.gather(own_reason)), None)

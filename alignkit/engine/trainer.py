@@ -10,7 +10,7 @@ import logging
 import time
 from collections import defaultdict
 from collections.abc import Generator, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from copy import deepcopy
 from dataclasses import asdict, dataclass, field, replace
 from itertools import chain, islice
@@ -27,6 +27,7 @@ from alignkit.core.terms import Metrics
 from alignkit.core.user_code import no_silent_exit
 from alignkit.data.step_batches import StepBatches
 from alignkit.distributed.context import DistributedContext
+from alignkit.distributed.hangs import ending_hangs
 from alignkit.engine.best_model import BestModelRule, Score
 from alignkit.engine.callbacks import Callback, call_callbacks
 from alignkit.engine.checkpoints import Checkpoints, Snapshot
@@ -118,6 +119,10 @@ class Trainer:
                 self._finish_step(snapshot)
         if progress.stop_reason:
             logger.warning("Stopped after step %d of %d: %s", progress.step, self.total_steps, progress.stop_reason)
+
+    def ending_hangs(self) -> AbstractContextManager[None]:
+        """Return a context in which a job that hangs saves its last complete step and ends. All ranks enter it."""
+        return ending_hangs(self.ranks, self.options.ddp_timeout, self._preemption.save_hung_job)
 
     @property
     def best(self) -> Score | None:

@@ -114,7 +114,7 @@ def _train(
     new_tokens = resolved.new_tokens(train_rows.vocabulary())
     logger.info("Training %s.", resolved.describe_trained_weights(new_tokens))
 
-    with _accelerator(resolved, folder.path, ranks) as accelerator:
+    with _accelerator(resolved, folder.path, ranks) as accelerator, ExitStack() as stack:
         ranks.on_main(lambda: check_push(resolved, claim=True))
         ranks.on_each(folder.require_shared)
         run = assemble(resolved, train_rows, new_tokens, accelerator, ranks)
@@ -144,6 +144,7 @@ def _train(
             extended_after=[earlier["step"] for earlier in extensions],
             spared_steps=[earlier["exported_step"] for earlier in extensions if earlier["exported_step"]],
         )
+        stack.enter_context(trainer.ending_hangs())
         outcome = Outcome(resolved, trainer, folder.path)
         trainer.train()
         outcome_entries = outcome.conclude()
