@@ -166,14 +166,16 @@ class TrainedDiscriminator(GANComponent):
         learning_rate = self._spec.learning_rate or (full_rate if self._lora is None else lora_rate)
         options = recipe.train.model_copy(update={"learning_rate": learning_rate})
 
-        loader = Loader(recipe.model.model_copy(update={"lora": self._lora}), device, options.seed)
+        # They take the policy's precision, which `auto` need not give again.
+        model_options = recipe.model.model_copy(update={"dtype": str(run.policy.network.dtype).removeprefix("torch.")})
+        loader = Loader(model_options.model_copy(update={"lora": self._lora}), device, options.seed)
         names = [DISCRIMINATOR, REWARD_NETWORK] if self._spec.reward_network else [DISCRIMINATOR]
         for name in names:
             network = loader.trained_classifier(self._source, head_std=0.0)
             run.learners[name] = _replicated_learner(network, options, resources)
 
         if self._spec.rollout_policy:
-            copy = Loader(recipe.model, device, options.seed).trained_policy(self._setup.source, resources.new_tokens)
+            copy = Loader(model_options, device, options.seed).trained_policy(self._setup.source, resources.new_tokens)
             without_moments = options.model_copy(update={"optim": "sgd"})  # it makes no optimizer steps
             run.learners[ROLLOUT_POLICY] = _replicated_learner(copy, without_moments, resources)
 

@@ -51,7 +51,9 @@ class RetrieverComponent(Component):
 
     def add_modules(self, policy: Network, loader: Loader) -> None:
         recipe = self._setup.recipe
-        unquantised = Loader(Model(name="-", dtype=recipe.model.dtype), loader.device)
+        unquantised = Loader(
+            Model.parse({"name": "-", "dtype": str(loader.dtype).removeprefix("torch.")}), loader.device
+        )
         policy.auxiliary[RETRIEVER] = Retriever(self.index, unquantised, self._setup.source, recipe.train.seed)
 
     def write_files(self, folder: Path) -> None:
