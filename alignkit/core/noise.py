@@ -42,7 +42,7 @@ class Noise:
         generator = torch.Generator(batch.device)
         counts = batch.lengths if where is None else batch.sum(where.long())
         parts = []
-        for seed, count in zip(batch["seed"].tolist(), counts.tolist(), strict=True):
+        for seed, count in torch.stack([batch["seed"], counts], 1).tolist():  # one wait for the device
             generator.manual_seed(derive_seed(seed, purpose))
             parts.append(draw(count, *width, device=batch.device, generator=generator))
         return torch.cat(parts)

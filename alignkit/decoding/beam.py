@@ -9,6 +9,7 @@ import torch
 from pydantic import NonNegativeFloat, PositiveInt, model_validator
 from torch import Tensor
 
+from alignkit.core.devices import to_device
 from alignkit.core.groups import Tokens
 from alignkit.decoding.completions import Completion, Request
 from alignkit.decoding.context import DecodingContext
@@ -100,20 +101,26 @@ class Beam(Decoder):
         `logp` [rows, vocabulary] is what each next token adds to its beam's score.
         """
         vocabulary_size = logp.shape[1]
-        totals = logp + torch.tensor([beam.logp for beam in beams], device=logp.device)[:, None]
-        times_chosen = logp.new_zeros(len(requests), vocabulary_size)  # at this step, by a request's earlier groups
+        all_totals = logp + to_device([beam.logp for beam in beams], logp.device)[:, None]
+        # The host reads the device once for all beams. Each row's `num_beams` best tokens are enough, since the earlier
+        # groups can penalise only as many of them as they have beams.
+        num_candidates = min(self.num_beams, vocabulary_size)
+        totals, candidates = (values.cpu() for values in all_totals.topk(num_candidates))  # [rows, candidates]
+        times_chosen = torch.zeros(len(requests), vocabulary_size)  # at this step, by a request's earlier groups
 
         next_beams = []
         for key, members in groupby(range(len(beams)), key=lambda row: _group_key(beams[row])):
             request_index, group = key
             rows = list(members)
-            scores = totals[rows] - self.diversity_penalty * times_chosen[request_index]
+            scores = totals[rows] - self.diversity_penalty * times_chosen[request_index, candidates[rows]]
             unfinished = []
             for index in self._best_indices(scores.flatten()):
-                member, token = divmod(index, vocabulary_size)
+                member, column = divmod(index, num_candidates)
                 row = rows[member]
+                token = int(candidates[row, column])
+                total = float(totals[row, column])
                 times_chosen[request_index, token] += 1
-                extended = BeamState(request_index, group, (*beams[row].tokens, token), float(totals[row, token]), row)
+                extended = BeamState(request_index, group, (*beams[row].tokens, token), total, row)
                 if self.ended(context, requests[request_index], extended.tokens):
                     finished[key].append(extended)
                 else:

@@ -18,6 +18,7 @@ from transformers import (
 
 from alignkit.config.fields import OneOrMore
 from alignkit.config.options import Options
+from alignkit.core.devices import to_device
 from alignkit.core.groups import Tokens
 from alignkit.core.hashing import file_fingerprint
 from alignkit.data.conversation import Message
@@ -212,7 +213,7 @@ class Decoder(Options):
         process = LogitsProcessorList(processors)
         penalised_rows = []
         for sequence, row_scores in zip(sequences, scores.split(1), strict=True):
-            input_ids = torch.tensor([sequence], device=scores.device)
+            input_ids = to_device([sequence], scores.device)
             penalised_rows.append(process(input_ids, row_scores))
         return torch.cat(penalised_rows)
 

@@ -7,6 +7,7 @@ from typing import Protocol, Self
 import torch
 from torch import Tensor
 
+from alignkit.core.devices import to_device
 from alignkit.core.groups import Tokens
 from alignkit.models.policy import Policy
 from alignkit.models.row_cache import RowCache
@@ -47,11 +48,11 @@ class Session:
         if is_unchanged:
             return
         self._cache.select(rows)
-        self.logits = self.logits[list(rows)]
+        self.logits = self.logits[to_device(rows, self.logits.device, torch.long)]
 
     def append(self, tokens: Sequence[int]) -> None:
         """Extend each row by one token, and update `logits`."""
-        input_ids = torch.tensor(tokens, device=self.logits.device)[:, None]  # [rows, 1]
+        input_ids = to_device(tokens, self.logits.device)[:, None]  # [rows, 1]
         hidden = self._cache.read(input_ids)[:, 0]  # [rows, hidden]
         self.logits = self._logits(hidden)
 

@@ -26,7 +26,7 @@ class SimCTG(SFT):
 
     def objective(self, model: Policy, batch: Batch) -> Terms:
         scores = model.score(batch)
-        states_by_completion = scores.hidden.split(batch.lengths.tolist())
+        states_by_completion = scores.hidden.split([len(completion.scored) for completion in batch.answers])
         contrast = [state_contrast(states, self.margin) for states in states_by_completion]
         return {
             "nll_loss": Loss(-scores.token_logp, tokens),

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
 from alignkit.core.batch import Batch
+from alignkit.core.devices import to_device
 from alignkit.core.errors import UserError, first_line
 from alignkit.core.groups import Group
 from alignkit.core.noise import Noise
@@ -131,7 +132,7 @@ class Denoiser(Network):
         ids: list[int] = []
         for group in batch.groups:
             ids += group.prompt
-        return torch.tensor(ids, device=self.device)
+        return to_device(ids, self.device)
 
     def completion_states(
         self, batch: Batch, inputs: Tensor, prompts: Tensor | None = None, bidirectional_rate: float = 1.0
@@ -143,30 +144,35 @@ class Denoiser(Network):
             prompts: Embeddings to use in place of the prompts' own. [prompt tokens, hidden]
             bidirectional_rate: The probability that a token attends to a given later one.
         """
-        prompt_lengths = torch.tensor([len(group.prompt) for group in batch.groups], device=self.device)[:, None]
-        total_lengths = prompt_lengths + batch.lengths[:, None]
-        positions = torch.arange(int(total_lengths.max()), device=self.device)
+        # The layout is worked out on the host. Indexing with masks on a GPU would wait for it each time.
+        prompt_lengths = torch.tensor([len(group.prompt) for group in batch.groups])[:, None]
+        completion_lengths = torch.tensor([len(completion.scored) for completion in batch.answers])[:, None]
+        total_lengths = prompt_lengths + completion_lengths
+        positions = torch.arange(int(total_lengths.max()))
         is_prompt = positions < prompt_lengths  # [rows, positions]
         is_token = positions < total_lengths
         is_completion = is_token & ~is_prompt
 
+        def where(is_marked: Tensor) -> tuple[Tensor, ...]:
+            return to_device(is_marked.nonzero(), self.device).unbind(1)
+
         if prompts is None:
             prompts = self.embed(self.prompt_ids(batch))
         embedded = prompts.new_zeros(*is_token.shape, prompts.shape[1])
-        embedded[is_prompt] = prompts
-        embedded[is_completion] = inputs.to(prompts.dtype)
+        embedded[where(is_prompt)] = prompts
+        embedded[where(is_completion)] = inputs.to(prompts.dtype)
 
-        visible = is_token[:, None]
+        visible = to_device(is_token[:, None], self.device)
         if bidirectional_rate < 1:
             # Only completion tokens get links to later tokens, so a prompt does not see its completion yet.
             length = self.diffusion_config.length
             links = torch.zeros(*is_token.shape, length, dtype=torch.bool, device=self.device)
-            links[is_completion] = Noise(batch).uniform("links", length) < bidirectional_rate
-            causal = positions <= positions[:, None]
+            links[where(is_completion)] = Noise(batch).uniform("links", length) < bidirectional_rate
+            causal = to_device(positions <= positions[:, None], self.device)
             visible = visible & (links[..., : len(positions)] | causal)
 
         predicts = is_completion.roll(-1, 1) if self.diffusion_config.shift else is_completion
-        return self.states(embedded, visible)[predicts]
+        return self.states(embedded, visible)[where(predicts)]
 
     def states(self, embedded: Tensor, visible: Tensor) -> Tensor:
         """Run the backbone up to its vocabulary projection. [rows, positions, hidden]

@@ -8,6 +8,7 @@ from typing import Any, Literal, Self
 import torch
 from torch import Tensor
 
+from alignkit.core.devices import to_device
 from alignkit.core.errors import UserError
 from alignkit.core.groups import Tokens
 from alignkit.data.rendering.renderer import Renderer
@@ -52,13 +53,15 @@ class MixtureSession:
         for row in rows:
             session_rows += range(row * self._num_prompts, (row + 1) * self._num_prompts)
         self._session.select(session_rows)
-        self._log_weights = self._log_weights[list(rows)]
-        self._logp = self._logp[list(rows)]
+        row_indices = to_device(rows, self._logp.device)
+        self._log_weights = self._log_weights[row_indices]
+        self._logp = self._logp[row_indices]
 
     def append(self, tokens: Sequence[int]) -> None:
         """Add one token to each row, and compute the next `logits`."""
         if self._updates_weights:
-            token_logp = self._logp[range(len(tokens)), :, list(tokens), None]
+            token_ids = to_device(tokens, self._logp.device)[:, None, None]
+            token_logp = self._logp.take_along_dim(token_ids, 2)  # [rows, prompts, 1]
             self._log_weights = (self._log_weights + token_logp).log_softmax(1)
         session_tokens = []
         for token in tokens:

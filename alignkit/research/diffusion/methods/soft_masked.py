@@ -11,6 +11,7 @@ from alignkit.core.batch import Batch
 from alignkit.core.groups import Group
 from alignkit.core.noise import Noise
 from alignkit.core.terms import Loss, Terms, tokens
+from alignkit.models.score_head import Float32Linear
 from alignkit.research.diffusion.decoder import Sampling
 from alignkit.research.diffusion.denoiser import Denoiser
 from alignkit.research.diffusion.layers import LookupTable, TimestepEmbedding, up_projection
@@ -48,7 +49,7 @@ class SoftMasked(DiffusionMethod):
             counts[:, token_ids] += torch.stack([occurrences, torch.ones_like(occurrences)])
         up = up_projection(self.latent_size, width)
         latents = nn.Embedding(vocab_size, self.latent_size)
-        mask_head = nn.Linear(width, 1)
+        mask_head = Float32Linear(width, 1)
         return {
             "latents": latents,
             "clock": TimestepEmbedding(width),
