@@ -1,9 +1,12 @@
 """Marks this folder's tests, and skips them in a process that cannot have the second device."""
 
+from contextlib import chdir
 from pathlib import Path
 
 import pytest
 
+from alignkit.models.kernels import trial
+from tests.recorded import cases
 from tests.second_device import library
 from tests.second_device.device import second_device
 
@@ -24,5 +27,16 @@ def device():
         yield present
 
 
-def pytest_configure(config):
-    config.addinivalue_line("markers", "second_device: runs on a CUDA device that the CPU computes")
+@pytest.fixture(scope="session")
+def cases_folder(tmp_path_factory):
+    path = tmp_path_factory.mktemp("cases")
+    with chdir(path):
+        cases.write_inputs()
+    return path
+
+
+@pytest.fixture
+def in_cases_folder(cases_folder, isolated, monkeypatch):
+    """Work beside the models and rows of `tests/recorded/cases.py`. A run that several cases need is trained once."""
+    monkeypatch.chdir(cases_folder)
+    monkeypatch.setitem(trial.LENGTHS, "cuda", 140)  # every model tries its kernels, and dense attention is slow

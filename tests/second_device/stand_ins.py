@@ -6,20 +6,23 @@ from unittest.mock import patch
 import torch
 from torch.nn.attention import flex_attention
 
+from alignkit.models.packing import flex
+
 aten = torch.ops.aten
 
 
 @contextmanager
 def installed():
     """Inside, `torch.compile` compiles nothing, and FlexAttention's kernel is dense attention under its block mask."""
-    flex = {
+    dense_kernel = {
         "flex_attention_hop": _flex_kernel,
         "setup_compilation_env": nullcontext,
         "_FLEX_ATTENTION_DISABLE_COMPILE_DEBUG": True,
     }
     with (
         patch.object(torch, "compile", _uncompiled),
-        patch.multiple(flex_attention, **flex),
+        patch.multiple(flex_attention, **dense_kernel),
+        patch.object(flex, "_compiled", lambda: flex._attend),
         patch.object(torch.UntypedStorage, "clone", _clone_storage),
         _widening_softmax(),
     ):
@@ -36,7 +39,8 @@ def _flex_kernel(query, key, value, score_mod, block_mask, scale, options):
     batch_size, head_count, query_length, _ = query.shape
     group_size = head_count // key.shape[1]
     sizes = (batch_size, head_count, query_length, key.shape[2])
-    indices = torch.meshgrid(*(torch.arange(size, device=query.device) for size in sizes), indexing="ij")
+    # The batch, head, query and key of each score, in shapes that broadcast against the scores.
+    indices = [torch.arange(size, device=query.device).view(-1, *[1] * (3 - axis)) for axis, size in enumerate(sizes)]
 
     with torch.autocast("cuda", enabled=False):
         # Like the kernel, it accumulates in float32.
@@ -57,7 +61,7 @@ def _visible(block_mask, indices):
         every_column = torch.arange(block_columns.shape[-1], device=counts.device)
         is_used = every_column < counts[..., None]
         blocks = ((block_columns[..., None] == every_column) & is_used[..., None]).any(-2)
-        return blocks[:, :, query_index[0, 0] // rows, key_index[0, 0] // columns]
+        return blocks[:, :, query_index // rows, key_index // columns]
 
     visible = listed(partial_counts, partial_columns) & mask_mod(*indices)
     return visible if full_counts is None else visible | listed(full_counts, full_columns)
