@@ -2,7 +2,9 @@
 
 A thread of each rank writes that rank's snapshot, with no collective. A lock keeps it out while the snapshot is
 wrong, which is from an optimizer step to the next snapshot. Ranks take that lock together or not at all, so all
-save the same step. A job that hangs is saved in the same way.
+save the same step.
+
+A job that hangs is saved in the same way, and so is one in which a rank has run out of memory for good.
 """
 
 import logging
@@ -14,6 +16,7 @@ import sys
 import threading
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
+from itertools import count
 from typing import NoReturn
 
 import torch
@@ -24,6 +27,7 @@ from alignkit.distributed.context import DistributedContext
 from alignkit.distributed.launch import launcher_is_gone
 from alignkit.distributed.store_signal import POLL, StoreSignal
 from alignkit.engine.checkpoints import Checkpoints, Snapshot
+from alignkit.models.out_of_memory import OutOfMemory
 
 logger = logging.getLogger(__name__)
 
@@ -37,6 +41,8 @@ FLUSH_SECONDS = 5
 # A forked child, such as a reward function's worker, must die of SIGTERM, and not wake its parent's thread.
 _handlers = ExitStack()
 os.register_at_fork(after_in_child=_handlers.close)
+#: A message stays in the store, so each run of a launch has a signal of its own.
+_run_numbers = count()
 
 
 class Preemption:
@@ -55,6 +61,9 @@ class Preemption:
         self._has_several_updates = False
         #: The number of the signal to stop for, or 0.
         self._asked = 0
+        #: Asks every rank to save the last complete step and go on waiting, and the step that was then saved.
+        self._save_signal = StoreSignal(f"save/{next(_run_numbers)}")
+        self._step_saved_after_error: int | None = None
         #: Whether the main thread may be changing the snapshot. It holds the lock earlier, while the ranks agree.
         self._is_changing = False
         self._is_hung = False
@@ -81,6 +90,14 @@ class Preemption:
             watcher.start()
             try:
                 yield
+            except OutOfMemory as error:
+                if self._main_holds_lock:  # the weights have begun to change
+                    raise
+                self._save_signal.send("save")
+                self._save_after_error()
+                if self._step_saved_after_error is None:
+                    raise
+                raise type(error)(f"{error} Step {self._step_saved_after_error} is saved.") from None
             finally:
                 if self._main_holds_lock:  # an error, in the middle of a step
                     self._release(None)
@@ -129,7 +146,7 @@ class Preemption:
             if any(rank in writing_ranks for rank in silent_ranks):
                 snapshot = None
         try:
-            return self._rescue(snapshot)
+            return self._save_before_exit(snapshot)
         except (UserError, OSError) as error:
             return f"It could not be saved: {explain(error)}"
         finally:
@@ -170,13 +187,26 @@ class Preemption:
             if asked or stop_signal.cut_off or launcher_is_gone():
                 self._asked = int(stop_signal.send(str(asked or signal.SIGTERM.value)))
                 self._stop()
+            if self._save_signal.receive():
+                self._save_after_error()
+
+    def _save_after_error(self) -> None:
+        """Write this rank's part of the last complete step, unless that has been done. Either thread may call it."""
+        with self._lock:
+            snapshot = self._unsaved
+            self._unsaved = None
+            try:
+                if snapshot and self._rescue(snapshot):
+                    self._step_saved_after_error = snapshot.step
+            except (UserError, OSError) as error:
+                logger.error("Could not save: %s", explain(error))
 
     def _stop(self) -> NoReturn:
         self._lock.acquire()
         self._yield_to_hung_save()
         name = signal.Signals(self._asked).name
         try:
-            logger.warning("Stopped by %s. %s Run it again to resume.", name, self._rescue(self._unsaved))
+            logger.warning("Stopped by %s. %s Run it again to resume.", name, self._save_before_exit(self._unsaved))
         except (UserError, OSError) as error:
             logger.error("Stopped by %s, and could not save: %s", name, explain(error))
         finally:
@@ -185,15 +215,19 @@ class Preemption:
             finally:
                 os._exit(128 + self._asked)
 
-    def _rescue(self, snapshot: Snapshot | None) -> str:
-        """Write the snapshot, if there is one, without collectives. Returns a sentence that says what is saved."""
+    def _save_before_exit(self, snapshot: Snapshot | None) -> str:
+        """Write the snapshot, if there is one. Returns a sentence that says what is saved."""
+        if snapshot and self._rescue(snapshot):
+            return f"Step {snapshot.step} is saved."
+        return "The last checkpoint stands."
+
+    def _rescue(self, snapshot: Snapshot) -> bool:
+        """Write a checkpoint without collectives. Returns whether it is saved."""
         device = self._ranks.device
         # The main thread's stream may be waiting in a collective that will never end.
         own_stream = torch.cuda.stream(torch.cuda.Stream(device)) if device.type == "cuda" else nullcontext()
         with own_stream, may_take_long("the last checkpoint"):
-            if snapshot and self._checkpoints.rescue(snapshot):
-                return f"Step {snapshot.step} is saved."
-        return "The last checkpoint stands."
+            return self._checkpoints.rescue(snapshot)
 
     def _flush(self) -> None:
         flushing = threading.Thread(target=self._before_exit, daemon=True)
