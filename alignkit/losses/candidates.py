@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from alignkit.core.batch import Batch
+from alignkit.core.devices import to_device
 from alignkit.core.groups import Answer
 
 
@@ -24,14 +25,15 @@ class EarlierTokens:
                 text += group.prompt + completion.tokens
                 contexts += _contexts(completion, prompt_start, completion_start, include_prompt, window)
 
-        self._text, self._next_occurrence = torch.tensor([text, _next_occurrences(text)], device=batch.device)
-        self._contexts = torch.tensor(contexts, device=batch.device)  # [tokens, 2]
+        self._text, self._next_occurrence = to_device([text, _next_occurrences(text)], batch.device)
+        self._contexts = to_device(contexts, batch.device)  # [tokens, 2]
+        self._context_lengths = [end - start for start, end in contexts]
 
     def __call__(self, chunk: slice) -> Tensor:
         """The candidates' ids for a chunk of the scored tokens, with -1 for no token. [chunk, longest context]"""
         start = self._contexts[chunk, :1]  # [chunk, 1]
         end = self._contexts[chunk, 1:]  # [chunk, 1]
-        longest = int((end - start).max())
+        longest = max(self._context_lengths[chunk])
         positions = end - 1 - torch.arange(longest, device=end.device)  # [chunk, longest]
         in_context = positions >= start
         positions = positions.clamp(min=0)

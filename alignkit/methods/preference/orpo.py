@@ -2,10 +2,12 @@
 
 from dataclasses import replace
 
+import torch
 from pydantic import PositiveFloat
 from torch import Tensor
 
 from alignkit.core.batch import Batch
+from alignkit.core.devices import to_device
 from alignkit.core.groups import Answer, Group
 from alignkit.core.terms import Loss, Term, Terms, pairs
 from alignkit.engine.learner import Update
@@ -73,7 +75,7 @@ def _score_completions_and_prompts(model: Policy, batch: Batch) -> tuple[Tensor,
     all_logp = model.score(replace(batch, groups=[*batch.groups, *prompt_groups])).logp
     num_completions = len(batch.answers)
     prompt_logp = all_logp.new_zeros(len(batch))
-    prompt_logp[row_indices] = all_logp[num_completions:]
+    prompt_logp[to_device(row_indices, all_logp.device, torch.long)] = all_logp[num_completions:]
     return all_logp[:num_completions], prompt_logp
 
 
