@@ -8,6 +8,7 @@ from alignkit.core.errors import UserError
 if TYPE_CHECKING:
     from alignkit.api.chat.commands import chat
     from alignkit.api.data.commands import audit, prepare
+    from alignkit.api.doctor.commands import doctor
     from alignkit.api.evaluate.commands import evaluate as eval
     from alignkit.api.evaluate.commands import report
     from alignkit.api.index import index
@@ -26,6 +27,7 @@ __all__ = [
     "audit",
     "chat",
     "check",
+    "doctor",
     "eval",
     "generate",
     "import_recipe",
@@ -50,6 +52,7 @@ _FUNCTIONS = {
     "audit": "data.commands:audit",
     "chat": "chat.commands:chat",
     "check": "train.commands:check",
+    "doctor": "doctor.commands:doctor",
     "eval": "evaluate.commands:evaluate",
     "generate": "infer.commands:generate",
     "import_recipe": "recipes.importing:import_recipe",

@@ -11,7 +11,7 @@ import typer
 from typer.core import TyperGroup
 
 import alignkit
-from alignkit.cli import inference, training
+from alignkit.cli import doctor, inference, training
 from alignkit.cli.arguments import Models, Sources, Trust, names_and_overrides
 from alignkit.cli.console import reporting
 from alignkit.cli.output import print_json, print_text
@@ -46,6 +46,7 @@ app = typer.Typer(
 data = typer.Typer(help="Make and inspect training data.", no_args_is_help=True)
 app.add_typer(training.app)
 app.add_typer(inference.app)
+app.add_typer(doctor.app)
 app.add_typer(data, name="data")
 
 

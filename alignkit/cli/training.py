@@ -36,7 +36,7 @@ def train(
 ) -> None:
     """Train a model from a recipe, or resume its run, and print the run's summary."""
     options: dict[str, Any] = {"extend": True} if extend else {}
-    _use_deepspeed(deepspeed)
+    use_deepspeed(deepspeed)
     with redirect_stdout(sys.stderr), all_ranks_together():  # DeepSpeed logs to stdout
         summary = alignkit.train(recipe, overrides or (), **options)
     if is_main_process():
@@ -67,7 +67,7 @@ def sweep(
     deepspeed: DeepSpeedConfig = None,
 ) -> None:
     """Train a run for each combination of values, and rank them. It resumes, and exits with 1 if a run failed."""
-    _use_deepspeed(deepspeed)
+    use_deepspeed(deepspeed)
     with redirect_stdout(sys.stderr), all_ranks_together():
         result = alignkit.sweep(
             recipe, overrides, out=out, metric=metric, greater_is_better=greater_is_better, restart_processes=True
@@ -124,6 +124,7 @@ def prefetch(recipe: RecipeName, overrides: Overrides = None) -> None:
     print_json(alignkit.prefetch(recipe, overrides or ()))
 
 
-def _use_deepspeed(config: Path | None) -> None:
+def use_deepspeed(config: Path | None) -> None:
+    """Have Accelerate start DeepSpeed with this config, if one is given."""
     if config:
         os.environ.update(ACCELERATE_USE_DEEPSPEED="true", ACCELERATE_DEEPSPEED_CONFIG_FILE=str(config))

@@ -1,0 +1,1 @@
+"""`alignkit doctor`: check this machine on a model with random weights."""
