@@ -20,6 +20,8 @@ from accelerate.utils import gather_object
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from alignkit.distributed.saved_state import FlatTensor, SavedState
+
 #: The values of `train.optim` that mean this optimizer.
 NAMES = ("adamw_bnb_8bit", "adamw_8bit", "paged_adamw_8bit")
 #: bitsandbytes' names for the two moments, and for the scales of their blocks.
@@ -69,7 +71,7 @@ class Fragment:
     size: int
     start: int
     stop: int
-    #: The tensor in the optimizer's groups that holds the fragment: the parameter itself, or a flat shard of ZeRO's.
+    #: The tensor in the optimizer's groups that holds the fragment: the parameter itself, or a shard.
     holder: Tensor
     #: Where the fragment begins in `holder`.
     offset: int
@@ -138,7 +140,7 @@ class _Moments:
         values_per_block = 1 if kind in SCALES else BLOCK_SIZE
         return self.tensors[kind][values_per_block:]
 
-    def load(self, kind: str, whole: Tensor) -> None:
+    def load(self, kind: str, whole: FlatTensor) -> None:
         """Take this fragment's part of a flat tensor that describes the whole parameter."""
         if kind in SCALES:
             self.tensors[kind].copy_(whole[self.blocks.start : self.blocks.stop])
@@ -193,7 +195,7 @@ class AdamW8bit(Optimizer):
             moments.fragment.name: moments.to_save(kind) for moments in self._all_moments if kind in moments.tensors
         }
 
-    def load_state(self, state: Mapping[str, Mapping[str, Tensor]], steps: int) -> None:
+    def load_state(self, state: SavedState, steps: int) -> None:
         """Restore the moments after `steps` optimizer steps, from the whole, flat tensors `state[kind][name]`."""
         for moments in self._all_moments:
             moments.steps = steps

@@ -1,10 +1,12 @@
 """The processes of a launch, and the little that they tell each other outside the backward pass."""
 
+import os
 import resource
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -19,6 +21,7 @@ from alignkit.config.schema import Recipe
 from alignkit.core.errors import UserError, require
 from alignkit.core.ranks import Ranks
 from alignkit.distributed import launch
+from alignkit.distributed.strategies.fsdp_config import check_fsdp_launch
 from alignkit.distributed.strategies.zero_config import fit_to_recipe
 
 T = TypeVar("T")
@@ -40,6 +43,7 @@ class DistributedContext(Ranks):
 
     def __init__(self) -> None:
         launch.refuse_unsupported_launch()
+        launch.take_over_fsdp()
         if launch.is_set("ACCELERATE_USE_DEEPSPEED"):
             require("deepspeed", "deepspeed", "The launch config")
         # Without `cpu=True`, each process of a launch on CPUs believes that it is alone.
@@ -60,6 +64,8 @@ class DistributedContext(Ranks):
         """Create the `Accelerator` for one run, and free it afterwards so that the process can train another."""
         deepspeed = launch.is_set("ACCELERATE_USE_DEEPSPEED")
         launch.warn_of_other_precision(dtype)
+        if launch.is_set(launch.USE_FSDP):
+            check_fsdp_launch(recipe, self.size)
         if deepspeed:  # an earlier stage's precision would stay in the config
             AcceleratorState._reset_state()
         # Networks cast for themselves; DeepSpeed alone needs to be told.
@@ -135,12 +141,27 @@ class DistributedContext(Ranks):
         self.on_main(lambda: results.append(work()))
         return results[0] if results else work()
 
+    def in_turns(self, work: Callable[[], T]) -> T:
+        """Run `work`, which must not talk to other ranks, on one rank of each node at a time."""
+        own_turn = int(os.environ.get("LOCAL_RANK", 0))
+        results: list[T] = []
+
+        def work_if_due(turn: int) -> None:
+            if turn == own_turn:
+                results.append(work())
+
+        for turn in sorted(set(self.gather(own_turn))):
+            self.on_each(partial(work_if_due, turn))
+        return results[0]
+
 
 def strategy_name(accelerator: Accelerator) -> str:
-    """Return `single`, `ddp`, `zero1`, `zero2` or `zero3`. Commands and summaries call this the `backend`."""
+    """Return `single`, `ddp`, `fsdp`, `zero1`, `zero2` or `zero3`. Commands and summaries call it the `backend`."""
     if accelerator.distributed_type == DistributedType.DEEPSPEED:
         return f"zero{accelerator.state.deepspeed_plugin.zero_stage}"
-    return "ddp" if accelerator.num_processes > 1 else "single"
+    if accelerator.num_processes == 1:
+        return "single"
+    return "fsdp" if launch.is_set(launch.USE_FSDP) else "ddp"
 
 
 @contextmanager

@@ -11,6 +11,8 @@ logger = logging.getLogger(__name__)
 
 #: Where srun and mpirun say how many tasks they started.
 TASK_COUNTS = ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
+#: Says that the launch asks for FSDP, once `take_over_fsdp` has run.
+USE_FSDP = "ALIGNKIT_USE_FSDP"
 #: The process of `accelerate launch` or `torchrun`, if one of them started this one.
 LAUNCHER = os.getppid() if {"ACCELERATE_DYNAMO_BACKEND", "TORCHELASTIC_RUN_ID"} & set(os.environ) else None
 
@@ -26,12 +28,26 @@ def launcher_is_gone() -> bool:
 
 
 def refuse_unsupported_launch() -> None:
-    """Refuse a launch config that asks for FSDP, Megatron-LM or a dynamo backend."""
-    for variable, name in (("ACCELERATE_USE_FSDP", "FSDP"), ("ACCELERATE_USE_MEGATRON_LM", "Megatron-LM")):
-        if is_set(variable):
-            raise UserError(f"alignkit does not run under {name}. Launch with a DDP or DeepSpeed config.")
+    """Refuse a launch config that asks for Megatron-LM, a dynamo backend, or other parallelism than over rows."""
+    if is_set("ACCELERATE_USE_MEGATRON_LM"):
+        raise UserError("alignkit does not run under Megatron-LM. Launch with a DDP, FSDP or DeepSpeed config.")
+    for short_name, name in (("tp", "tensor"), ("cp", "context"), ("sp", "sequence")):
+        key = f"parallelism_config_{short_name}_size"
+        if os.environ.get(key.upper(), "1") not in ("1", "None"):
+            raise UserError(f"alignkit has no {name} parallelism. Set {key} to 1 in the launch config.")
     if os.environ.get("ACCELERATE_DYNAMO_BACKEND", "no").lower() != "no":
         raise UserError("alignkit does not compile the whole model. Take the dynamo backend out of the launch config.")
+
+
+def take_over_fsdp() -> None:
+    """Hide an FSDP launch from Accelerate and transformers, since alignkit shards by itself.
+
+    Accelerate would shard on GPUs only. transformers would leave every model that it loads, a judge too, without
+    weights on all ranks of a node but the first.
+    """
+    if is_set("ACCELERATE_USE_FSDP"):
+        os.environ[USE_FSDP] = os.environ.pop("ACCELERATE_USE_FSDP")
+        os.environ.pop("ACCELERATE_USE_PARALLELISM_CONFIG", None)
 
 
 def require_one_group(size: int) -> None:
@@ -62,6 +78,6 @@ def require_one_group(size: int) -> None:
 def warn_of_other_precision(dtype: torch.dtype) -> None:
     """Warn if the launch config asks for another mixed precision than `dtype`, which the recipe has decided."""
     asked = os.environ.get("ACCELERATE_MIXED_PRECISION", "no")
-    used = "bf16" if dtype == torch.bfloat16 else "no"
+    used = {torch.bfloat16: "bf16", torch.float16: "fp16"}.get(dtype, "no")
     if asked not in ("no", used):
         logger.warning("The launch config asks for %s, but model.dtype decides: this run is in %s.", asked, dtype)

@@ -6,7 +6,8 @@ import re
 from collections.abc import Collection, Mapping
 from copy import deepcopy
 from dataclasses import dataclass, replace
-from itertools import count
+from functools import partial
+from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
@@ -101,18 +102,18 @@ class Checkpoints:
 
     def restore(self) -> dict[str, Any] | None:
         """Load the newest whole checkpoint into the learners, and return the progress that was saved with it."""
-        if (found := self._ranks.on_main(self._newest)) is None:
+        folder = self._newest()
+        if folder is None:
             return None
-        return self._load(*found)
+        return self._load(folder)
 
     def is_whole(self, step: int) -> bool:
         """Whether the checkpoint after `step` exists and is undamaged. All ranks call this together."""
-        return self._ranks.on_main(lambda: self._damaged_file(self._path(step)) is None)
+        return self._damaged_file(self._path(step)) is None
 
     def load(self, step: int) -> dict[str, Any]:
         """Load the whole checkpoint after `step` into the learners, and return the progress that was saved with it."""
-        folder = self._path(step)
-        return self._load(folder, self._ranks.on_main(lambda: read_state(folder)))
+        return self._load(self._path(step))
 
     def prune(self, spared: Collection[int]) -> None:
         """Remove all checkpoints but the newest `keep` and those of the `spared` steps. The main rank calls this."""
@@ -123,13 +124,15 @@ class Checkpoints:
             if path not in spared_folders:
                 remove(path.rename(_partial(path)))  # renamed first, so that no half-deleted checkpoint is ever found
 
-    def _load(self, folder: Path, state: Mapping[str, Any]) -> dict[str, Any]:
+    def _load(self, folder: Path) -> dict[str, Any]:
+        """Have each learner's strategy read the ranges that this rank holds."""
+        state = self._ranks.on_main(lambda: read_state(folder))
         names = self._file_names(state["shards"])
         for name, learner in self._learners.items():
-            files = {
-                kind: Joined([folder / file for file in names[name, kind]]) for kind in learner.strategy.state_kinds
-            }
-            learner.strategy.load_state(files, state["optimizer_steps"][name])
+            saved = {}
+            for kind in learner.strategy.state_kinds:
+                saved[kind] = Joined([folder / file for file in names[name, kind]]).unread()
+            learner.strategy.load_state(saved, state["optimizer_steps"][name])
         progress: dict[str, Any] = state["progress"]
         return progress
 
@@ -160,19 +163,15 @@ class Checkpoints:
         self._remove_partial()
         self.prune(snapshot.spared)
 
-    def _newest(self) -> tuple[Path, dict[str, Any]] | None:
-        """The newest whole checkpoint with its state. Damaged ones that are newer are set aside."""
-        self._remove_partial()
+    def _newest(self) -> Path | None:
+        """The newest whole checkpoint. Damaged ones that are newer are set aside. All ranks call this together."""
+        self._ranks.on_main(self._remove_partial)
         damaged: dict[Path, str] = {}
-        for folder in reversed(self._saved()):
+        for folder in reversed(self._ranks.on_main(self._saved)):
             fault = self._damaged_file(folder)
             if fault is None:
-                for path, file in damaged.items():
-                    candidates = (Path(f"{path}.damaged-{number}") for number in count(1))
-                    aside = next(candidate for candidate in candidates if not candidate.exists())
-                    path.rename(aside)
-                    logger.warning("%s is damaged (%s): resuming from %s instead.", aside, file, folder.name)
-                return folder, read_state(folder)
+                self._ranks.on_main(partial(_set_aside, damaged, folder))
+                return folder
             damaged[folder] = fault
         if damaged:
             listed = ", ".join(str(path / file) for path, file in damaged.items())
@@ -180,12 +179,25 @@ class Checkpoints:
         return None
 
     def _damaged_file(self, folder: Path) -> str | None:
-        """The name of a checkpoint's first file that is missing or damaged."""
-        try:
-            files = self._files(folder, read_state(folder))
-            return next((path.name for path in files if not is_whole(path)), None)
-        except (DamagedFile, FileNotFoundError, KeyError):
+        """The name of a checkpoint's first file that is missing or damaged. The ranks share the reading."""
+        ranks = self._ranks
+        files = ranks.on_main(lambda: self._listed_files(folder))
+        if files is None:
             return STATE
+        # Under the launch that wrote a sharded checkpoint, these are the files that this rank goes on to load.
+        own_files = files[ranks.rank :: ranks.size]
+        failed_here = [path.name for path in own_files if not is_whole(path)]
+        failed = set(chain.from_iterable(ranks.gather(failed_here)))
+        suspects = [path for path in files if path.name in failed]
+        # Another node may not see a new file yet, so the main rank has the last word.
+        return ranks.on_main(lambda: next((path.name for path in suspects if not is_whole(path)), None))
+
+    def _listed_files(self, folder: Path) -> list[Path] | None:
+        """The files that a checkpoint must have, or None if its `state.json` is missing or damaged."""
+        try:
+            return self._files(folder, read_state(folder))
+        except (DamagedFile, FileNotFoundError, KeyError):
+            return None
 
     def _path(self, step: int) -> Path:
         return checkpoint_path(self._folder, step)
@@ -196,6 +208,15 @@ class Checkpoints:
     def _remove_partial(self) -> None:
         for path in self._folder.glob(".step-*.partial"):
             remove(path)
+
+
+def _set_aside(damaged: Mapping[Path, str], whole: Path) -> None:
+    """Rename damaged checkpoints, each given with its faulty file, and say that the `whole` one is resumed."""
+    for path, file in damaged.items():
+        candidates = (Path(f"{path}.damaged-{number}") for number in count(1))
+        aside = next(candidate for candidate in candidates if not candidate.exists())
+        path.rename(aside)
+        logger.warning("%s is damaged (%s): resuming from %s instead.", aside, file, whole.name)
 
 
 def read_state(folder: Path) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Safetensors files that carry a checksum of their tensors."""
 
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
@@ -33,6 +34,38 @@ def is_whole(path: Path) -> bool:
         return False
 
 
+class Pieces:
+    """One flat tensor whose pieces lie in several files. Slicing it reads only the rows that hold the range."""
+
+    def __init__(self, name: str, files: Sequence[safe_open]) -> None:
+        self._name = name
+        self._files = files
+
+    def __getitem__(self, span: slice) -> Tensor:
+        parts = []
+        piece_start = 0
+        for file in self._files:
+            if piece_start >= span.stop:
+                break
+            piece = file.get_slice(self._name)
+            shape = piece.get_shape()
+            size = math.prod(shape)
+            # The range, counted from the start of this piece.
+            start = max(span.start - piece_start, 0)
+            stop = min(span.stop - piece_start, size)
+            piece_start += size
+            if start >= stop:
+                continue
+            if stop - start == size:
+                parts.append(file.get_tensor(self._name).flatten())
+                continue
+            row_size = size // shape[0]
+            first_row = start // row_size
+            rows = piece[first_row : math.ceil(stop / row_size)]
+            parts.append(rows.flatten().narrow(0, start - first_row * row_size, stop - start))
+        return torch.cat(parts) if parts else torch.empty(0)
+
+
 class Joined(Mapping[str, Tensor]):
     """Flat tensors whose pieces lie in several files, read one at a time."""
 
@@ -48,6 +81,10 @@ class Joined(Mapping[str, Tensor]):
     def checksums(self) -> list[dict[str, str] | None]:
         """The checksums that were written with the files. They identify the tensors, if no file is damaged."""
         return [file.metadata() for file in self._files]
+
+    def unread(self) -> dict[str, Pieces]:
+        """The tensors by name, for a caller that reads only a range of each."""
+        return {name: Pieces(name, files) for name, files in self._holders.items()}
 
     def find_damaged(self) -> Path | None:
         """The first file whose tensors lack the checksum that was written with them, if there is one."""

@@ -59,6 +59,8 @@ def rebuild_template(path: Path, run: Path, tensor_names: Collection[str], trust
 
     finished = read_versioned(run / SUMMARY, RUN_FORMAT) if (run / SUMMARY).is_file() else {}
     dtype = getattr(torch, finished["dtype"]) if finished else compute_dtype(recipe.model, default_device())
+    if dtype == torch.float16:  # the release whose runs have no template took float32 on those GPUs
+        dtype = torch.float32
     summary = template_summary(recipe, source, kind, dtype, finished.get("examples"))
 
     def add_files(folder: Path) -> None:

@@ -22,7 +22,7 @@ CASES = {
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("backend", ["ddp", "zero3"])
+@pytest.mark.parametrize("backend", ["ddp", "fsdp", "zero3"])
 def test_two_processes_train_the_same_rows_as_one(backend, recipe):
     recipe["model"]["add_tokens"] = TOKENS
     recipe["data"]["train"] = tiny.write_rows("planned.jsonl", planned(7))
@@ -36,7 +36,7 @@ def test_two_processes_train_the_same_rows_as_one(backend, recipe):
         for case, overrides in CASES.items()
     ]
     jobs.insert(0, jobs[0] | {"stop": 2})  # the first case is stopped and resumed
-    config = CONFIGS / "ddp.yaml" if backend == "ddp" else strict_zero(3)
+    config = strict_zero(3) if backend == "zero3" else CONFIGS / f"{backend}.yaml"
     assert launch_jobs(config, jobs, ALIGNKIT_CACHE=str(Path("cold").resolve())) == {}
 
     for case, overrides in CASES.items():

@@ -15,6 +15,7 @@ import alignkit
 from alignkit.distributed.adamw_8bit import STATE_KINDS
 from alignkit.engine.evaluator import flatten
 from alignkit.engine.tensor_files import Joined
+from alignkit.evaluation.results import VERDICT_SAMPLES
 from tests.support import pages, runs, tiny
 from tests.support.launching import CONFIGS, launch, launch_jobs, strict_zero
 
@@ -81,6 +82,9 @@ METHODS = {
 METHODS["coldgan"]["method"]["discriminator"] = "rm"
 METHODS["coldgan"]["decoder"]["temperature"] = 0.8
 FULL = {"model.name": "base", "model.lora": None, "model.chat_template": tiny.TEMPLATE}
+#: The held-out loss is highest after the first step, so the best model is not the last.
+BEST = {"method": "sft", "train.eval_steps": 1, "train.load_best_model_at_end": True}
+BEST |= {"train.metric_for_best_model": "loss", "train.greater_is_better": True}
 CASES = METHODS | {
     "own": {"method": "exponential.py:Exponential"},
     "own_online": {"method": "reinforce.py:Reinforce", **ONLINE},
@@ -92,9 +96,26 @@ CASES = METHODS | {
     "aot": {"method": {"name": "dpo", "loss_type": ["aot", "bco_pair"], "ld_alpha": 0.5}},
     "critic": {"method": {"name": "ppo", "value_model": "rm"}, "decoder": DECODER, "reward": [REWARD, "rm"]},
     "new_tokens": {"method": "sft", "model.name": "base", "model.chat_template": tiny.TEMPLATE},
+    "best": BEST,
+    "longer": {"train.lr_scheduler_type": "constant", "train.max_steps": 4},
 }
+#: What FSDP treats in a way of its own.
+FSDP_CASES = {
+    "full_ppo": CASES["critic"] | {"model.lora": None, "train.activation_checkpointing": True},
+    "full_grpo": METHODS["grpo"] | FULL,
+    "nf4": {"model.quantization": "nf4"},
+    "nf4_critic": CASES["critic"] | {"model.quantization": "nf4", "train.activation_checkpointing": True},
+    "dora": {"model.lora.use_dora": True, "model.lora.modules_to_save": ["lm_head", "input_layernorm"]},
+    "experts": {"model.name": "experts", "model.lora": None},
+    "gpt2": {"model.name": "gpt2"},
+}
+ALL_CASES = CASES | FSDP_CASES
 #: Runs that are interrupted or hindered on the way, each with the case whose result it must still reach.
 DISTURBED = {"from_one": "dpo", "to_one": "dpo", "again": "dpo", "short_of_memory": "grpo"}
+DISTURBED |= {"extended": "longer", "version_1": "ppo"}
+#: What `accelerate launch` sets for a config of version 1 that keeps layers gathered, and checkpoints activations.
+VERSION_1 = {"FSDP_VERSION": "1", "FSDP_SHARDING_STRATEGY": "SHARD_GRAD_OP", "FSDP_ACTIVATION_CHECKPOINTING": "true"}
+VERSION_1 |= {"FSDP_CPU_RAM_EFFICIENT_LOADING": "false"}
 #: The MLP's matrices get 8-bit moments. Their size is no multiple of a block, so ZeRO cuts them inside one.
 EIGHT_BIT = {"model.name": "wider", "model.lora": None, "train.optim": "adamw_bnb_8bit", "data.eval": None}
 
@@ -103,18 +124,22 @@ FEW_GANS_AND_DIFFUSIONS = ["selfgan", "seqgan", "fm_gan", "mdlm", "genie", "tess
 OTHER_GANS_AND_DIFFUSIONS = [
     name for name in (*GANS, *DIFFUSIONS) if name not in (*FEW_GANS_AND_DIFFUSIONS, "reward_gan")
 ]
-MAIN_CASES = [name for name in CASES if name not in OTHER_GANS_AND_DIFFUSIONS]
+MAIN_CASES = [name for name in CASES if name not in (*OTHER_GANS_AND_DIFFUSIONS, "best", "longer")]
+ENDINGS = ["best", "extended"]
+OWN_DISTRIBUTIONS = ["own_distribution", "own_distribution_full"]
 
 #: What `make test-distributed` runs. ZeRO-1 and -2 differ from DDP in nothing that depends on the method.
 QUICK = {
-    "zero3": [*CORE, *FEW_GANS_AND_DIFFUSIONS, "own_distribution", "own_distribution_full", "short_of_memory"],
-    "ddp": [*CORE, *(name for name in MAIN_CASES if name not in CORE)],
+    "zero3": [*CORE, *ENDINGS, *FEW_GANS_AND_DIFFUSIONS, *OWN_DISTRIBUTIONS, "short_of_memory"],
+    "ddp": [*CORE, *ENDINGS, *(name for name in MAIN_CASES if name not in CORE)],
+    "fsdp": ["dpo", "ppo", "grpo", "full", "nf4_critic", "short_of_memory", "from_one", "to_one", "again", *ENDINGS],
     "zero2": CORE,
 }
 #: What `make test-all` adds.
 SLOW = {
     "zero3": [name for name in MAIN_CASES if name not in QUICK["zero3"]],
     "ddp": OTHER_GANS_AND_DIFFUSIONS,
+    "fsdp": [name for name in (*MAIN_CASES, *FSDP_CASES, "version_1") if name not in QUICK["fsdp"]],
     "zero1": CORE,
 }
 TESTS_WITH_CASES = ("test_two_processes_give_the_one_process_result", "test_8_bit_adamw_under_each_strategy")
@@ -132,6 +157,8 @@ def write_inputs():
     tiny.save_model("model")
     tiny.save_model("base", template=None, tie_word_embeddings=True)
     tiny.save_model("wider", intermediate_size=131)
+    tiny.save_model("experts", "mixtral", num_local_experts=3, num_experts_per_tok=1)
+    tiny.save_model("gpt2", "gpt2")
     tiny.save_encoder("bert")
     tiny.write_rows("nine.jsonl", tiny.pairs(9))
     tiny.write_rows("five.jsonl", tiny.pairs(5))
@@ -160,12 +187,16 @@ def eight_bit_jobs():
 def jobs_of(case):
     if case == "8bit":
         return eight_bit_jobs()
-    overrides = CASES[DISTURBED.get(case, case)] | {"output_dir": f"two/{case}"}
+    overrides = ALL_CASES[DISTURBED.get(case, case)] | {"output_dir": f"two/{case}"}
     job = {"case": case, "recipe": RECIPE, "overrides": overrides}
     if case == "to_one":
         return [job | {"stop": 3}]
     if case == "again":
-        return [job | {"stop": 2}, job]
+        return [job | {"stop": 2}, job | {"notes_reads": True}]
+    if case == "extended":
+        return [job | {"overrides": overrides | {"train.max_steps": 2}}, job | {"extend": True}]
+    if case == "version_1":
+        return [job | {"variables": VERSION_1}]
     if case == "short_of_memory":
         return [job | {"short_of_memory": True}]
     return [job]
@@ -191,7 +222,7 @@ def errors(backend, launches, request, tmp_path_factory, monkeypatch):
         jobs = [job for case in cases for job in jobs_of(case)]
         with chdir(folder):
             write_inputs()
-            config = CONFIGS / "ddp.yaml" if backend == "ddp" else strict_zero(int(backend[-1]))
+            config = strict_zero(int(backend[-1])) if backend.startswith("zero") else CONFIGS / f"{backend}.yaml"
             launches[backend] = folder, launch_jobs(config, jobs, ALIGNKIT_CACHE=str(folder / "cold"))
     folder, found = launches[backend]
     monkeypatch.chdir(folder)
@@ -213,7 +244,7 @@ def test_two_processes_give_the_one_process_result(backend, case, errors):
     plain = DISTURBED.get(case, case)
     one, two = f"one/{plain}", f"two/{case}"
     if not Path(one, "summary.json").exists():
-        alignkit.train(RECIPE, CASES[plain] | {"output_dir": one})
+        alignkit.train(RECIPE, ALL_CASES[plain] | {"output_dir": one})
     if case == "to_one":
         alignkit.train(two)
     else:
@@ -222,10 +253,38 @@ def test_two_processes_give_the_one_process_result(backend, case, errors):
     runs.assert_same_run(two, one, all_learn=case not in ("rag", "npm"))
     expected = flatten(runs.summary(one)["eval"])
     assert flatten(runs.summary(two)["eval"]) == pytest.approx(expected, abs=1e-3, rel=1e-5)
+    assert verdict_samples(two) == verdict_samples(one)
+    if case == "best":
+        assert (runs.summary(two)["exported_step"], runs.summary(two)["steps"]) == (1, 3)
+    if case == "extended":
+        assert [extension["step"] for extension in runs.summary(two)["extensions"]] == [2]
+    if case == "again" and backend != "ddp":
+        files_read = {(read["rank"], read["file"].split(".")[-2]) for read in json_lines("reads.jsonl")}
+        assert files_read == {(0, "00000"), (1, "00001")}
+    if backend == "fsdp":
+        assert_sharded(two, most_layers=2 if case == "version_1" else 1)
     if backend == "zero3":
         # On a CPU, PEFT cannot read a sharded embedding's rows. A discriminator is never sharded.
         is_loaded_whole = f"{two} whole" in Path("loaded.txt").read_text().splitlines()
         assert is_loaded_whole == (case in ("new_tokens", *GANS))
+
+
+def json_lines(path):
+    return [json.loads(line) for line in Path(path).read_text().splitlines()]
+
+
+def verdict_samples(run):
+    """Each prompt of the verdict, with its completions before and after training."""
+    if "verdict" not in runs.summary(run):
+        return None
+    return [(line["prompt"], line["before"], line["completion"]) for line in json_lines(Path(run, VERDICT_SAMPLES))]
+
+
+def assert_sharded(run, most_layers=1):
+    """Between updates each rank held half of the weights, and during one at most so many whole layers at once."""
+    notes = [note for note in json_lines("sharding.jsonl") if note["run"] == run]
+    assert notes and all(0.45 < note["held"] / note["total"] < 0.55 for note in notes)
+    assert max(note["layers"] for note in notes) == most_layers
 
 
 def last_state(run, kind):
@@ -241,7 +300,8 @@ def share_that_differs(actual, expected, atol, rtol=0.0):
 
 
 @pytest.mark.parametrize(
-    ("backend", "case"), [on("zero3", "8bit"), on("ddp", "8bit"), on("zero2", "8bit"), on("zero1", "8bit", slow=True)]
+    ("backend", "case"),
+    [on(backend, "8bit", slow=backend in ("fsdp", "zero1")) for backend in ("zero3", "ddp", "zero2", "fsdp", "zero1")],
 )
 def test_8_bit_adamw_under_each_strategy(backend, case, errors):
     if case in errors:
@@ -265,7 +325,7 @@ def test_only_the_first_rank_tokenises(backend, errors):
 
 
 @pytest.mark.parametrize(
-    "backend", ["zero1", *(pytest.param(name, marks=pytest.mark.slow) for name in ("ddp", "zero3_offload"))]
+    "backend", ["zero1", *(pytest.param(name, marks=pytest.mark.slow) for name in ("ddp", "fsdp", "zero3_offload"))]
 )
 def test_bfloat16_and_quantised_weights_follow_the_one_process_run(backend, recipe, online):
     recipe["train"] |= {"micro_batch_tokens": 70, "save_steps": 1}

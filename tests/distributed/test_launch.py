@@ -91,7 +91,12 @@ def test_offloading_resumes_and_keeps_the_result(recipe):
 
 @pytest.mark.distributed
 @pytest.mark.parametrize(
-    ("config", "processes"), [("zero2.yaml", 2), pytest.param("single.yaml", 1, marks=pytest.mark.slow)]
+    ("config", "processes"),
+    [
+        ("zero2.yaml", 2),
+        pytest.param("fsdp.yaml", 2, marks=pytest.mark.slow),
+        pytest.param("single.yaml", 1, marks=pytest.mark.slow),
+    ],
 )
 def test_the_sbatch_script_saves_and_requeues_at_its_signal(config, processes, stalling):
     """SLURM's commands are stand-ins here, with its environment set."""
@@ -133,7 +138,7 @@ def test_several_cpu_processes_that_would_be_one_are_refused(recipe):
 @pytest.mark.parametrize(
     ("variables", "message"),
     [
-        ({"ACCELERATE_USE_FSDP": "true"}, "FSDP"),
+        ({"ACCELERATE_USE_MEGATRON_LM": "true"}, "Megatron-LM"),
         ({"ACCELERATE_DYNAMO_BACKEND": "INDUCTOR"}, "dynamo"),
         ({"SLURM_STEP_NUM_TASKS": "4"}, "4 tasks .* train apart"),
         ({"SLURM_STEP_NUM_TASKS": "2", "GROUP_WORLD_SIZE": "1"}, "--num_machines"),

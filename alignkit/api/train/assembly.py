@@ -1,16 +1,23 @@
 """Load a resolved recipe's weights, and put together the `Run` that its method trains on."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 
-from accelerate import Accelerator, DistributedType
+from accelerate import Accelerator
+from torch.distributed.device_mesh import init_device_mesh
 
+from alignkit.api.train.precision import model_options
 from alignkit.api.train.resolved_recipe import ResolvedRecipe
+from alignkit.config.model import Model
 from alignkit.core.errors import UserError
 from alignkit.core.groups import Group
 from alignkit.core.hashing import fingerprint
 from alignkit.decoding.sampler import LocalSampler
-from alignkit.distributed.context import DistributedContext, sharded_loading
+from alignkit.distributed.context import DistributedContext, sharded_loading, strategy_name
+from alignkit.distributed.strategies.fsdp import FSDPStrategy
+from alignkit.distributed.strategies.fsdp_config import FSDPConfig
+from alignkit.distributed.strategies.fsdp_units import is_gathered_rounded, shard
 from alignkit.distributed.strategies.strategy import Strategy
 from alignkit.engine.component import Resources
 from alignkit.engine.learner import Learner
@@ -20,7 +27,7 @@ from alignkit.models.adapters import embedding_dtype
 from alignkit.models.kinds import TrainingStart
 from alignkit.models.loading import Loader
 from alignkit.models.network import Network
-from alignkit.models.runner import is_out_of_memory
+from alignkit.models.out_of_memory import is_out_of_memory
 from alignkit.rollouts.collector import CompletionGenerator
 
 #: The name of the auxiliary module that holds a frozen copy of the policy.
@@ -39,14 +46,20 @@ def assemble(
     max_length = resolved.recipe.data.max_length
     _require_same_commits(resolved, ranks)
 
+    backend = strategy_name(accelerator)
+    fsdp = FSDPConfig.of_launch() if backend == "fsdp" else None
+    checkpointing = options.activation_checkpointing or (fsdp is not None and fsdp.activation_checkpointing)
+    load = partial(_load_network, resolved, model_options(resolved.recipe, ranks), rows, new_tokens, ranks, backend)
     with _explaining_memory():
-        with sharded_loading(accelerator, _can_shard_while_loading(resolved, new_tokens, ranks)):
-            loader = Loader(resolved.recipe.model, ranks.device, options.seed)
-            network = _load_network(resolved, TrainingStart(loader, resolved.source, new_tokens, rows, options.seed))
-        if options.activation_checkpointing:
+        if fsdp:
+            network = _load_for_fsdp(load, fsdp, ranks)
+        else:
+            with sharded_loading(accelerator, _can_shard_while_loading(resolved, new_tokens, ranks)):
+                network = load()
+        if checkpointing:
             network.enable_activation_checkpointing()
-        strategy = _strategy_class(accelerator)(network, options, accelerator)
-    policy = Learner(strategy, ranks, options.micro_batch_tokens, options.activation_checkpointing)
+        strategy = _strategy_class(backend)(network, options, accelerator)
+    policy = Learner(strategy, ranks, options.micro_batch_tokens, checkpointing)
 
     runners = {
         name: policy.for_auxiliary(module) for name, module in network.auxiliary.items() if isinstance(module, Network)
@@ -64,7 +77,18 @@ def assemble(
     return run
 
 
-def _load_network(resolved: ResolvedRecipe, start: TrainingStart) -> Network:
+def _load_network(
+    resolved: ResolvedRecipe,
+    model: Model,
+    rows: Iterable[Group],
+    new_tokens: list[int],
+    ranks: DistributedContext,
+    backend: str,
+) -> Network:
+    seed = resolved.recipe.train.seed
+    float32_weights = backend not in ("zero1", "zero2")  # these keep float32 shards beside weights that they cast
+    loader = Loader(model, ranks.device, seed, on_host=backend == "fsdp", float32_weights=float32_weights)
+    start = TrainingStart(loader, resolved.source, new_tokens, rows, seed)
     network = resolved.kind.load_for_training(start)
     if resolved.needs_reference_copy and resolved.kind.gives_log_probabilities:
         network.auxiliary[REFERENCE] = resolved.kind.load_reference(start, network)
@@ -73,8 +97,22 @@ def _load_network(resolved: ResolvedRecipe, start: TrainingStart) -> Network:
     return network
 
 
-def _strategy_class(accelerator: Accelerator) -> type[Strategy]:
-    if accelerator.distributed_type != DistributedType.DEEPSPEED:
+def _load_for_fsdp(load: Callable[[], Network], fsdp: FSDPConfig, ranks: DistributedContext) -> Network:
+    """Load the network into the host's memory, and keep only this rank's shards of it, on the device."""
+    mesh = init_device_mesh(ranks.device.type, (ranks.size,))
+
+    def load_and_shard() -> Network:
+        network = load()
+        shard(network, mesh, fsdp)
+        return network
+
+    return ranks.in_turns(load_and_shard) if fsdp.cpu_ram_efficient_loading else load_and_shard()
+
+
+def _strategy_class(backend: str) -> type[Strategy]:
+    if backend == "fsdp":
+        return FSDPStrategy
+    if backend in ("single", "ddp"):
         return Strategy
     from alignkit.distributed.strategies.zero import ZeroStrategy  # DeepSpeed is an extra
 
@@ -106,6 +144,10 @@ def _reference_cache_key(resolved: ResolvedRecipe, network: Network, ranks: Dist
     weights = ranks.on_main(lambda: resolved.source.fingerprint)
     if resolved.source.added_tokens:
         weights = fingerprint(weights, list(resolved.source.added_tokens.items()))
+    if is_gathered_rounded(network):
+        weights = fingerprint(weights, "fsdp")
+    if resolved.recipe.model.quantization == "int8" and ranks.device.type == "cuda":
+        weights = fingerprint(weights, "outliers in 16 bits")
     has_adapter = resolved.recipe.model.lora is not None
     arithmetic = (network.dtype, resolved.recipe.model.quantization, ranks.device.type, network.packed)
     return fingerprint(weights, has_adapter, embedding_dtype(network.transformer), arithmetic)
@@ -118,4 +160,6 @@ def _explaining_memory() -> Iterator[None]:
     except (MemoryError, RuntimeError) as error:
         if not is_out_of_memory(error):
             raise
-        raise UserError("The weights do not fit in memory. Set model.quantization=nf4, or use ZeRO-3.") from None
+        raise UserError(
+            "The weights do not fit in memory. Set model.quantization=nf4, or use FSDP or ZeRO-3."
+        ) from None

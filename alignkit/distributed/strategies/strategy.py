@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from alignkit.config.training import Train
 from alignkit.distributed import adamw_8bit
 from alignkit.distributed.adamw_8bit import AdamW8bit, Fragment
+from alignkit.distributed.saved_state import FlatTensor, SavedState
 from alignkit.models.network import Network
 from alignkit.models.runner import Host
 
@@ -39,6 +40,7 @@ class Strategy(Host):
 
     def __init__(self, network: Network, options: Train, accelerator: Accelerator) -> None:
         super().__init__(network)
+        network.prepare_for_training(options.packing)
         self._options = options
         self._accelerator = accelerator
         assert options.learning_rate is not None, "the method's default is filled in before the run"
@@ -56,15 +58,16 @@ class Strategy(Host):
 
     @property
     def pending_bytes(self) -> int:
-        """The memory that the first optimizer step will allocate on this device, for gradients and moments."""
+        """The memory that the first optimizer step will allocate here: gradients, moments and autocast's copies."""
         num_parameters = sum(parameter.numel() for parameter in self.trainable.values())
         num_copies = 1 + len(self._lazy_moment_kinds)  # the gradient and each moment, all in float32
-        return 4 * num_copies * num_parameters
+        autocast_bytes = 0 if self.network.dtype == torch.float32 else self.network.dtype.itemsize * num_parameters
+        return 4 * num_copies * num_parameters + autocast_bytes
 
     def accumulating(self, last: bool) -> AbstractContextManager[Any]:
         """Return the context for one micro-batch's forward and backward pass.
 
-        This is gradient accumulation: the ranks exchange gradients only in the `last` micro-batch of an optimizer step.
+        This is gradient accumulation: the ranks exchange gradients only in the `last` backward pass of an update.
         """
         if last:
             return nullcontext()
@@ -78,11 +81,12 @@ class Strategy(Host):
 
     def step(self, learning_rate: float) -> float:
         """Clip the accumulated gradient, make one optimizer step, and return the gradient norm before clipping."""
-        for parameter in self.trainable.values():
-            if parameter.grad is None:  # ZeRO decays the moments of an unused parameter, and results must agree
-                parameter.grad = torch.zeros_like(parameter)
+        for tensor in self._optimized.values():
+            if tensor.grad is None:  # ZeRO decays the moments of an unused parameter, and results must agree
+                tensor.grad = torch.zeros_like(tensor)
         max_norm = self._options.max_grad_norm or float("inf")
-        grad_norm = nn.utils.clip_grad_norm_(self.trainable.values(), max_norm)
+        grad_norm = self._gradient_norm()
+        nn.utils.clip_grads_with_norm_(self._optimized.values(), max_norm, grad_norm)
 
         self._set_learning_rate(learning_rate)
         self._optimizer.step()
@@ -104,10 +108,10 @@ class Strategy(Host):
             return self._optimizer.local_state(kind)
         return self._local_float_state(kind)
 
-    def load_state(self, state: Mapping[str, Mapping[str, Tensor]], steps: int) -> None:
+    def load_state(self, state: SavedState, steps: int) -> None:
         """Restore the weights and moments after `steps` optimizer steps. All ranks must call it together.
 
-        `state[kind][name]` is the whole tensor, flattened, and may end in padding.
+        Of each tensor in `state`, a rank reads only the part that it holds.
         """
         self._load_float_state(WEIGHTS, state[WEIGHTS])
         if isinstance(self._optimizer, AdamW8bit):
@@ -122,17 +126,27 @@ class Strategy(Host):
         """The moments that the optimizer makes at its first step. Those of 8-bit AdamW exist from the start."""
         return () if self._options.optim in adamw_8bit.NAMES else self.state_kinds[1:]
 
+    @property
+    def _optimized(self) -> Mapping[str, Tensor]:
+        """The tensors that the optimizer is given, by parameter name: here the parameters themselves."""
+        return self.trainable
+
+    def _gradient_norm(self) -> Tensor:
+        """The norm of the whole gradient, which is the same on all ranks."""
+        return nn.utils.get_total_norm([tensor.grad for tensor in self._optimized.values() if tensor.grad is not None])
+
     def _local_float_state(self, kind: str) -> dict[str, Tensor]:
         """Return this rank's weights, or one of the moments of a PyTorch optimizer, as `local_state` describes."""
         if kind == WEIGHTS:
-            return {name: parameter.detach() for name, parameter in self.trainable.items()}
-        return {name: self._moments(parameter)[kind] for name, parameter in self.trainable.items()}
+            return {name: tensor.detach() for name, tensor in self._optimized.items()}
+        return {name: self._moments(tensor)[kind] for name, tensor in self._optimized.items()}
 
-    def _load_float_state(self, kind: str, values: Mapping[str, Tensor]) -> None:
-        """Set the weights, or one of the moments of a PyTorch optimizer, from whole, flattened tensors."""
-        for name, tensor in self._local_float_state(kind).items():
-            unpadded = values[name][: tensor.numel()]
-            tensor.copy_(unpadded.view(tensor.shape))
+    def _load_float_state(self, kind: str, values: Mapping[str, FlatTensor]) -> None:
+        """Set this rank's part of the weights, or of one of the moments of a PyTorch optimizer."""
+        tensors = self._local_float_state(kind)
+        for fragment in self._fragments():
+            tensor = tensors[fragment.name]
+            tensor.copy_(values[fragment.name][fragment.start : fragment.stop].view(tensor.shape))
 
     def _fragments(self) -> list[Fragment]:
         """Say which part of each trained parameter this rank updates. Without sharding, that is all of it."""
@@ -162,7 +176,7 @@ class Strategy(Host):
         """Group the parameters: matrices get weight decay, and biases and norms do not."""
         matrices = []
         vectors = []
-        for parameter in self.trainable.values():
+        for parameter in self._optimized.values():
             shape = getattr(parameter, "ds_shape", parameter.shape)  # ZeRO-3 keeps the unsharded shape there
             if len(shape) > 1:
                 matrices.append(parameter)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from alignkit.distributed.adamw_8bit import Fragment
+from alignkit.distributed.saved_state import FlatTensor
 from alignkit.distributed.strategies.strategy import WEIGHTS, Strategy
 from alignkit.distributed.strategies.zero_generation import gathered
 from alignkit.models.network import Network
@@ -26,6 +27,12 @@ class ZeroStrategy(Strategy):
 
     lockstep = True
     sharded = True
+    _has_gathered_all = False
+
+    @property
+    def generates_alone(self) -> bool:
+        """Whether a pass inside `independent` needs no other rank, because this one has all weights."""
+        return self.module.zero_optimization_stage() < 3 or self._has_gathered_all
 
     @property
     def pending_bytes(self) -> int:
@@ -63,12 +70,19 @@ class ZeroStrategy(Strategy):
         for name, parameter in self.trainable.items():
             yield name, utils.safe_get_full_fp32_param(parameter)
 
-    def independent(self, network: Network) -> AbstractContextManager[Any]:
-        """Return a context in which the ranks may make different numbers of forward passes, as in generation."""
+    @contextmanager
+    def independent(self, network: Network) -> Iterator[None]:
+        """Let the ranks make different numbers of forward passes through `network`, as in generation."""
         if self.module.zero_optimization_stage() < 3:
-            return nullcontext()
+            yield
+            return
         self.module.empty_partition_cache()
-        return gathered(network, self._accelerator.device)
+        with gathered(network, self._accelerator.device) as has_gathered_all:
+            self._has_gathered_all = has_gathered_all
+            try:
+                yield
+            finally:
+                self._has_gathered_all = False
 
     def _prepare(self) -> tuple[Any, Optimizer]:
         # Beside weights that were sharded as they loaded, DeepSpeed casts none, and wants all in one type.
@@ -103,8 +117,8 @@ class ZeroStrategy(Strategy):
                     pieces[name] = mapping.get_hp_fragment(key).detach()
         return pieces
 
-    def _load_float_state(self, kind: str, values: Mapping[str, Tensor]) -> None:
-        """Restore this rank's shards from whole, flattened tensors. The weights must come before the moments."""
+    def _load_float_state(self, kind: str, values: Mapping[str, FlatTensor]) -> None:
+        """Restore this rank's shards. The weights must come before the moments."""
         self._write(kind, values)
         if kind == WEIGHTS:
             # A step of size zero makes the optimizer's moments exist, and copies the master weights into the model.
@@ -133,25 +147,21 @@ class ZeroStrategy(Strategy):
                 fragments.append(Fragment(name, parameter.numel(), start, stop, holder, offset))
         return fragments
 
-    def _write(self, kind: str, values: Mapping[str, Tensor]) -> None:
-        """Set the float32 weights, or one of the optimizer's moments, from whole tensors."""
-        for name, parameter in self.trainable.items():
-            unpadded_size = getattr(parameter, "ds_numel", None)
-            value = values[name].flatten()[:unpadded_size].to(self._accelerator.device)
-            if hasattr(parameter, "ds_id"):
-                # ZeRO-3's setter for whole values fails on a size that the ranks do not divide.
-                world_size = self._accelerator.num_processes
-                value = F.pad(value, (0, -len(value) % world_size))
-                value = value.chunk(world_size)[self._accelerator.process_index]
-                set_weights = utils.safe_set_local_fp32_param
-                set_moment = utils.safe_set_local_optimizer_state
-            else:
-                set_weights = utils.safe_set_full_fp32_param
-                set_moment = utils.safe_set_full_optimizer_state
+    def _write(self, kind: str, values: Mapping[str, FlatTensor]) -> None:
+        """Set this rank's part of the float32 weights, or of one of the optimizer's moments."""
+        for fragment in self._fragments():
+            parameter = self.trainable[fragment.name]
+            value = values[fragment.name][fragment.start : fragment.stop]
+            if not hasattr(parameter, "ds_id"):
+                key = None if kind == WEIGHTS else kind
+                vars(parameter)["_hp_mapping"].get_hp_fragment(key).detach().copy_(value)
+                continue
+            piece_size = math.ceil(fragment.size / self._accelerator.num_processes)
+            piece = F.pad(value, (0, piece_size - len(value))).to(self._accelerator.device)
             if kind == WEIGHTS:
-                set_weights(parameter, value)
+                utils.safe_set_local_fp32_param(parameter, piece)
             else:
-                set_moment(parameter, value, kind)
+                utils.safe_set_local_optimizer_state(parameter, piece, kind)
 
     @staticmethod
     def _zero_loss(network: Network) -> Tensor:

@@ -48,7 +48,7 @@ def fit_to_recipe(config: dict[str, Any], recipe: Recipe, dtype: torch.dtype) ->
 def refuse_quantised(recipe: Recipe, stage: int) -> None:
     """Refuse quantised weights under ZeRO stage 3, which cannot shard them."""
     if recipe.model.quantization and stage == 3:
-        raise UserError("model.quantization: ZeRO-3 cannot shard quantised weights. Launch with DDP or ZeRO-2.")
+        raise UserError("model.quantization: ZeRO-3 cannot shard quantised weights. Launch with FSDP, DDP or ZeRO-2.")
 
 
 def _is_number(value: Any) -> bool:

@@ -1,0 +1,67 @@
+"""What generation needs under FSDP and ZeRO-3, where ranks make different numbers of passes over sharded weights."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+
+import psutil
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from alignkit.models.network import Network
+
+#: The share of the free memory that gathered weights may take. The KV cache needs the rest.
+WEIGHTS_SHARE = 0.5
+
+
+def free_memory(device: torch.device) -> int:
+    """Return the bytes that this process can still allocate on `device`."""
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+    return int(psutil.virtual_memory().available) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
+def fits_on_every_rank(num_bytes: int, device: torch.device) -> bool:
+    """Whether all ranks have the memory to gather this many bytes of weights. All must call it together."""
+    too_large_here = num_bytes > WEIGHTS_SHARE * free_memory(device)
+    return not _max_over_ranks(too_large_here, device)
+
+
+def transformer_layers(network: Network) -> list[nn.Module]:
+    """Return the model's transformer layers, or an empty list if they cannot be found."""
+    num_layers = getattr(network.config, "num_hidden_layers", None)
+    for module in network.model.modules():
+        if isinstance(module, nn.ModuleList) and len(module) == num_layers:
+            return list(module)
+    return []
+
+
+@contextmanager
+def announcing(layers: Sequence[nn.Module], lend: Callable[[nn.Module], None], device: torch.device) -> Iterator[None]:
+    """Keep the ranks in step while `layers` are gathered one at a time.
+
+    Ranks that still generate announce each layer before they gather it. Ranks that are done call `lend` with that
+    layer, which must take part in gathering it, until all announce -1.
+    """
+
+    def announce(layer: nn.Module, _: object) -> None:
+        _max_over_ranks(layers.index(layer), device)
+
+    with ExitStack() as hooks:
+        for layer in layers:
+            hooks.enter_context(layer.register_forward_pre_hook(announce, prepend=True))
+        yield
+    while layers:
+        needed = _max_over_ranks(-1, device)
+        if needed < 0:
+            break
+        lend(layers[needed])
+
+
+def _max_over_ranks(value: int, device: torch.device) -> int:
+    """Return the maximum of `value` over all ranks. This is a collective operation."""
+    tensor = torch.tensor([int(value)], device=device)
+    dist.all_reduce(tensor, dist.ReduceOp.MAX)
+    return int(tensor)
