@@ -19,6 +19,7 @@ from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from alignkit.config.schema import Recipe
 from alignkit.core.errors import UserError, require
+from alignkit.core.long_work import may_take_long
 from alignkit.core.ranks import Ranks
 from alignkit.distributed import launch
 from alignkit.distributed.strategies.fsdp_config import check_fsdp_launch
@@ -116,7 +117,8 @@ class DistributedContext(Ranks):
         outcome: list[Any] = [None, None]  # the result and the error
         if self.is_main:
             try:
-                outcome[0] = work()
+                with may_take_long("work that only the main rank does"):
+                    outcome[0] = work()
             except (UserError, OSError) as error:
                 outcome[1] = error
         result, failure = broadcast_object_list(outcome)
@@ -128,7 +130,8 @@ class DistributedContext(Ranks):
         """Run `work` on every rank, and wait for all. If one raises `UserError` or `OSError`, all do."""
         failure = None
         try:
-            work()
+            with may_take_long("its own files"):
+                work()
         except (UserError, OSError) as error:
             failure = error
         for rank_failure in self.gather(failure):

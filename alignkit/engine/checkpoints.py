@@ -186,7 +186,8 @@ class Checkpoints:
             return STATE
         # Under the launch that wrote a sharded checkpoint, these are the files that this rank goes on to load.
         own_files = files[ranks.rank :: ranks.size]
-        failed_here = [path.name for path in own_files if not is_whole(path)]
+        failed_here: list[str] = []
+        ranks.on_each(lambda: failed_here.extend(path.name for path in own_files if not is_whole(path)))
         failed = set(chain.from_iterable(ranks.gather(failed_here)))
         suspects = [path for path in files if path.name in failed]
         # Another node may not see a new file yet, so the main rank has the last word.

@@ -1,26 +1,17 @@
 """What generation needs under FSDP and ZeRO-3, where ranks make different numbers of passes over sharded weights."""
 
-import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
-import psutil
 import torch
 import torch.distributed as dist
 from torch import nn
 
+from alignkit.models.cache_size import free_memory
 from alignkit.models.network import Network
 
 #: The share of the free memory that gathered weights may take. The KV cache needs the rest.
 WEIGHTS_SHARE = 0.5
-
-
-def free_memory(device: torch.device) -> int:
-    """Return the bytes that this process can still allocate on `device`."""
-    if device.type == "cuda":
-        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return torch.cuda.mem_get_info(device)[0] + cached
-    return int(psutil.virtual_memory().available) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
 def fits_on_every_rank(num_bytes: int, device: torch.device) -> bool:
