@@ -46,9 +46,10 @@ class Model(Options):
     from_config: dict[str, Any] | None = None
     """Train from scratch: start from random weights, with these changes to the named model's config. With `vocab_size`,
     its tokenizer is trained anew on `data.train`. Only a recipe takes this key."""
-    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
-    """The precision of frozen weights and of arithmetic; `bfloat16` is bf16 mixed precision. `auto` is bfloat16 on a
-    GPU that supports it, and float32 elsewhere. Trained weights stay in float32."""
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    """The precision of frozen weights and of arithmetic; `bfloat16` is bf16 mixed precision, and `float16` is fp16
+    with dynamic loss scaling. `auto` is bfloat16 on a GPU that supports it, float16 on an older one such as a T4 or a
+    V100 (but float32 under ZeRO), and float32 on a CPU. Trained weights stay in float32."""
     quantization: Literal["nf4", "int8"] | None = None
     """Quantise the frozen weights with bitsandbytes (QLoRA): `nf4` is `load_in_4bit`, and `int8` is `load_in_8bit`."""
     lora: Lora | None = Lora()

@@ -1,27 +1,36 @@
 """The `Learner`: a network with its optimizer. It is the only place that reduces losses and calls backward."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
 from alignkit.core.batch import Batch
 from alignkit.core.errors import UserError
+from alignkit.core.groups import Group
 from alignkit.core.ranks import Ranks
 from alignkit.core.term_checks import LossChecker
 from alignkit.core.term_exchange import TermSums
 from alignkit.core.terms import Metrics, Terms, sequence_tokens
 from alignkit.distributed.strategies.strategy import WEIGHTS, Strategy
+from alignkit.engine.loss_scale import LossScale
 from alignkit.engine.means import Means
+from alignkit.models.finite import FLOAT16_ADVICE
 from alignkit.models.network import Network
+from alignkit.models.out_of_memory import Attempt, explaining, random_state_restorer, run_micro_batches
 from alignkit.models.packing.microbatches import automatic_budget
 from alignkit.models.runner import ModelRunner, Objective
 
 #: The most rows that the message about a diverged run names.
 ROWS_NAMED = 5
+_OPTIMIZER_MEMORY_ADVICE = (
+    "The optimizer's state does not fit, whatever the token budget. Launch with FSDP or ZeRO on more GPUs, or start "
+    "a new run with model.lora or with train.optim=adamw_bnb_8bit."
+)
 
 
 @dataclass(frozen=True)
@@ -67,32 +76,62 @@ class Learner(ModelRunner):
             budget = min(ranks.gather(own_budget))
         super().__init__(strategy, strategy.network, ranks, budget)
         self.strategy = strategy
+        #: Only float16 needs one. bfloat16 has the range of float32.
+        self.loss_scale = LossScale() if self.network.dtype == torch.float16 else None
         self._check_losses = LossChecker()
 
     def learn(self, update: Update, learning_rate: float, before_optimizer_step: Callable[[], None]) -> Metrics:
         """Make one optimizer step. Returns the mean of each term, and the gradient's norm before clipping."""
-        means = Means()
         self.network.train()
         with self.explaining_memory():
-            for number, (batch, objective) in enumerate(update.parts, start=1):
-                sums = self._accumulate_gradients(batch, objective, is_last_batch=number == len(update.parts))
-                totals = sums.all_reduce()
-                if not all(total.values.isfinite() for total in totals.values() if total.weight):
-                    raise _diverged("loss", [batch.groups[index].origin for index in sums.rows_without_finite_loss()])
-                means.add(batch, totals)
+            metrics = self._compute_gradients(update)
+            self._exchange_gradients()
+        # Nothing below is ever done again: an optimizer step that fails has changed some of the weights.
+        with explaining(_OPTIMIZER_MEMORY_ADVICE, self.ranks):
             before_optimizer_step()
             grad_norm = self.strategy.step(learning_rate)
         if not math.isfinite(grad_norm):
-            raise _diverged("gradient", [group.origin for group in update.batch.groups])
+            raise self._diverged("gradient", update.batch.groups)
         self._require_finite_weights(learning_rate)
-        return means.metrics() | {"grad_norm": grad_norm}
+
+        metrics["grad_norm"] = grad_norm
+        if self.loss_scale:
+            metrics["loss_scale"] = self.loss_scale.scale
+            self.loss_scale.count_update()
+        return metrics
 
     def follow(self, leader: "Learner", share: float) -> None:
         """Move the trained weights `share` of the way to those of `leader`, as an exponential moving average does."""
         for name, weights in leader.strategy.weights():
             self.strategy.trainable[name].data.lerp_(weights.to(self.network.device), share)
 
-    def _accumulate_gradients(self, batch: Batch, objective: Objective, is_last_batch: bool) -> TermSums:
+    def _compute_gradients(self, update: Update) -> Metrics:
+        """Accumulate the gradients of this rank's micro-batches. Returns the mean of each term over all ranks.
+
+        It starts again with a smaller budget if memory runs out, and with a lower loss scale if float16 overflows.
+        """
+        restore_random_state = random_state_restorer(self.network.device)
+        while True:
+            sums_by_batch = run_micro_batches(self, partial(self._run_update, update), self._discard_gradients)
+            metrics = self._finite_means(update, sums_by_batch)
+            if self.loss_scale is None or self.loss_scale.unscale(self._local_gradients(), self.ranks):
+                return metrics
+            if not self.loss_scale.halve():
+                raise self._diverged("gradient", update.batch.groups)
+            self._discard_gradients()
+            restore_random_state()
+
+    def _run_update(self, update: Update, attempt: Attempt) -> list[TermSums]:
+        """Accumulate the gradients of each of the update's batches. Returns the sums of each one's terms."""
+        sums_by_batch = []
+        for number, (batch, objective) in enumerate(update.parts, start=1):
+            is_last_batch = number == len(update.parts)
+            sums_by_batch.append(self._accumulate_gradients(batch, objective, is_last_batch, attempt))
+        return sums_by_batch
+
+    def _accumulate_gradients(
+        self, batch: Batch, objective: Objective, is_last_batch: bool, attempt: Attempt
+    ) -> TermSums:
         """Run forward and backward on this rank's micro-batches. Returns the sums of their terms."""
         if not batch.answers:
             raise UserError(
@@ -108,17 +147,65 @@ class Learner(ModelRunner):
             loss = _share_of_loss(terms, batch)
             if not is_real:  # a filler, which only keeps this rank in step with the others
                 return loss * 0
+            if self.loss_scale:
+                return loss.float() * self.loss_scale.scale
             return loss
 
         micro_batches = self._micro_batches(batch)
         for number, (indices, is_real) in enumerate(micro_batches, start=1):
-            # The ranks exchange gradients only in the last backward pass of the update.
-            is_last = is_last_batch and number == len(micro_batches)
+            attempt.begin(batch, indices)
+            # ZeRO and FSDP end their exchange in the update's last backward pass. DDP's is `_exchange_gradients`.
+            is_last = self.strategy.lockstep and is_last_batch and number == len(micro_batches)
             with self.strategy.accumulating(last=is_last):
                 # `module` is the DDP or ZeRO wrapper, whose forward pass calls this function with the network.
                 loss = self.strategy.module(partial(micro_batch_loss, indices, is_real))
                 self.strategy.backward(loss)
         return sums
+
+    def _finite_means(self, update: Update, sums_by_batch: list[TermSums]) -> Metrics:
+        """Average the terms over all ranks, and refuse a loss that is not finite."""
+        means = Means()
+        for (batch, _), sums in zip(update.parts, sums_by_batch, strict=True):
+            totals = sums.all_reduce()
+            if not all(total.values.isfinite() for total in totals.values() if total.weight):
+                raise self._diverged("loss", [batch.groups[index] for index in sums.rows_without_finite_loss()])
+            means.add(batch, totals)
+        return means.metrics()
+
+    def _exchange_gradients(self) -> None:
+        """Have DDP average the accumulated gradients, with a backward pass whose own gradient is zero.
+
+        DDP could do that during the last micro-batch. But a rank that ran out of memory there would leave the others
+        in an all-reduce, and on a large GPU the last micro-batch is often the only one.
+        """
+        if self.ranks.size == 1 or self.strategy.lockstep:
+            return
+        parameter = next(iter(self.strategy.trainable.values()))
+        with self.strategy.accumulating(last=True):
+            self.strategy.backward(self.strategy.module(lambda _: parameter.sum() * 0))
+
+    def _local_gradients(self) -> Iterator[Tensor]:
+        """The gradients that this rank has accumulated. Under FSDP they are its shards."""
+        for parameter in self.strategy.trainable.values():
+            if isinstance(parameter.grad, DTensor):
+                yield parameter.grad.to_local()
+            elif parameter.grad is not None:
+                yield parameter.grad
+
+    def _discard_gradients(self) -> None:
+        # They are not set to None, since DDP insists on a gradient for every parameter that it has seen get one.
+        for gradient in self._local_gradients():
+            gradient.zero_()
+
+    def _diverged(self, what: str, groups: Sequence[Group]) -> UserError:
+        origins = list(dict.fromkeys(group.origin for group in groups))
+        rows = "; ".join(origins[:ROWS_NAMED])
+        if len(origins) > ROWS_NAMED:
+            rows += f" and {len(origins) - ROWS_NAMED} more"
+        advice = "Look at these rows, or lower train.learning_rate in a new output_dir."
+        if self.loss_scale:
+            advice = f"{FLOAT16_ADVICE} That needs a new output_dir. If it does not help, lower train.learning_rate."
+        return UserError(f"The {what} is not finite on {rows}. The last checkpoint is untouched. {advice}")
 
     def _require_finite_weights(self, learning_rate: float) -> None:
         """Refuse weights that overflowed. After the run's last optimizer step, no loss would show it.
@@ -145,14 +232,3 @@ def _share_of_loss(terms: Terms, batch: Batch) -> Tensor:
             denominator = max(batch.count(term.denominator), 1)
             shares.append(term.weight * term.values.sum() / denominator)
     return torch.stack(shares).sum()
-
-
-def _diverged(what: str, origins: list[str]) -> UserError:
-    origins = list(dict.fromkeys(origins))
-    rows = "; ".join(origins[:ROWS_NAMED])
-    if len(origins) > ROWS_NAMED:
-        rows += f" and {len(origins) - ROWS_NAMED} more"
-    return UserError(
-        f"The {what} is not finite on {rows}. The last checkpoint is untouched. "
-        "Look at these rows, or lower train.learning_rate in a new output_dir."
-    )

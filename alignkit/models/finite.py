@@ -7,6 +7,10 @@ from torch.distributed.tensor import DTensor
 from alignkit.core.errors import UserError
 
 _ADVICE = "Fetch the model again, or train it again with a lower train.learning_rate."
+FLOAT16_ADVICE = (
+    "float16 holds no value above 65,504, and models that were trained in bfloat16, such as Gemma and T5, can exceed "
+    "that. Set model.dtype=float32, or bfloat16 on a GPU that supports it."
+)
 
 
 def require_finite_weights(network: nn.Module) -> None:
@@ -19,15 +23,23 @@ def require_finite_weights(network: nn.Module) -> None:
         if parameter.is_floating_point() and not is_sharded:
             extremes = torch.stack(parameter.detach().aminmax())  # a NaN spreads to both, and nothing is copied
             if not extremes.isfinite().all():
-                raise UserError(f"The weight {name} of {_name_of(network)} is not finite. {_ADVICE}")
+                advice = _advice(parameter.dtype)
+                raise UserError(f"The weight {name} of {_name_of(network)} is not finite. {advice}")
 
 
 def require_finite_outputs(network: nn.Module, outputs: Tensor) -> None:
     """Raise a `UserError` if the network's outputs hold a NaN or an infinity. It waits for the device."""
-    if not outputs.isfinite().all():
-        raise UserError(
-            f"The outputs of {_name_of(network)} are not finite: its weights are damaged or huge. {_ADVICE}"
-        )
+    if outputs.isfinite().all():
+        return
+    dtype = getattr(network, "dtype", None)
+    cause = "its activations overflow" if dtype == torch.float16 else "its weights are damaged or huge"
+    raise UserError(f"The outputs of {_name_of(network)} are not finite: {cause}. {_advice(dtype)}")
+
+
+def _advice(dtype: torch.dtype | None) -> str:
+    if dtype == torch.float16:
+        return f"{FLOAT16_ADVICE} If that does not help, the weights are damaged. {_ADVICE}"
+    return _ADVICE
 
 
 def _name_of(network: nn.Module) -> str:

@@ -105,8 +105,22 @@ def read_remaining(translation: Translation) -> None:
         translation.set("train.optim", OPTIMIZERS[translation.take("optim")], "optim")
     if isinstance(unread.get("scale_rewards"), bool):
         unread["scale_rewards"] = "group" if unread["scale_rewards"] else "none"
+    _read_precision(translation)
 
+
+def _read_precision(translation: Translation) -> None:
+    """Read `bf16` and `fp16`. alignkit's default is bfloat16 wherever it is fast, so `bf16: true` needs no key."""
+    unread = translation.unread
     weights_are_half = "16" in str(unread.get("dtype") or unread.get("torch_dtype"))
-    bf16 = translation.take("bf16")  # alignkit's default is bfloat16 wherever it is fast
-    if bf16 is False and not unread.get("fp16") and not weights_are_half:
+    bf16 = translation.take("bf16")
+    fp16 = translation.take("fp16")
+    if fp16 is True and not bf16:
+        if unread.get("deepspeed"):
+            translation.notes.append(
+                "fp16 is not carried over, since ZeRO runs in bfloat16 or float32. With DDP or FSDP, you can set "
+                "model.dtype: float16."
+            )
+        else:
+            translation.set("model.dtype", "float16", "fp16")
+    elif bf16 is False and not fp16 and not weights_are_half:
         translation.set("model.dtype", "float32", "bf16")

@@ -18,7 +18,7 @@ HARMLESS = {
     "speed": "attn_implementation flash_attn* *_attention torch_compile* use_liger_kernel liger_* enable_liger_kernel "
     "lora_*_kernel gradient_checkpointing* activation_* padding_free pad_to_* precompute_ref_* use_cache "
     "torch_empty_cache_steps *streaming",
-    "precision": "dtype torch_dtype fp16 tf32 bnb_4bit_quant_storage",
+    "precision": "dtype torch_dtype tf32 bnb_4bit_quant_storage",
     "bookkeeping": "do_train strict model_type tokenizer_type lora_task_type remove_unused_columns pad_token "
     "data_seed dataset_mixture.seed",
 }
