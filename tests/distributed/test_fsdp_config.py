@@ -97,6 +97,8 @@ def test_int8_is_refused(recipe):
     recipe["model"]["quantization"] = "int8"
     with pytest.raises(UserError, match="Set it to nf4"):
         check_fsdp_launch(Recipe.parse(recipe), world_size=2)
+    with pytest.raises(UserError, match="Set it to nf4"):
+        alignkit.check(recipe, backend="fsdp", num_processes=2)
 
 
 def test_one_process_does_not_claim_to_shard(launched_with, recipe, caplog):

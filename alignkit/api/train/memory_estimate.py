@@ -16,6 +16,7 @@ from alignkit.config.hardware import Hardware
 from alignkit.core.groups import Group
 from alignkit.decoding.sampler import CACHE_TOKENS_PER_BUDGET, cache_budget
 from alignkit.distributed import adamw_8bit
+from alignkit.distributed.strategies.fsdp_config import refuse_int8
 from alignkit.distributed.strategies.zero_config import refuse_quantised
 from alignkit.models.cache_size import GenerationMemory
 from alignkit.models.head import CHUNK_LOGITS
@@ -63,6 +64,8 @@ def estimate_memory(
 ) -> MemoryEstimate:
     """Estimate the peak of one process. `model` is the run's meta model, and `groups` are a sample of its rows."""
     refuse_quantised(resolved.recipe, hardware.zero_stage)
+    if hardware.name == "fsdp":
+        refuse_int8(resolved.recipe)
     return _Estimator(resolved, model, groups, hardware).estimate()
 
 
