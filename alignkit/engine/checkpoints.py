@@ -5,7 +5,7 @@ import logging
 import re
 from collections.abc import Collection, Mapping
 from copy import deepcopy
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from itertools import chain, count
 from pathlib import Path
@@ -18,6 +18,7 @@ from alignkit.core.files import read_versioned, remove, rename, staged, wait_for
 from alignkit.core.hashing import fingerprint
 from alignkit.distributed.context import DistributedContext
 from alignkit.engine.learner import Learner
+from alignkit.engine.loss_scale import LossScale
 from alignkit.engine.tensor_files import Joined, is_whole, save_tensors
 
 logger = logging.getLogger(__name__)
@@ -82,6 +83,9 @@ class Checkpoints:
             "shards": shards,
             "progress": deepcopy(progress),
         }
+        loss_scales = {name: asdict(each.loss_scale) for name, each in self._learners.items() if each.loss_scale}
+        if loss_scales:  # only float16 has them
+            state["loss_scales"] = loss_scales
         return Snapshot(step, state, files, tuple(spared))
 
     def save(self, snapshot: Snapshot) -> None:
@@ -133,6 +137,8 @@ class Checkpoints:
             for kind in learner.strategy.state_kinds:
                 saved[kind] = Joined([folder / file for file in names[name, kind]]).unread()
             learner.strategy.load_state(saved, state["optimizer_steps"][name])
+            if learner.loss_scale:
+                learner.loss_scale = LossScale(**state.get("loss_scales", {}).get(name, {}))
         progress: dict[str, Any] = state["progress"]
         return progress
 
