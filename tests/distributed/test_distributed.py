@@ -4,6 +4,7 @@ A launch is slow, so each backend's cases share one. It runs only the cases that
 """
 
 import json
+import math
 from contextlib import chdir
 from pathlib import Path
 
@@ -157,7 +158,7 @@ def write_inputs():
     tiny.save_model("model")
     tiny.save_model("base", template=None, tie_word_embeddings=True)
     tiny.save_model("wider", intermediate_size=131)
-    tiny.save_model("experts", "mixtral", num_local_experts=3, num_experts_per_tok=1)
+    tiny.save_model("experts", "mixtral", num_experts_per_tok=1)
     tiny.save_model("gpt2", "gpt2")
     tiny.save_encoder("bert")
     tiny.write_rows("nine.jsonl", tiny.pairs(9))
@@ -325,7 +326,7 @@ def test_only_the_first_rank_tokenises(backend, errors):
 
 
 @pytest.mark.parametrize(
-    "backend", ["zero1", *(pytest.param(name, marks=pytest.mark.slow) for name in ("ddp", "fsdp", "zero3_offload"))]
+    "backend", ["zero1", *(pytest.param(name, marks=pytest.mark.slow) for name in ("ddp", "zero3_offload"))]
 )
 def test_bfloat16_and_quantised_weights_follow_the_one_process_run(backend, recipe, online):
     recipe["train"] |= {"micro_batch_tokens": 70, "save_steps": 1}
@@ -346,6 +347,35 @@ def test_bfloat16_and_quantised_weights_follow_the_one_process_run(backend, reci
             one, two = ([line[key] for line in runs.metrics(f"{side}/{name}")] for side in ("one", "two"))
             assert two == pytest.approx(one, rel=0.1), (name, key)
     assert runs.metrics("two/ppo")[0]["objective/kl"] == pytest.approx(0, abs=0.05)
+
+
+@pytest.mark.slow
+def test_fsdp_in_16_bits_starts_as_its_reference_and_follows_one_process(recipe, online):
+    """With all weights trained, FSDP gathers the layers' matrices in 16 bits, and their norms in float32."""
+    tiny.save_model("gpt2", "gpt2")
+    whole = {"model.lora": None, "model.dtype": "bfloat16", "train.save_steps": 1, "train.learning_rate": 1e-3}
+    cases = {
+        "dpo": whole | {"train.activation_checkpointing": True},
+        "gpt2": whole | {"model.name": "gpt2"},
+        "float16": whole | {"model.dtype": "float16"},
+        "qlora": {"model.dtype": "bfloat16", "model.quantization": "nf4", "model.lora.use_dora": True},
+        "ppo": whole | {key: online[key] for key in ("method", "reward", "decoder")},
+    }
+    jobs = [
+        {"case": name, "recipe": recipe, "overrides": overrides | {"output_dir": f"two/{name}"}}
+        for name, overrides in cases.items()
+    ]
+    jobs.insert(2, jobs[2] | {"stop": 2})
+    assert launch_jobs(CONFIGS / "fsdp.yaml", jobs) == {}
+
+    assert runs.metrics("two/ppo")[0]["objective/kl"] == pytest.approx(0, abs=1e-6)
+    for name in ("dpo", "gpt2", "float16", "qlora"):
+        alignkit.train(recipe, cases[name] | {"output_dir": f"one/{name}"})
+        assert_sharded(f"two/{name}")
+        assert runs.metrics(f"two/{name}")[0]["loss"] == pytest.approx(math.log(2), abs=1e-3), name
+        for key in ("loss", "grad_norm"):
+            one, two = ([line[key] for line in runs.metrics(f"{side}/{name}")] for side in ("one", "two"))
+            assert two == pytest.approx(one, rel=0.05), (name, key)
 
 
 @pytest.mark.slow

@@ -40,6 +40,7 @@ def shard(network: Network, mesh: DeviceMesh, config: FSDPConfig) -> None:
     auxiliary_networks = [module for module in network.auxiliary.values() if isinstance(module, Network)]
     layers = [layer for part in (network, *auxiliary_networks) for layer in _shardable_layers(part)]
     _report_layers(network, config.transformer_layer_cls_to_wrap)
+    _report_few_experts(network, mesh.size())
     slots_by_unit = _assign_slots(network, auxiliary_networks, layers)
 
     layer_settings: dict[str, Any] = {"reshard_after_forward": config.reshard_after_forward}
@@ -92,6 +93,20 @@ def _report_layers(network: Network, listed_classes: Collection[str]) -> None:
         logger.warning(
             "The launch config's `fsdp_transformer_layer_cls_to_wrap` has no effect: this model is sharded by %s.",
             ", ".join(sorted(classes)),
+        )
+
+
+def _report_few_experts(network: Network, world_size: int) -> None:
+    """FSDP cuts a weight's first dimension, and pads it up to the number of ranks. Experts are stacked along it."""
+    stacked = [weight for name, weight in network.named_parameters() if ".experts." in name and weight.dim() == 3]
+    num_experts = min(map(len, stacked), default=world_size)
+    if num_experts < world_size:
+        logger.warning(
+            "FSDP gives each rank at least one expert of a layer, so with %d experts, %d ranks save no more memory "
+            "on them than %d would. ZeRO-3 shards them evenly.",
+            num_experts,
+            world_size,
+            num_experts,
         )
 
 
