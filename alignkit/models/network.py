@@ -33,6 +33,8 @@ States = tuple[Tensor, list[np.ndarray]]
 
 #: The largest relative error that rounding explains, by the precision of the arithmetic.
 TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.03, torch.bfloat16: 0.1}
+#: The same for packing with int8, which chooses the features that it does not round anew for each forward pass.
+_INT8_PACKING_TOLERANCE = 0.2
 #: Sequences on which packing is compared with padding. Two share a prefix, and one shares nothing.
 _TRIAL_SEQUENCES: list[Tokens] = [(5, 3, 4, 6, 7, 3, 5, 4), (5, 3, 7, 4, 4), (6, 5, 3)]
 #: Each copy of those sequences has one of these added to its ids. The lowest ids are special tokens in many models.
@@ -289,7 +291,8 @@ class Network(nn.Module):
         actual = hidden[self.tensor(np.concatenate(tree.paths))]
         copy_length = sum(map(len, _TRIAL_SEQUENCES))
         errors = map(relative_error, actual.split(copy_length), expected.split(copy_length))
-        if not (actual.isfinite().all() and min(errors) < self.tolerance):
+        tolerance = _INT8_PACKING_TOLERANCE if getattr(self.transformer, "is_loaded_in_8bit", False) else self.tolerance
+        if not (actual.isfinite().all() and min(errors) < tolerance):
             self.stop_packing()
             return "a trial gave other results"
         self.attention_layers = attend.layers

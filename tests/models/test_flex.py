@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn.attention import flex_attention
 
+from alignkit.core.errors import UserError
 from alignkit.models.packing import attention, flex
 from alignkit.models.packing.layout import prefix_tree
 from tests.models.test_packing import CPU, assert_equals_plain, load, sequences
@@ -79,6 +80,16 @@ def test_networks_lengths_windows_and_modes_share_two_compilations(compiled_on_c
         with torch.no_grad():
             policy.eval().hidden_states([(5,) * length, (6, 7)])
     assert flex.compilations() == 2
+
+
+def test_uncompiled_flex_attention_never_runs(compiled_on_cpu, llama, caplog):
+    query = torch.randn(1, 4, 3, 8)
+    attend = flex.FlexTreeAttention(prefix_tree([(1, 2, 3)]), CPU)
+    with torch.compiler.set_stance("force_eager"):
+        assert not load(llama).packed
+        with pytest.raises(UserError, match=r"Set train\.packing=false"):  # as in the middle of a run
+            attend(query, query, query, 1.0, None, None)
+    assert "would build the full score matrix" in caplog.text
 
 
 def test_at_the_limit_of_compilations_a_model_is_padded_and_says_so(compiled_on_cpu, llama, monkeypatch, caplog):

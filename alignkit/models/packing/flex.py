@@ -132,6 +132,12 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, block_mask: BlockMask, sc
     return output.transpose(1, 2)
 
 
+def _attend_if_compiled(*arguments: Any) -> Any:
+    if not torch.compiler.is_compiling():
+        raise NotCompiled("torch.compile is switched off or has failed")
+    return _attend(*arguments)
+
+
 def _counting_backend(graph: torch.fx.GraphModule, example_inputs: list[Tensor]) -> Any:
     global _compilations
     _compilations += 1
@@ -144,7 +150,7 @@ def _counting_backend(graph: torch.fx.GraphModule, example_inputs: list[Tensor])
 def _compiled() -> Callable[..., Tensor]:
     """Return `_attend`, compiled for all lengths."""
     # With `fullgraph`, reaching the limit raises an error. Without it, the function would run uncompiled.
-    compiled = torch.compile(_attend, backend=_counting_backend, dynamic=True, fullgraph=True)
+    compiled = torch.compile(_attend_if_compiled, backend=_counting_backend, dynamic=True, fullgraph=True)
 
     def kernel(*arguments: Any) -> Tensor:
         with (
