@@ -90,7 +90,7 @@ def _give_up_layers(network: Network, kernel: str) -> None:
     if kernel == ONEDNN:
         torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
     elif kernel == HEAD:
-        network.transformer.uses_plain_head = True  # type: ignore[assignment]
+        network.transformer.uses_plain_head = True
     else:
         fused.remove(network.model, kernel)
 

@@ -132,7 +132,7 @@ def _attention_cases(network: Network) -> Iterator[_Case]:
     plain = attention.DenseTreeAttention(tree, network.device)
     for layer in network.attention_layers:
         window = layer.window and min(layer.window, length // 3)  # a longer one would hide nothing
-        options = {"scale": layer.scale, "window": window, "cap": layer.cap}
+        options: dict[str, Any] = {"scale": layer.scale, "window": window, "cap": layer.cap}
         # The scores get a standard deviation of 1, whatever the layer's scale is.
         query_std = 1 / (layer.scale * layer.key_size**0.5)
         query = _random(network, 1, length, layer.query_heads, layer.key_size, std=query_std)
