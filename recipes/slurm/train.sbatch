@@ -1,7 +1,7 @@
 #!/bin/bash
 # Trains any recipe on any number of nodes, and requeues itself when its time runs out. With alignkit on the PATH:
 #   sbatch --nodes=2 --gpus-per-node=8 --time=4:00:00 train.sbatch ACCELERATE_CONFIG RECIPE [key=value ...]
-# It starts one process for each GPU, or PROCESSES_PER_NODE. To give the last save ten minutes, add --signal=B:USR1@600.
+# It starts one process for each GPU, or PROCESSES_PER_NODE. To give the last save five minutes, add --signal=B:USR1@300.
 #SBATCH --job-name=alignkit
 #SBATCH --ntasks-per-node=1
 #SBATCH --exclusive
