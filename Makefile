@@ -10,7 +10,7 @@ LOWEST_PIP := $(LOWEST)/bin/pip install --quiet --constraint $(LOWEST)/constrain
 LOWEST_TESTS := $(addprefix tests/,cli data/formats data/rendering/test_responses.py evaluation/test_evaluation.py \
 	research/retrieval api/train/test_training.py test_docs.py test_released.py)
 
-.PHONY: bench demo install test test-distributed test-all test-models test-recorded test-second-device test-lowest lint
+.PHONY: bench demo gpu-check install test test-distributed test-all test-models test-recorded test-second-device test-lowest lint
 
 demo: .venv/.base
 	$(BIN)/python examples/demo.py
@@ -19,6 +19,10 @@ install: .venv/.dev
 
 bench: .venv/.dev
 	$(BIN)/python benchmarks/speed.py --folder $(DATA) $(ARGS)
+
+# For a machine without a network: it installs nothing, and runs with PYTHON as it is.
+gpu-check:
+	$(PYTHON) benchmarks/gpu_check.py $(ARGS)
 
 test: .venv/.dev
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not slow and not distributed and not second_device' --ignore tests/test_recorded.py

@@ -91,8 +91,9 @@ def _forward_flops(resolved: ResolvedRecipe, groups: list[Group]) -> int:
     return 2 * (body * tree_size(s for group in groups for s in group.sequences) + head)
 
 
-def length(completion_ids: list[list[int]], **_: Any) -> list[float]:
-    return [float(len(set(ids))) for ids in completion_ids]
+def token_sum(completion_ids: list[list[int]], **_: Any) -> list[float]:
+    """A reward that differs between any two completions, so that no group's advantages are all zero."""
+    return [float(sum(ids)) for ids in completion_ids]
 
 
 def run(
@@ -105,7 +106,7 @@ def run(
         started = time.monotonic()
         texts = [answer.text for _, answer in inference_model.generations(source, Greedy(max_new_tokens=new_tokens), 0)]
         return {"seconds": time.monotonic() - started, "texts": texts}
-    settings: dict[str, Any] = {"decoder.max_new_tokens": new_tokens, "reward": length} if new_tokens else {}
+    settings: dict[str, Any] = {"decoder.max_new_tokens": new_tokens, "reward": token_sum} if new_tokens else {}
     if method == "ppo":
         settings["reward"] = f"{shared}/reward"
     if case.get("own_critic"):

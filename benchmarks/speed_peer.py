@@ -17,7 +17,9 @@ from alignkit.config.model import Lora
 from alignkit.models.adapters import draw_head, seed_adapter
 
 GPU = torch.cuda.is_available()
-DTYPE = torch.bfloat16 if GPU else torch.float32
+DTYPE = torch.float32
+if GPU:
+    DTYPE = torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
 LORA = Lora().model_dump()
 
 
@@ -26,10 +28,7 @@ def run(folder: Path, method: str, model: str, shared: str, defaults: bool = Fal
     rows = json.loads(Path(shared, "peer.json").read_text())
     if method == "sampling":
         return sample(model, rows, len(rows) if defaults else case["micro_batch"], case["new_tokens"])
-    batch = case["batch"] * (8 if method == "grpo" else 1)
-    micro = math.gcd(batch, 8 if defaults else case["micro_batch"])
-    settings = {"output_dir": str(folder), "use_cpu": not GPU, "bf16": GPU, "save_strategy": "no", "report_to": "none"}
-    settings |= {"per_device_train_batch_size": micro, "gradient_accumulation_steps": batch // micro}
+    settings = trainer_settings(folder, method, case["batch"], 8 if defaults else case["micro_batch"])
     if method == "ppo":
         trainer = ppo(model, rows, f"{shared}/reward/adapter", settings | {"gradient_checkpointing": defaults}, case)
     else:
@@ -39,6 +38,15 @@ def run(folder: Path, method: str, model: str, shared: str, defaults: bool = Fal
     result: Result = {"seconds": time.monotonic() - started}
     losses = [log["loss"] for log in trainer.state.log_history if "loss" in log]
     return result if case["new_tokens"] else result | {"losses": losses}
+
+
+def trainer_settings(folder: Path, method: str, rows: int, micro_batch: int) -> dict[str, Any]:
+    """The training arguments for steps of `rows` rows. GRPO's batch sizes count completions."""
+    batch = rows * (8 if method == "grpo" else 1)
+    micro = math.gcd(batch, micro_batch)
+    settings = {"output_dir": str(folder), "use_cpu": not GPU, "save_strategy": "no", "report_to": "none"}
+    settings |= {"bf16": DTYPE is torch.bfloat16, "fp16": DTYPE is torch.float16}
+    return settings | {"per_device_train_batch_size": micro, "gradient_accumulation_steps": batch // micro}
 
 
 def other(method: str, name: str, rows: list[Any], settings: dict[str, Any], case: dict[str, Any]) -> Any:
@@ -51,7 +59,7 @@ def other(method: str, name: str, rows: list[Any], settings: dict[str, Any], cas
     }
     if method == "grpo":
         settings |= {"max_completion_length": case["new_tokens"]}
-        arguments["reward_funcs"] = lambda completion_ids, **_: [float(len(set(ids))) for ids in completion_ids]
+        arguments["reward_funcs"] = lambda completion_ids, **_: [float(sum(ids)) for ids in completion_ids]
     else:
         settings |= {"max_length": case["max_length"], "train_sampling_strategy": "sequential"}
     if method == "sft":  # its packs are not alignkit's rounds, so all rows make one step

@@ -1,0 +1,90 @@
+"""What only a real GPU can show: its kernels, its sampling, its precisions and bitsandbytes' CUDA code.
+
+`tests/models/test_packing.py` compares FlexAttention with plain passes. `tests/second_device/test_gpu_rehearsal.py`
+runs the bodies of these tests without a GPU.
+"""
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+import alignkit
+from alignkit.api.infer.model import InferenceModel
+from alignkit.config.model import Model
+from alignkit.decoding.completions import Request
+from alignkit.decoding.greedy import Greedy
+from alignkit.decoding.sample import Sample
+from alignkit.models.network import relative_error
+from alignkit.models.packing import flex
+from tests.support import runs, tiny
+
+pytestmark = pytest.mark.gpu
+
+PROMPTS = [tuple(range(5, 5 + length)) for length in (3, 9, 150)]
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    """FlexAttention needs wider heads than the usual tiny model has, and bitsandbytes wider layers."""
+    sizes = {"hidden_size": 128, "intermediate_size": 256, "head_dim": 32, "initializer_range": 0.08}
+    return tiny.save_model(tmp_path_factory.mktemp("llama"), **sizes)
+
+
+def learnt(run):
+    return torch.cat([value.flatten() for name, value in sorted(runs.weights(run).items()) if "lora_B" in name])
+
+
+def test_the_kernels_pass_their_trial_and_are_compiled_once_for_all_lengths(recipe):
+    before = flex.compilations()
+    recipe["train"] |= {"packing": True, "activation_checkpointing": True}
+    for count in (2, 10, 40):
+        overrides = {"data.train": {"path": tiny.pairs(count)}, "train.global_batch_size": count}
+        summary = alignkit.train(recipe, overrides | {"model.dtype": "auto", "output_dir": f"run-{count}"})
+        assert summary["device"] == torch.cuda.get_device_name() and "kernel_fallbacks" not in summary
+        assert {"packed attention", "chunked head"} <= set(summary["kernels"])
+    assert flex.compilations() - before <= 2  # with gradients and without
+
+
+def test_greedy_completions_equal_those_of_generate(llama):
+    sampler = InferenceModel(Model(name=llama, dtype="float32"), {}).sampler(Greedy(max_new_tokens=12))
+    plain = AutoModelForCausalLM.from_pretrained(llama, attn_implementation="eager").cuda()
+    for prompt, completion in zip(PROMPTS, sampler([Request(prompt, 0) for prompt in PROMPTS]), strict=True):
+        expected = plain.generate(torch.tensor([prompt]).cuda(), max_new_tokens=12, do_sample=False)
+        assert completion.tokens == tuple(expected[0, len(prompt) :].tolist())
+
+
+def test_a_sample_depends_on_its_seed_and_not_on_its_batch(llama):
+    sampler = InferenceModel(Model(name=llama, dtype="float32"), {}).sampler(Sample(max_new_tokens=12))
+    requests = [Request(prompt, seed) for prompt in PROMPTS for seed in (1, 2)]
+    together = [completion.tokens for completion in sampler(requests)]
+    assert together == [sampler([request])[0].tokens for request in requests]
+    assert len(set(together)) == len(requests)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_dpo_in_16_bits_learns_what_padded_float32_does(dtype, recipe):
+    recipe["train"] |= {"adam_epsilon": 1e-2}
+    summary = alignkit.train(recipe, {"model.dtype": dtype})
+    alignkit.train(recipe, {"train.packing": False, "output_dir": "float32"})
+    assert summary["dtype"] == dtype
+    assert relative_error(learnt(summary["output_dir"]), learnt("float32")) < 0.25
+
+
+@pytest.mark.parametrize("method", ["ppo", "grpo"])
+def test_an_online_method_learns_in_the_default_precision(method, online):
+    summary = alignkit.train(online, {"method.name": method, "model.dtype": "auto"})
+    assert summary["dtype"] != "float32"
+    assert all(0 < line["grad_norm"] < float("inf") for line in runs.metrics(summary["output_dir"]))
+    assert learnt(summary["output_dir"]).abs().max() > 0
+
+
+@pytest.mark.parametrize("quantization", ["nf4", "int8"])
+def test_sft_on_quantised_weights_follows_the_unquantised_run(quantization, recipe):
+    pytest.importorskip("bitsandbytes")
+    rows = [{"prompt": pair["prompt"], "completion": pair["chosen"]} for pair in tiny.pairs(4)]
+    overrides = {"method.name": "sft", "data.train": {"path": rows}, "model.dtype": "auto", "train.max_steps": 4}
+    alignkit.train(recipe, overrides | {"model.quantization": quantization, "output_dir": "quantised"})
+    alignkit.train(recipe, overrides | {"output_dir": "plain"})
+    losses, expected = ([line["loss"] for line in runs.metrics(run)] for run in ("quantised", "plain"))
+    assert losses != expected and losses == pytest.approx(expected, rel=0.05)
+    assert losses[-1] < losses[0] - 0.1
