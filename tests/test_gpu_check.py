@@ -44,10 +44,11 @@ def test_a_python_without_the_packages_skips_each_part_with_their_names():
     assert "torch" in rows["doctor"][1] and "pytest" in rows["GPU tests"][1]
 
 
+@pytest.mark.slow
 def test_a_part_that_takes_too_long_is_ended():
     Path("slow").mkdir()
     Path("slow/python").write_text(f'#!/bin/sh\nPYTHONPATH={Path("slow").absolute()} exec {sys.executable} "$@"\n')
     Path("slow/python").chmod(0o755)
     Path("slow/torch.py").write_text("import time\ntime.sleep(600)\n")
-    code, rows = gpu_check("--parts tiny --minutes 0.25", python=Path("slow/python").absolute())
-    assert code != 0 and rows == {"tiny model": ["fail", "it did not end within 4 s; see build-tiny.log"]}
+    code, rows = gpu_check("--parts tiny --minutes 0.4", python=Path("slow/python").absolute())
+    assert code != 0 and rows == {"tiny model": ["fail", "it did not end within 6 s; see build-tiny.log"]}

@@ -36,9 +36,11 @@ def doctor(
 ) -> DoctorReport:
     """Check this machine on a model with random weights, without a network. Printing the result shows every check.
 
-    `checks` names those to make; by default, all are made. Under a launcher, every rank calls this, and `folder` is
-    the one that they should share. A check that takes more than `timeout` seconds fails. `on_result` is called as
-    each check ends. A failure raises nothing: it is listed in the report's `failed`.
+    `checks` names those to make; by default, all are made. A check that takes more than `timeout` seconds fails.
+    `on_result` is called as each check ends. A failure raises nothing: it is listed in the report's `failed`.
+
+    Under a launcher, every rank calls this, and `folder` is the one that they should share. The checks use the
+    launch's rendezvous, so train in another launch.
     """
     names = _selected([checks] if isinstance(checks, str) else checks)
     if not timeout > 0:

@@ -34,7 +34,9 @@ def check_device(workspace: Workspace) -> CheckResult:
     device = default_device()
     details = _describe(device)
     if device.type == "cpu" and _has_unused_gpu():
-        cause = "it cannot use the driver" if torch.version.cuda else "it was built without CUDA"
+        cause = "it was built without CUDA"
+        if torch.version.cuda:
+            cause = f"the driver may be too old for CUDA {torch.version.cuda}, or there are more processes than GPUs"
         return CheckResult("fail", f"This machine has a GPU, but torch sees none: {cause}.", details=details)
 
     left, right = torch.randn(2, 256, 256, generator=torch.Generator().manual_seed(0))

@@ -22,7 +22,7 @@ CACHES = (
 )
 #: The variables by which a process learns that it is one of several.
 _LAUNCH_VARIABLE = re.compile(
-    r"(LOCAL_|GROUP_|ROLE_|NODE_)?(RANK|WORLD_SIZE)|SLURM_STEP_NUM_TASKS"
+    r"(LOCAL_|GROUP_|ROLE_|NODE_)?(RANK|WORLD_SIZE)|SLURM_STEP_NUM_TASKS|ALIGNKIT_USE_FSDP"
     r"|(MASTER|TORCHELASTIC|ACCELERATE|FSDP|PARALLELISM_CONFIG|PMI|OMPI|MV2|MPI)_.*"
 )
 
@@ -50,21 +50,16 @@ def for_launch(scratch: Path) -> dict[str, str]:
         variables[name] = str(cache)
     variables.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", HF_HUB_DISABLE_PROGRESS_BARS="1")
     variables["PYTHONPATH"] = os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)
+    if os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("true", "1"):
+        variables["CUDA_VISIBLE_DEVICES"] = ""
     return variables
 
 
 def for_one_process(scratch: Path) -> dict[str, str]:
     """The environment of a worker that knows nothing of the launch, and sees only this rank's GPU."""
     variables = {name: value for name, value in for_launch(scratch).items() if not _LAUNCH_VARIABLE.fullmatch(name)}
-    if os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("true", "1"):
-        variables["CUDA_VISIBLE_DEVICES"] = ""
-    elif "LOCAL_RANK" in os.environ:
-        variables["CUDA_VISIBLE_DEVICES"] = _own_gpu(int(os.environ["LOCAL_RANK"]))
+    if "LOCAL_RANK" in os.environ:
+        local_rank = int(os.environ["LOCAL_RANK"])
+        visible = variables.get("CUDA_VISIBLE_DEVICES", str(local_rank)).split(",")
+        variables["CUDA_VISIBLE_DEVICES"] = visible[local_rank % len(visible)]
     return variables
-
-
-def _own_gpu(local_rank: int) -> str:
-    if "CUDA_VISIBLE_DEVICES" not in os.environ:
-        return str(local_rank)
-    visible = os.environ["CUDA_VISIBLE_DEVICES"].split(",")
-    return visible[local_rank % len(visible)]

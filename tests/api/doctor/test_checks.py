@@ -39,7 +39,7 @@ def failure(name, workspace):
     return result.reason
 
 
-@pytest.mark.parametrize("name", ["versions", "device", "kernels", "packing", "resume"])
+@pytest.mark.parametrize("name", ["versions", "device", "packing", "resume"])
 def test_a_sound_machine_passes(name, workspace):
     result = run_check(name, workspace)
     assert (result.name, result.status) == (name, "pass"), result
@@ -50,6 +50,12 @@ def test_a_sound_machine_passes_with_a_speed(name, workspace):
     result = run_check(name, workspace)
     assert result.status == "pass", result
     assert f"{result.tokens_per_second:,.0f} tokens/s, {result.matrix_rate_share:.1%} of the matrix rate" in str(result)
+
+
+def test_the_kernels_of_training_are_tried_in_both_directions(workspace):
+    result = run_check("kernels", workspace)
+    tried = {kernel["kernel"] for kernel in result.details["kernels"] if "and backward" in kernel["detail"]}
+    assert result.status == "pass" and tried >= {"packed attention", "fused LoRA", "chunked head"}
 
 
 def test_the_counted_weights_are_the_models_matrices(workspace):
