@@ -19,7 +19,7 @@ def check_versions(workspace: Workspace) -> CheckResult:
     """Every dependency must be installed within its bounds. An extra may be missing, but not too old."""
     versions = {name: installed_version(name) for name in ("alignkit", *ALSO_RECORDED)}
     problems = {}
-    extras = {}
+    extras: dict[str, bool] = {}
     for extra, requirement in requirements():
         version = installed_version(requirement.name)
         versions[requirement.name] = version
