@@ -1,6 +1,7 @@
 """A reward model that starts from a classifier with two labels, on two processes."""
 
 import pytest
+import torch
 
 import alignkit
 from tests.models.test_loading import save_classifier
@@ -32,4 +33,6 @@ def test_zero3_draws_the_same_new_head_as_one_process(recipe):
         alignkit.train(recipe, overrides | {"output_dir": f"one/{case}"})
         summary = runs.summary(f"two/{case}")
         assert (summary["backend"], summary["world_size"]) == ("zero3", 2)
-        runs.assert_same_run(f"two/{case}", f"one/{case}", all_learn=False)
+        torch.testing.assert_close(runs.weights(f"two/{case}"), runs.weights(f"one/{case}"), atol=1e-4, rtol=0)
+        losses = [[line["loss"] for line in runs.metrics(f"{folder}/{case}")] for folder in ("two", "one")]
+        assert losses[0] == pytest.approx(losses[1], abs=1e-4)
