@@ -254,6 +254,9 @@ class Loader:
             required = [name for name in missing if name.startswith(backbone_prefix) and "pooler" not in name]
         if required:
             raise UserError(f"{source.base} has no weights for {', '.join(required[:3])}. Name a whole model.")
+        if is_deepspeed_zero3_enabled():
+            # There, transformers would undo even unused renamings on saving, and call a norm's weight `gamma`.
+            model._weight_conversions = None
         if self._options.quantization == "int8":
             prepare_int8_layers(model)
         add_embedding_rows(model, source.added_tokens)

@@ -1,6 +1,6 @@
 """Record the cases that have no record yet. To record a case anew, delete its line first.
 
-The records were made with release 0.1.0. To use that release's code, from the repository's root:
+The runs and decoders were recorded with release 0.1.0. To use that release's code, from the repository's root:
 
     mkdir /tmp/release && git archive 9a09af9 alignkit recipes | tar -x -C /tmp/release
     PYTHONPATH=/tmp/release:$PWD python -P -m tests.recorded.write

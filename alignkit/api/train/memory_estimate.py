@@ -146,7 +146,10 @@ class _Estimator:
         if options.dtype == "auto" and self.hardware.gpu_memory:
             return torch.bfloat16  # float16, which an older GPU would get, takes the same memory
         is_own_gpu = self.capacity is not None and not self.hardware.gpu_memory
-        return compute_dtype(options, torch.device("cuda" if is_own_gpu else "cpu"))
+        dtype = compute_dtype(options, torch.device("cuda" if is_own_gpu else "cpu"))
+        if options.dtype == "auto" and dtype == torch.float16 and self.hardware.zero_stage:
+            return torch.float32  # ZeRO does not train in float16
+        return dtype
 
     def _host(self, device_parts: dict[str, float]) -> HostEstimate:
         if not self.capacity:

@@ -92,14 +92,15 @@ def test_the_kv_cache_follows_the_model_and_the_free_memory(parts, online):
     online["train"] |= {"activation_checkpointing": True, "micro_batch_tokens": 512}
     online |= {"method": {"name": "grpo", "num_generations": 64}, "decoder": {"max_new_tokens": 1024}}
     online["data"]["max_length"] = 1024
+    small_adapter = {"model.name": "7b", "model.lora": {"target_modules": ["q_proj"]}}
     row_bytes = 1280 * 512 * 1024  # its buffers grow by a quarter, and a token of Llama 2 7B takes 512 KiB
 
     def kv_cache(**launch):
-        return alignkit.check(online, {"model.name": "7b"}, **launch).memory.parts_mb["KV cache"]
+        return alignkit.check(online, small_adapter, **launch).memory.parts_mb["KV cache"]
 
     assert kv_cache(gpu_memory=80, num_processes=8) == megabytes(32 * row_bytes)  # all of a rank's rows
     assert kv_cache(gpu_memory=80) == megabytes(53 * row_bytes)  # half of the 67 GiB that are free
-    assert kv_cache(gpu_memory=24) == megabytes(8 * row_bytes)
+    assert kv_cache(gpu_memory=24) == megabytes(9 * row_bytes)
 
 
 def test_host_memory_is_estimated_for_a_node_and_warned_of(parts, recipe, cli):
