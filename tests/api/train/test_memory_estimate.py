@@ -120,3 +120,8 @@ def test_host_memory_is_estimated_for_a_node_and_warned_of(parts, recipe, cli):
         assert code == 0 and "a node (8 processes)" in output and ("of host memory and has" in output) == is_warned
     with pytest.raises(UserError, match="num_machines is larger"):
         host(num_machines=2)
+
+
+def test_check_refuses_int8_under_fsdp(recipe):
+    with pytest.raises(UserError, match="FSDP cannot shard int8"):
+        alignkit.check(recipe, {"model.quantization": "int8"}, backend="fsdp", num_processes=2)
