@@ -22,7 +22,6 @@ from alignkit.models.finite import require_finite_weights
 from alignkit.models.kernels.choice import choose_kernels
 from alignkit.models.network import Network
 from alignkit.models.out_of_memory import Attempt, explaining, run_micro_batches
-from alignkit.models.out_of_memory import is_out_of_memory as is_out_of_memory
 from alignkit.models.packing.microbatches import automatic_budget, plan
 
 T = TypeVar("T")
