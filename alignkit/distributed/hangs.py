@@ -163,7 +163,8 @@ class _Watchdog:
                 if self._store.check([positions_key]):
                     self._is_hung.set()
 
-            self._store.append(positions_key, f"{self._rank} {main_thread_position()}\n")
+            own_line = f"{self._rank} {main_thread_position()}\n"
+            self._store.append(positions_key, own_line)  # type: ignore[attr-defined]
             while len(self._positions) < len(self._hosts):
                 lines = [line.partition(" ") for line in self._store.get(positions_key).decode().splitlines()]
                 self._positions = {int(rank): position for rank, _, position in lines}
