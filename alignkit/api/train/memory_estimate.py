@@ -11,6 +11,7 @@ from torch import nn
 from transformers import AutoModel
 
 from alignkit.api.train.host_memory import GIB, MB, PROCESS_BYTES, HostEstimate, host_of_cpu_run, host_of_gpu_run
+from alignkit.api.train.precision import refuse_float16_under_zero
 from alignkit.api.train.resolved_recipe import ResolvedRecipe
 from alignkit.config.hardware import Hardware
 from alignkit.core.groups import Group
@@ -66,6 +67,8 @@ def estimate_memory(
     refuse_quantised(resolved.recipe, hardware.zero_stage)
     if hardware.name == "fsdp":
         refuse_int8(resolved.recipe)
+    if hardware.zero_stage:
+        refuse_float16_under_zero(resolved.recipe.model)
     return _Estimator(resolved, model, groups, hardware).estimate()
 
 

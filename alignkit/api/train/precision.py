@@ -23,11 +23,8 @@ def model_options(recipe: Recipe, ranks: DistributedContext) -> Model:
     """
     options = recipe.model
     uses_zero = launch.is_set("ACCELERATE_USE_DEEPSPEED")
-    if options.dtype == "float16" and uses_zero:
-        raise UserError(
-            "model.dtype: float16 does not work under ZeRO, since DeepSpeed would scale the loss itself and skip the "
-            "rows of every step that overflows. Launch with DDP or FSDP, or set model.dtype to bfloat16 or float32."
-        )
+    if uses_zero:
+        refuse_float16_under_zero(options)
     if options.dtype != "auto":
         return options
 
@@ -36,6 +33,15 @@ def model_options(recipe: Recipe, ranks: DistributedContext) -> Model:
     if compute_dtype(options, ranks.device) == torch.float16 and (uses_zero or began_otherwise):
         return options.model_copy(update={"dtype": "float32"})
     return options
+
+
+def refuse_float16_under_zero(options: Model) -> None:
+    """Refuse `dtype: float16` for a run that is launched with DeepSpeed."""
+    if options.dtype == "float16":
+        raise UserError(
+            "model.dtype: float16 does not work under ZeRO, since DeepSpeed would scale the loss itself and skip the "
+            "rows of every step that overflows. Launch with DDP or FSDP, or set model.dtype to bfloat16 or float32."
+        )
 
 
 def _began_without_float16(checkpoints: Path) -> bool:
