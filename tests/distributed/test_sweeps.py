@@ -15,6 +15,7 @@ pytestmark = pytest.mark.distributed
 
 METHOD = """
 import os, pathlib, time, weakref
+from alignkit import UserError
 from alignkit.evaluation import curves
 from alignkit.methods.preference.dpo import DPO
 
@@ -37,7 +38,7 @@ class Faulty(DPO):
 
     def objective(self, model, batch):
         if steps[-1] == 1 and self.fault == "rank" + os.environ.get("RANK", ""):
-            raise MemoryError
+            raise UserError("Out of luck.")
         return super().objective(model, batch)
 """
 
@@ -66,8 +67,8 @@ def test_a_failure_on_one_rank_is_survived(recipe, sweep, backend, faults):
     assert states() == {"none": "finished", "last": "finished"} | dict.fromkeys(faults, "failed"), log
     errors = {run["name"]: run["error"] for run in read_sweep(Path("grid"))["runs"]}
     for fault in faults:
-        assert errors[f"fault-{fault}"].startswith(f"rank {fault[-1]}: Out of memory.")
-    assert "rank 1: Out of memory." in Path("grid/report.html").read_text()
+        assert errors[f"fault-{fault}"].startswith(f"rank {fault[-1]}: Out of luck.")
+    assert "rank 1: Out of luck." in Path("grid/report.html").read_text()
 
     summary = runs.summary("grid/fault-last")
     assert (summary["backend"], summary["world_size"]) == (backend, 2)

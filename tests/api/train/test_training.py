@@ -210,7 +210,7 @@ def test_a_loss_that_is_not_finite_names_its_rows_and_keeps_the_checkpoint(recip
 
 
 def test_running_out_of_memory_says_what_to_lower(recipe, monkeypatch):
-    with monkeypatch.context() as patch, pytest.raises(UserError, match=r"train\.micro_batch_tokens \(now 77\)"):
+    with monkeypatch.context() as patch, pytest.raises(UserError, match=r"not fit alone.* lower data\.max_length"):
         patch.setattr(Policy, "score", lambda *_: torch.empty(1 << 58, dtype=torch.uint8))
         alignkit.train(recipe, ["train.micro_batch_tokens=77"])
     assert alignkit.train(recipe, ["data.max_length=60"])["steps"] == 3  # no round was trained, so the folder is free
