@@ -10,8 +10,6 @@ from tests.recorded.comparing import assert_close
 
 #: Files that a run may have and the release's runs had not.
 NEWER_FILES = {"exports.json", "export_template.zip", "verdict_samples.jsonl"}
-#: Parts of the memory estimate that the release printed under another name.
-RENAMED_PARTS = {"the other players": "other trained models"}
 
 
 @pytest.fixture(scope="module")
@@ -46,11 +44,7 @@ def test_a_run_logs_and_stores_what_was_recorded(name):
 
 @pytest.mark.parametrize("name", cases.ESTIMATES)
 def test_check_estimates_the_recorded_memory(name):
-    recorded = {
-        setting: {RENAMED_PARTS.get(part, part): size for part, size in parts.items()}
-        for setting, parts in storage.read("estimates")[name].items()
-    }
-    assert_close(cases.observe_estimate(name), recorded)
+    assert_close(cases.observe_estimate(name), storage.read("estimates")[name])
 
 
 @pytest.mark.parametrize("name", cases.DECODERS)

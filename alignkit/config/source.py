@@ -4,9 +4,17 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, Literal, get_args
 
-from pydantic import AfterValidator, Field, PositiveInt, field_serializer, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    PositiveInt,
+    field_serializer,
+    field_validator,
+    model_validator,
+)
 
-from alignkit.config.fields import IN_MEMORY, Location, OneOrMore, either
+from alignkit.config.fields import IN_MEMORY, Location, OneOrMore, as_list, either
 from alignkit.config.options import Options
 
 #: TRL's dataset formats, and rankings. Methods read only these.
@@ -177,5 +185,18 @@ def check_streaming(
         )
 
 
-Sources = Annotated[list[Source], OneOrMore, Field(min_length=1)]
-TrainingSources = Annotated[list[TrainingSource], OneOrMore, Field(min_length=1), AfterValidator(_streams_stand_alone)]
+def _as_list_of_sources(value: Any) -> Any:
+    """One source stands for a list of one. A list of rows is refused once, and not once for each row."""
+    sources = as_list(value)
+    if len(sources) > 1 and all(isinstance(item, Mapping) and "path" not in item for item in sources):
+        raise ValueError("a list holds sources, and each needs a `path`. To pass these as rows, write {'path': rows}.")
+    return sources
+
+
+Sources = Annotated[list[Source], BeforeValidator(_as_list_of_sources), Field(min_length=1)]
+TrainingSources = Annotated[
+    list[TrainingSource],
+    BeforeValidator(_as_list_of_sources),
+    Field(min_length=1),
+    AfterValidator(_streams_stand_alone),
+]

@@ -135,7 +135,7 @@ def test_a_mistake_about_the_best_model_is_found_before_weights_load(overfitting
 
 
 def test_a_term_that_the_method_lacks_is_found_before_the_first_step(overfitting):
-    with runs.recorded() as seen, pytest.raises(UserError, match="has no `rewards/margins`. It has loss"):
+    with runs.recorded() as seen, pytest.raises(UserError, match=r"has no `rewards/margins`\. It has loss"):
         alignkit.train(overfitting, {"train.metric_for_best_model": "eval_rewards/margins"})
     assert not seen.updates
     assert alignkit.train(overfitting, {"train.metric_for_best_model": "loss", "train.max_steps": 2})["steps"] == 2
