@@ -175,7 +175,7 @@ def test_only_training_rows_take_a_weight(recipe, llama):
 
 
 def test_a_list_of_rows_in_the_place_of_sources_gets_one_message_whose_advice_works(recipe):
-    with pytest.raises(UserError, match="write {'path': rows}") as error:
+    with pytest.raises(UserError, match="To pass these as rows") as error:
         alignkit.check(recipe, {"data.train": tiny.pairs(50)})
     assert len(str(error.value).splitlines()) <= 2
     assert alignkit.check(recipe, {"data.train": {"path": tiny.pairs(50)}})
