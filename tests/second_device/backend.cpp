@@ -280,6 +280,9 @@ TORCH_LIBRARY_IMPL(_, CUDA, library) {
 
 TORCH_LIBRARY_IMPL(aten, CUDA, library) {
   library.impl("copy_", torch::CppFunction::makeFromBoxedFunction<&copy>());
+  // These would choose among kernels that only CUDA has.
+  library.impl("convolution", torch::CppFunction::makeFromBoxedFunction<&run_operator>());
+  library.impl("convolution_backward", torch::CppFunction::makeFromBoxedFunction<&run_operator>());
 }
 
 namespace at {

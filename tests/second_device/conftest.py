@@ -40,3 +40,4 @@ def in_cases_folder(cases_folder, isolated, monkeypatch):
     """Work beside the models and rows of `tests/recorded/cases.py`. A run that several cases need is trained once."""
     monkeypatch.chdir(cases_folder)
     monkeypatch.setitem(trial.LENGTHS, "cuda", 140)  # every model tries its kernels, and dense attention is slow
+    monkeypatch.setattr("alignkit.api.train.training.write_report", lambda *args, **kwargs: None)  # it reads only files

@@ -84,6 +84,8 @@ def second_device(capability=(9, 0), capacity=80 << 30):
     is_present = ctypes.c_bool.in_dll(library.load(), "device_is_present")
     device = Device()
     gc.collect()  # an earlier test's tensors would count as allocated
+    if device.allocated == 0:
+        gc.freeze()  # as in tests/conftest.py, for the libraries that were imported since
     device.capacity = capacity
     device.reset_peak()
 
@@ -106,7 +108,8 @@ def _cuda_functions(device, capability):
         return lambda *args, **kwargs: value
 
     def properties(index=None):
-        return SimpleNamespace(name=NAME, major=major, minor=minor, total_memory=device.capacity)
+        memory = {"total_memory": device.capacity, "memory_clock_rate": 2_619_000, "memory_bus_width": 5120}
+        return SimpleNamespace(name=NAME, major=major, minor=minor, **memory)
 
     return {
         "_lazy_init": answering(None),
