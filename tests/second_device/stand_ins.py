@@ -24,7 +24,7 @@ def installed():
         patch.multiple(flex_attention, **dense_kernel),
         patch.object(flex, "_compiled", lambda: flex._attend),
         patch.object(torch.UntypedStorage, "clone", _clone_storage),
-        _widening_softmax(),
+        _further_dtypes(),
     ):
         yield
 
@@ -74,8 +74,12 @@ def _clone_storage(storage):
 
 
 @contextmanager
-def _widening_softmax():
-    """On CUDA, softmax goes from float16 to float32 in one kernel. The CPU's kernels take one precision."""
+def _further_dtypes():
+    """Unlike the CPU's kernels, CUDA's go from float16 to float32 within a softmax, and make histograms of integers."""
+
+    def histogram(values, bins=100, min=0, max=0):
+        floats = values.double()
+        return aten.histc.out(floats, bins, min, max, out=floats.new_empty(bins)).to(values.dtype)
 
     def widened(operator):
         def forward(inputs, dim, half_to_float):
@@ -92,6 +96,7 @@ def _widening_softmax():
         return backward
 
     with torch.library._scoped_library("aten", "IMPL", "CUDA") as kernels:
+        kernels.impl("histc", histogram)
         kernels.impl("_softmax", widened(aten._softmax))
         kernels.impl("_log_softmax", widened(aten._log_softmax))
         kernels.impl("_softmax_backward_data", narrowed(aten._softmax_backward_data, "grad_input"))
