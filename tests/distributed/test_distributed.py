@@ -17,6 +17,7 @@ from alignkit.distributed.adamw_8bit import STATE_KINDS
 from alignkit.engine.evaluator import flatten
 from alignkit.engine.tensor_files import Joined
 from alignkit.evaluation.results import VERDICT_SAMPLES
+from tests.hub.test_checkpoint_models import assert_same_export, export_of
 from tests.support import pages, runs, tiny
 from tests.support.launching import CONFIGS, launch, launch_jobs, strict_zero
 
@@ -255,6 +256,8 @@ def test_two_processes_give_the_one_process_result(backend, case, errors):
     expected = flatten(runs.summary(one)["eval"])
     assert flatten(runs.summary(two)["eval"]) == pytest.approx(expected, abs=1e-3, rel=1e-5)
     assert verdict_samples(two) == verdict_samples(one)
+    if case in ("dpo", "full"):
+        assert_same_export(export_of(f"{two}/checkpoints/step-00000003"), export_of(two))
     if case == "best":
         assert (runs.summary(two)["exported_step"], runs.summary(two)["steps"]) == (1, 3)
     if case == "extended":
