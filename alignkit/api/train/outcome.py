@@ -140,8 +140,8 @@ def log_outcome(summary: Mapping[str, Any], folder: Path) -> None:
 
 
 def _sample_lines(samples: Sequence[Mapping[str, Any]]) -> Iterator[str]:
-    """The first samples, where those that have degenerated come before the others."""
-    in_order = sorted(samples, key=lambda sample: not _has_degenerated(sample))
+    """The first samples, with those that have degenerated before the others, and those that look unchanged last."""
+    in_order = sorted(samples, key=lambda sample: (not _has_degenerated(sample), _looks_unchanged(sample)))
     for sample in in_order[:SAMPLES_LOGGED]:
         prompt = sample["prompt"]
         texts = {
@@ -155,6 +155,10 @@ def _sample_lines(samples: Sequence[Mapping[str, Any]]) -> Iterator[str]:
             if len(one_line) > CHARACTERS_LOGGED:
                 one_line = one_line[:CHARACTERS_LOGGED] + " ..."
             yield textwrap.fill(one_line, 100, initial_indent=f"  {label:<8}", subsequent_indent=" " * 10)
+
+
+def _looks_unchanged(sample: Mapping[str, Any]) -> bool:
+    return bool(sample["before"][:CHARACTERS_LOGGED] == sample["completion"][:CHARACTERS_LOGGED])
 
 
 def _has_degenerated(sample: Mapping[str, Any]) -> bool:
