@@ -41,6 +41,10 @@ def train(
         summary = alignkit.train(recipe, overrides or (), **options)
     if is_main_process():
         print_json(summary)
+        if sys.stdout.isatty() and "stages" not in summary:  # the summary has pushed the verdict off the screen
+            from alignkit.api.train.outcome import log_outcome
+
+            log_outcome(summary, Path(summary["output_dir"]))
 
 
 @app.command()

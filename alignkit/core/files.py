@@ -19,6 +19,8 @@ from alignkit.core.errors import DamagedFile, UserError
 
 #: The subfolder of a run that holds the model and the tokenizer that were passed in Python. It is written first.
 PASSED_FOLDER = "passed_in_python"
+#: The subfolder of an extended run that holds, for each step at which it had finished, its exports and its summary.
+EARLIER_FOLDER = "earlier"
 
 
 def cache_folder(name: str) -> Path:

@@ -24,6 +24,11 @@ def checked_callbacks(callbacks: Callback | Sequence[Callback] | None) -> list[C
     for callback in listed:
         if callback is None:
             continue
+        if hasattr(callback, "on_step_end"):
+            raise UserError(
+                f"callbacks: {_name_of(callback)} is a TrainerCallback of transformers, which is not supported. "
+                f"{_EXPECTED} For early stopping, set train.early_stopping_patience."
+            )
         if not callable(callback) or inspect.isclass(callback):
             raise UserError(f"callbacks: {_name_of(callback)} is no function. {_EXPECTED}")
         try:

@@ -292,6 +292,10 @@ class Trainer:
         if self.options.eval_on_start:
             self.progress.eval_on_start = self._evaluate(0)
             self.tracker.forward(0, flatten(self.progress.eval_on_start))
+        if self.best_model and (self.options.eval_steps or 0) >= self.total_steps:
+            logger.warning(
+                "train.eval_steps: only the last of the %d steps is evaluated, so it is the best.", self.total_steps
+            )
         if self.best_model and not self.best_model.is_reported:  # a wrong name should cost no training
             self.best_model.value_in(flatten(self.progress.eval_on_start or self._evaluate(0)))
 

@@ -15,8 +15,10 @@ from alignkit.evaluation.directions import greater_is_better
 HEALTH_METRICS = ("loop_rate", "stop_rate", "length")
 #: The metrics that are shares of the prompts, each of which counts or does not.
 RATES = ("loop_rate", "stop_rate", "empty_rate")
-#: Values that accompany a metric, and say nothing about the model.
-_NOT_JUDGED = ("longer_answer_accuracy", "tie_rate")
+#: Values that say nothing about the model, or nothing that another metric does not. The tables have them.
+_NOT_JUDGED = ("longer_answer_accuracy", "tie_rate", "rep", "wrep", *(f"seq_rep_{n}_words" for n in range(1, 5)))
+#: With fewer prompts than this, nothing but a rate can be decided.
+FEWEST_PROMPTS = 6
 #: How much lower than the references' the share of completions that stop may be, and still follow the data.
 _STOP_RATE_TOLERANCE = 0.1
 
@@ -30,6 +32,10 @@ _LABELS = {
     "length": "tokens in a completion",
     "perplexity": "perplexity of the data's completions",
     "preference_accuracy": "preference accuracy",
+    "likelihood_accuracy": "pairs whose chosen completion is likelier",
+    "token_accuracy": "next tokens predicted",
+    "seq_rep_4": "repeated 4-grams",
+    "distinct_2": "distinct word pairs",
 }
 
 
@@ -85,8 +91,12 @@ def compare(
         new = after[metric].value
         count = difference["count"]
         is_beyond_noise = not difference["within_noise"]
-        if metric in RATES and prompt_count < MIN_PROMPTS and count == prompt_count:
+        if metric in RATES and count < MIN_PROMPTS and count == prompt_count:
             is_beyond_noise = counts_differ(round(old * count), round(new * count), count)
+        elif FEWEST_PROMPTS <= min(count, prompt_count) < MIN_PROMPTS:
+            # So few prompts make the 95% interval too narrow, so every resample has to agree.
+            replicates = (after[metric] - before[metric]).replicates
+            is_beyond_noise = not ((replicates <= 0).any() and (replicates >= 0).any())
 
         outcome = _outcome(metric, old, new) if is_beyond_noise else "undecided"
         stops_like_the_data = references is not None and new >= references.stop_rate - _STOP_RATE_TOLERANCE
@@ -120,6 +130,9 @@ def verdict_lines(changes: Sequence[Mapping[str, Any]]) -> list[str]:
     if unchanged:
         described = [f"{_label(change)} {_number(change['metric'], change['after'])}" for change in unchanged]
         lines.append(f"Unchanged: {'; '.join(described)}.")
+    fewest = min((change["count"] for change in moved if change["outcome"] == "undecided"), default=MIN_PROMPTS)
+    if fewest < MIN_PROMPTS:
+        lines.append(f"With only {fewest} rows, little can be decided. Hold out at least {MIN_PROMPTS} prompts.")
     return lines
 
 

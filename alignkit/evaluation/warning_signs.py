@@ -14,6 +14,8 @@ RATE_CHANGE = 0.1
 LENGTH_FACTOR = 2.0
 #: The least factor by which the perplexity of the data's completions grows.
 PERPLEXITY_FACTOR = 1.5
+#: A factor that gets a warning however few the rows are.
+UNMISTAKABLE_PERPLEXITY_FACTOR = 10
 #: The least rise of the held-out loss above its lowest value: as a share of that value, and in itself.
 LOSS_RISE_SHARE = 0.05
 LOSS_RISE = 0.02
@@ -59,15 +61,29 @@ def warnings_about_changes(
             f"{of_references}. Unless you want that, the model may have learnt a bias for length: look for it with "
             f"`alignkit data audit`, or in the reward, and try {_STAY_CLOSER}.",
         )
-    if (change := worse.get("perplexity")) and change["after"] >= PERPLEXITY_FACTOR * change["before"]:
-        yield _less_likely(change, has_pairs)
+    for change in changes:
+        factor = PERPLEXITY_FACTOR if change["outcome"] == "worse" else UNMISTAKABLE_PERPLEXITY_FACTOR
+        if change["metric"] == "perplexity" and change["after"] >= factor * change["before"]:
+            yield _less_likely(change, has_pairs)
+    if change := worse.get("reward"):
+        yield RunWarning(
+            code="reward_fell",
+            message=f"The reward fell from {change['before']:.3g} to {change['after']:.3g}. Read the samples, see "
+            f"that the held-out prompts are of the same kind as the training prompts, and try {_STAY_CLOSER}.",
+        )
 
 
 def warnings_about_accuracy(estimates: Mapping[str, Any]) -> Iterator[RunWarning]:
-    """A warning if the preference accuracy is within noise of a rule that looks at length alone, or below it."""
+    """A warning if the preference accuracy is below chance, or no better than a rule that looks at length alone."""
     accuracy = estimates.get("preference_accuracy")
     of_longer = estimates.get("longer_answer_accuracy")
-    if not accuracy or not of_longer or of_longer["low"] <= 0.5 <= of_longer["high"]:
+    if accuracy and accuracy["high"] < 0.5:
+        yield RunWarning(
+            code="accuracy_below_chance",
+            message=f"The preference accuracy is {accuracy['value']:.0%}, which is below chance. See with `alignkit "
+            "check` that chosen and rejected are not swapped in the training rows or in the held-out rows.",
+        )
+    if not accuracy or accuracy["value"] <= 0.5 or not of_longer or of_longer["low"] <= 0.5 <= of_longer["high"]:
         return
     rule = "longer" if of_longer["value"] > 0.5 else "shorter"
     rule_accuracy = max(of_longer["value"], 1 - of_longer["value"])
@@ -88,13 +104,20 @@ def warnings_about_held_out_loss(loss_by_step: Mapping[int, float], exported_ste
     lowest_step = min(earlier, key=lambda step: earlier[step])
     lowest = earlier[lowest_step]
     final = loss_by_step[exported_step]
-    if final - lowest >= max(LOSS_RISE_SHARE * abs(lowest), LOSS_RISE):
-        yield RunWarning(
-            code="held_out_loss_rose",
-            message=f"The held-out loss was {lowest:.4g} after step {lowest_step}, and is {final:.4g} after step "
-            f"{exported_step}, so the model may overfit. Set train.load_best_model_at_end=true, or train for fewer "
-            "steps, at a lower learning rate or on more rows.",
+    if final - lowest < max(LOSS_RISE_SHARE * abs(lowest), LOSS_RISE):
+        return
+    if lowest_step == 0:
+        advice = "Training never lowered it. Try a lower learning rate, and see that both sets of rows are of one kind."
+    else:
+        advice = (
+            "The model may overfit. Use that step's checkpoint if the run has kept it. In a new output_dir, set "
+            "train.load_best_model_at_end=true, or train for fewer steps or on more rows."
         )
+    yield RunWarning(
+        code="held_out_loss_rose",
+        message=f"The held-out loss was {lowest:.4g} after step {lowest_step}, and is {final:.4g} after step "
+        f"{exported_step}. {advice}",
+    )
 
 
 def warnings_about_steps(steps: Sequence[Mapping[str, float]]) -> Iterator[RunWarning]:

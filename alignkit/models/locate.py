@@ -24,7 +24,7 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_MASKED_LM_MAPPIN
 
 from alignkit.core.connection import HUB
 from alignkit.core.errors import UserError, first_line, suggest
-from alignkit.core.files import PASSED_FOLDER, read_versioned
+from alignkit.core.files import EARLIER_FOLDER, PASSED_FOLDER, read_versioned
 from alignkit.core.hashing import file_fingerprint, fingerprint
 from alignkit.models.added_tokens import AddedTokens, embedding_size, tokens_of_adapter
 from alignkit.models.checkpoint_models import CheckpointModel, find_checkpoint
@@ -276,8 +276,8 @@ def _locate_base(adapter: Path, checkpoint: CheckpointModel | None) -> tuple[str
 def _current_base_name(adapter: Path, saved_name: str, checkpoint: CheckpointModel | None) -> str:
     """Where the base model that an adapter's config calls `saved_name` is now.
 
-    A local base model may have moved with the run, or have been set aside when a pipeline redid its stage. The run's
-    record has the fingerprint by which it is recognised.
+    A local base model may have moved with the run, or have been set aside when a pipeline redid its stage or its
+    own run was extended. The run's record has the fingerprint by which it is recognised.
     """
     if adapter.parent.name == PASSED_FOLDER and Path(saved_name).parent.name == PASSED_FOLDER:
         return str(adapter.parent / Path(saved_name).name)  # the two move together, with their run
@@ -293,7 +293,8 @@ def _current_base_name(adapter: Path, saved_name: str, checkpoint: CheckpointMod
     moved_with_run = (run / base_record["path"]).resolve()
     pipeline = moved_with_run.parent.parent
     set_aside = pipeline.glob(f"*.replaced-*/{escape(moved_with_run.name)}")
-    for folder in (Path(saved_name), moved_with_run, *set_aside):
+    before_extensions = moved_with_run.parent.glob(f"{EARLIER_FOLDER}/*/{escape(moved_with_run.name)}")
+    for folder in (Path(saved_name), moved_with_run, *set_aside, *before_extensions):
         if (folder / "config.json").is_file() and _base_fingerprint(folder) == base_record["fingerprint"]:
             return str(folder)
     advice = "Put them back there." if checkpoint else "Name their folder in that file."
@@ -339,6 +340,8 @@ def _local_config_folder(name: str, revision: str | None) -> Path:
             f"{name}: this run has not finished, and {lacks} no checkpoint yet. Wait for one (train.save_steps says "
             f"how often they are saved), or if the run is stopped, continue it with: alignkit train {shlex.quote(name)}"
         )
+    if (path / "sweep.json").is_file():
+        raise UserError(f"{name} holds a sweep. Name one of its runs, which its report.html ranks.")
     raise UserError(f"{name}: this folder has no config.json or {ADAPTER_CONFIG}. Name a model, a run or a checkpoint.")
 
 

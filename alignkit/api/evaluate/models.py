@@ -15,6 +15,7 @@ from alignkit.config.model import Model
 from alignkit.config.recipes import merge
 from alignkit.config.schema import ComponentConfig
 from alignkit.core.errors import UserError
+from alignkit.core.files import EARLIER_FOLDER
 from alignkit.decoding.choice import with_default_name
 from alignkit.decoding.decoder import Decoder
 from alignkit.evaluation.candidates import Candidate, ModelCandidate
@@ -23,7 +24,7 @@ from alignkit.evaluation.examples import UNLIMITED_TOKENS
 from alignkit.evaluation.judges import ScorerJudge
 from alignkit.evaluation.provenance import trained_from
 from alignkit.models.checkpoint_models import UsedCheckpoints
-from alignkit.models.locate import ModelSource
+from alignkit.models.locate import ModelSource, locate
 from alignkit.models.tokenizer import with_new_tokens
 
 logger = logging.getLogger(__name__)
@@ -163,6 +164,8 @@ class ComparedModels:
         model = self.all[name]
         first_model = self._first_language_model(up_to=name)
         start = None if self._options.starting_model else _start_of_training(model.source)
+        if start is None and not self._options.starting_model and self._is_start_of_another(model):
+            return self._options.models[name].name, model
         overrides = start or {"name": self._options.starting_model or first_model}
         reference = self._inference_model(overrides, beside=model)
         if start and model.source.record and not _began_from(model.source, reference.source):
@@ -189,6 +192,11 @@ class ComparedModels:
         # The first model was only a default, so a model that cannot be compared with it is its own reference.
         return self._options.models[name].name, model
 
+    def _is_start_of_another(self, model: InferenceModel) -> bool:
+        """Whether one of the compared runs was trained from this model, which is then its own reference model."""
+        others = (other.source for other in self.all.values() if other.source.record)
+        return any(_began_from(other, model.source) for other in others)
+
     def _first_language_model(self, up_to: str) -> str:
         """The location of the first model that gives log-probabilities, or of `up_to` if none comes before it."""
         for name, model in self.all.items():
@@ -200,7 +208,12 @@ class ComparedModels:
 def _start_of_training(source: ModelSource) -> dict[str, Any] | None:
     """The `name` and `revision` of the model that `source` was trained from, which may be its moved base model."""
     start = trained_from(source)
-    if start is None or source.adapter is None or not source.record:
+    if start is None or not source.record:
+        return start
+    for export in Path(start["name"]).glob(f"{EARLIER_FOLDER}/*/*/tokenizer_config.json"):  # it has been extended
+        if _began_from(source, locate(str(export.parent), trust_remote_code=source.trust_remote_code)):
+            return {"name": str(export.parent)}
+    if source.adapter is None:
         return start
     path = Path(start["name"])
     has_moved = path.is_absolute() and not path.exists()

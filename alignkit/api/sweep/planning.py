@@ -8,12 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from alignkit.api.train.commands import check
+from alignkit.api.train.extension import Extension
 from alignkit.api.train.outcome import best_model_rule
 from alignkit.api.train.resolved_recipe import ResolvedRecipe
 from alignkit.api.train.run_folder import RunFolder
 from alignkit.config.grid import Grid, Point
 from alignkit.config.pipelines import lookup, training_recipes
 from alignkit.config.schema import Recipe
+from alignkit.config.training import Train
 from alignkit.core.errors import UserError
 from alignkit.models.locate import run_record
 
@@ -31,7 +33,19 @@ class PlannedRun:
     @property
     def recipe(self) -> dict[str, Any]:
         """The recipe that is trained. It pushes nothing, since the runs would replace each other on the Hub."""
-        return _without_push(self.point.recipe) | {"output_dir": str(self.folder)}
+        recipe = _without_push(self.point.recipe) | {"output_dir": str(self.folder)}
+        for extension in self.extensions:
+            for key, (old, new) in extension["changes"].items():
+                option = key.removeprefix("train.")
+                train = recipe.get("train") or {}
+                if train.get(option, Train.model_fields[option].default) == old:
+                    recipe["train"] = train | {option: new}
+        return recipe
+
+    @property
+    def extensions(self) -> list[Extension]:
+        """The times that the user has extended this run. It keeps its new length in the sweep."""
+        return list(run_record(self.folder).get("extensions", ()))
 
     @property
     def final_recipe(self) -> Recipe:

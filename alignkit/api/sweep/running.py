@@ -122,6 +122,9 @@ class Sweep:
         for key in planning.keys_that_take_their_list(self._grid, self._recipe, self._folder / ".unused"):
             logger.warning("%s can take a list. %s", key, list_advice(key))
         planning.check_runs(self._runs)
+        for run in self._runs:
+            if run.extensions:
+                logger.warning("%s has been extended, and is ranked at its new length.", run.folder)
         recipes = self._final_recipes
         if self._asked_metric:
             for recipe in recipes:

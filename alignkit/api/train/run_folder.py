@@ -1,6 +1,7 @@
 """A run's folder: who may write to it, and whether a recipe may continue it."""
 
 import logging
+import shlex
 from collections.abc import Mapping
 from datetime import date
 from functools import cached_property
@@ -104,14 +105,15 @@ class RunFolder:
         return None if self.new_extension() else self._read_summary()
 
     def new_extension(self) -> Extension | None:
-        """How the recipe changes the length of the run, if it does and that was asked for."""
+        """How the run is to be extended, if that was asked for, and its length changes or it has stopped early."""
         record = run_record(self.path)
         if not self._extend or not record:
             return None
         changes = {key: list(change) for key, change in self._changes(record).items() if key in LENGTH_KEYS}
-        if not changes:
-            return None
         summary = self._read_summary()
+        has_stopped_early = summary is not None and "stop_reason" in summary
+        if not changes and not has_stopped_early:
+            return None
         checkpoint_steps = saved_steps(self.checkpoints)
         if summary is None:
             if not checkpoint_steps:
@@ -194,7 +196,7 @@ class RunFolder:
         if extension := self.new_extension():
             extensions.append(extension)
             if summary := self._read_summary():  # first, or a kill would leave the longer run marked as finished
-                reopen(self.path, summary, self.output)
+                reopen(self.path, summary, self.exports)
         recipe = self._resolved.recipe.model_dump(mode="json")
         base = self._resolved.source.base_record(self.path) if self._resolved.recipe.model.lora else None
         record: dict[str, Any] = {
@@ -246,9 +248,10 @@ class RunFolder:
             listed = "".join(f"\n  {line:.400}" for line in differences)
             advice = "Undo that, or choose another folder."
             if all(line.startswith(LENGTH_KEYS) for line in differences):
-                advice += " To train this run for longer, add --extend."
+                command = shlex.join(["alignkit", "train", str(self.path)])
+                advice += f" `{command}` keeps the run's own length, and --extend changes it."
             elif self._extend:
-                advice += f" --extend changes only {' and '.join(LENGTH_KEYS)}."
+                advice += f" --extend changes only {', '.join(LENGTH_KEYS)}."
             raise DifferentRun(f"output_dir: {self.path} holds another run.{listed}\n{advice}")
 
     def _changes(self, record: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:

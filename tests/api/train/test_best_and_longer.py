@@ -80,7 +80,7 @@ def test_early_stopping_waits_for_its_patience_and_an_extension_waits_anew(overf
     assert summary["steps"] == best_step + 4 and f"since step {best_step}" in summary["stop_reason"]
     assert "exported_step" not in summary and saved_steps() == [best_step, best_step + 4]
 
-    longer = alignkit.train(overfitting, {"train.max_steps": 50}, extend=True)
+    longer = alignkit.train(overfitting, extend=True)
     assert (longer["steps"], longer["best"]) == (best_step + 8, summary["best"])
     assert list(held_out_losses()) == list(range(2, best_step + 9, 2))
 
@@ -187,14 +187,45 @@ def test_more_epochs_follow_the_longer_schedule_and_keep_the_first_evaluation_an
     Path("run/adapter/README.md").write_text("My own card")
 
     code, _, error = cli("train", path, "train.num_train_epochs=2")
-    assert code == 2 and "add --extend" in error
+    assert code == 2 and "--extend changes it" in error
     assert cli("train", path, "--extend", "train.num_train_epochs=2")[0] == 0
 
     after = runs.metrics("run")
     assert after[:3] == before and list(held_out_losses()) == [3, 6]
     assert [line["learning_rate"] for line in after[3:]] == pytest.approx([5e-3 * left / 6 for left in (3, 2, 1)])
-    assert Path("run/earlier/step-00000003/README.md").read_text() == "My own card"
+    assert Path("run/earlier/step-00000003/adapter/README.md").read_text() == "My own card"
     assert "6 steps" in Path("run/adapter/README.md").read_text()
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_a_model_that_was_trained_on_a_run_is_unharmed_by_its_extension(steady, lora):
+    alignkit.train(steady, {"method": "sft", "output_dir": "sft"} | ({} if lora else {"model.lora": None}))
+    alignkit.train(steady, {"model.name": "sft"})
+
+    def measured(out):
+        options = {"metrics": ["kl", "perplexity"], "decoder.max_new_tokens": 2}
+        return alignkit.eval("run", "pairs.jsonl", options, out=out)["systems"]["run"]["figures"]
+
+    before = measured("before")
+    alignkit.train("sft", {"train.max_steps": 6}, extend=True)
+    assert measured("after") == before
+
+
+def test_a_mistyped_extension_can_be_ended_where_it_stands(steady):
+    alignkit.train(steady)
+    before = runs.weights("run")
+    with runs.stopped_after(4):
+        alignkit.train(steady, {"train.max_steps": 3000}, extend=True)
+    assert alignkit.train(steady, extend=True)["steps"] == 3
+    torch.testing.assert_close(runs.weights("run"), before, atol=0, rtol=0)
+
+
+def test_a_sweep_ranks_an_extended_run_at_its_new_length(steady, caplog):
+    alignkit.sweep(steady, {"method.beta": [0.1, 0.2]}, out="grid")
+    alignkit.train("grid/beta-0.1", {"train.max_steps": 4}, extend=True)
+    result = alignkit.sweep(steady, {"method.beta": [0.1, 0.2]}, out="grid")
+    assert [run["error"] for run in result["runs"]] == [None, None] and "ranked at its new length" in caplog.text
+    assert runs.summary("grid/beta-0.1")["steps"] == 4
 
 
 def test_an_extension_is_pushed_again(on_hub, hub):

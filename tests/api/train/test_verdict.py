@@ -17,7 +17,7 @@ from scipy.stats import fisher_exact
 import alignkit
 from alignkit.api.train import before_and_after
 from alignkit.evaluation import warning_signs
-from alignkit.evaluation.bootstrap import Bootstrap
+from alignkit.evaluation.bootstrap import Bootstrap, MetricValue
 from alignkit.evaluation.tables import as_markdown
 from alignkit.evaluation.verdict import ReferenceLengths, compare, counts_differ
 from tests.support import runs, tiny
@@ -241,3 +241,36 @@ def test_a_model_that_becomes_as_long_as_its_data_is_not_warned_of():
         references = ReferenceLengths.of([reference_length] * 32, token_limit=128)
         found = warning_signs.warnings_about_changes(compare(before, after, 32, references), references, False)
         assert codes(found) == expected
+
+
+@pytest.mark.parametrize("size", [6, 8, 12, 19])
+def test_few_prompts_decide_a_clear_change_and_seldom_noise(size):
+    random = np.random.default_rng(size)
+    bootstrap = Bootstrap(range(size))
+
+    def outcome(shift):
+        differences = random.normal(shift, 1, size)
+        after = MetricValue(differences.mean(), bootstrap.weights @ differences / size, size)
+        (change,) = compare({"reward": MetricValue(0, np.zeros(1000), size)}, {"reward": after}, size)
+        return change["outcome"]
+
+    assert np.mean([outcome(0) != "undecided" for _ in range(400)]) < 0.07
+    assert outcome(-5) == "worse"
+
+
+def test_a_destroyed_model_is_warned_of_on_three_rows(judged):
+    judged["data"]["eval"] = tiny.write_rows("held_out.jsonl", tiny.pairs(3, seed=1))
+    summary = alignkit.train(judged, {"method": "sft", "model.lora": None, "train.learning_rate": 3})
+    assert "chosen_less_likely" in codes(summary["warnings"])
+    assert "With only 3 rows" in Path("run/report.html").read_text()
+
+
+def test_swapped_labels_are_warned_of_and_the_base_model_is_its_own_reference(judged, llama):
+    swapped = [row | {"chosen": row["rejected"], "rejected": row["chosen"]} for row in tiny.pairs(24)]
+    judged["data"] = {"train": tiny.write_rows("a.jsonl", tiny.pairs(24)), "eval": tiny.write_rows("b.jsonl", swapped)}
+    summary = alignkit.train(judged, {"eval.verdict": False, "train.num_train_epochs": 2})
+    assert codes(summary["warnings"]) == ["accuracy_below_chance"]
+    result = alignkit.eval({"run": "run", "base": llama}, "b.jsonl", ["metrics=preference_accuracy"], out="eval")
+    base = result["systems"]["base"]
+    assert (base["figures"]["preference_accuracy"]["value"], base["warnings"]) == (0.5, [])
+    assert "preference_accuracy" in base["differences"]
