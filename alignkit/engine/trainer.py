@@ -5,14 +5,13 @@ each of which is one optimizer step: DPO yields one, and PPO one for each of its
 step, the trainer evaluates, logs and saves a checkpoint, as far as each is due.
 """
 
-import json
 import logging
 import time
 from collections import defaultdict
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from copy import deepcopy
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, replace
 from itertools import chain, islice
 from statistics import fmean
 from typing import Any
@@ -35,6 +34,7 @@ from alignkit.engine.evaluator import Evaluator, flatten
 from alignkit.engine.learner import Update
 from alignkit.engine.method import Method
 from alignkit.engine.preemption import Preemption
+from alignkit.engine.progress import Progress
 from alignkit.engine.progress_bar import ProgressBar
 from alignkit.engine.run import POLICY, Run, Step
 from alignkit.engine.schedule import learning_rate_factors, total_steps
@@ -42,27 +42,6 @@ from alignkit.engine.tracking import Tracker
 from alignkit.rollouts.collector import CALIBRATION_SAMPLES
 
 logger = logging.getLogger(__name__)
-
-
-@dataclass
-class Progress:
-    """How far a run has come. A checkpoint stores these fields under their names.
-
-    Checkpoints fall between steps, and all randomness derives from the step's number, so no random state is saved.
-    """
-
-    #: The number of steps that have been trained.
-    step: int = 0
-    num_tokens: int = 0
-    train_seconds: float = 0.0
-    #: Why the method, a callback or early stopping ended the run before its last step.
-    stop_reason: str | None = None
-    eval_on_start: dict[str, Any] = field(default_factory=dict)
-    #: The `metrics` and `samples` of a step that has been trained and is not yet logged. A run that is stopped
-    #: during that step's evaluation logs them when it resumes.
-    unreported: dict[str, Any] | None = None
-    #: The value of `train.metric_for_best_model` in each evaluation so far.
-    scores: list[Score] = field(default_factory=list)
 
 
 @dataclass
@@ -312,16 +291,12 @@ class Trainer:
         return evaluation
 
     def _snapshot(self) -> Snapshot:
-        _require_json(self.run.state)
-        return self.checkpoints.snapshot(self.progress.step, self._saved_progress(), self.spared)
+        return self.checkpoints.snapshot(self.progress.step, self.progress.with_state(self.run.state), self.spared)
 
     def _updated(self, snapshot: Snapshot) -> Snapshot:
         """The snapshot of the current step, with what has happened since its training."""
-        state = snapshot.state | {"progress": deepcopy(self._saved_progress())}
+        state = snapshot.state | {"progress": deepcopy(self.progress.with_state(self.run.state))}
         return replace(snapshot, state=state, spared=tuple(self.spared))
-
-    def _saved_progress(self) -> dict[str, Any]:
-        return asdict(self.progress) | {"state": self.run.state}
 
     def _save(self, snapshot: Snapshot) -> None:
         with self._timed():
@@ -357,12 +332,3 @@ class Trainer:
         started = time.monotonic()
         yield
         self.progress.train_seconds += time.monotonic() - started
-
-
-def _require_json(state: dict[str, Any]) -> None:
-    """Refuse a method's state that no checkpoint could store, without waiting for the first checkpoint."""
-    for key, value in state.items():
-        try:
-            json.dumps(value)
-        except TypeError as error:
-            raise UserError(f"run.state[{key!r}] is no JSON value ({error}). Use .item() or .tolist().") from None

@@ -33,7 +33,7 @@ class PlannedRun:
     @property
     def recipe(self) -> dict[str, Any]:
         """The recipe that is trained. It pushes nothing, since the runs would replace each other on the Hub."""
-        recipe = _without_push(self.point.recipe) | {"output_dir": str(self.folder)}
+        recipe: dict[str, Any] = _without_push(self.point.recipe) | {"output_dir": str(self.folder)}
         for extension in self.extensions:
             for key, (old, new) in extension["changes"].items():
                 option = key.removeprefix("train.")

@@ -228,6 +228,17 @@ def test_a_sweep_ranks_an_extended_run_at_its_new_length(steady, caplog):
     assert runs.summary("grid/beta-0.1")["steps"] == 4
 
 
+def test_a_stored_extension_resumes_to_the_stored_result(tmp_path):
+    released = Path(__file__).parents[2] / "released"
+    shutil.copytree(released / "v1_extended", tmp_path, dirs_exist_ok=True)
+    shutil.copytree(released / "v1/model", tmp_path / "model")
+    summary = alignkit.train("recipe.yaml", ["train.max_steps=5"])
+    stored = json.loads(Path("finished.json").read_text())
+    assert summary["best"] == stored["best"] | {"value": pytest.approx(stored["best"]["value"], abs=5e-3)}
+    assert summary["extensions"] == stored["extensions"]
+    assert list(held_out_losses("stopped")) == [1, 2, 3, 4, 5] and 2 in saved_steps("stopped")
+
+
 def test_an_extension_is_pushed_again(on_hub, hub):
     on_hub["hub"] = {"repo_id": "me/adapter"}
     first = alignkit.train(on_hub)["pushed"]
