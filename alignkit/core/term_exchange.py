@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from alignkit.core.batch import Batch
+from alignkit.core.devices import to_host
 from alignkit.core.errors import UserError
 from alignkit.core.hashing import derive_seed
 from alignkit.core.ranks import Ranks
@@ -79,7 +80,7 @@ class TermSums(_RankTerms):
         """The indices of all ranks' rows in which a loss is NaN or infinite. All ranks must call this together."""
         own_rows = set()
         for indices, unit, is_finite in self._finite:
-            is_finite_by_row = is_finite.cpu().split(self._batch.sizes(unit)[indices].tolist())
+            is_finite_by_row = to_host(is_finite).split(self._batch.sizes(unit)[indices].tolist())
             for index, is_finite_in_row in zip(indices, is_finite_by_row, strict=True):
                 if not is_finite_in_row.all():
                     own_rows.add(index)
@@ -98,7 +99,7 @@ class TermValues(_RankTerms):
         self._note(terms)
         if is_counted:
             for name, term in terms.items():
-                self._flat_values.setdefault(name, []).append(term.values.detach().float().cpu().flatten())
+                self._flat_values.setdefault(name, []).append(to_host(term.values.detach().float()).flatten())
 
     def all_gather(self, rows_by_rank: Sequence[list[int]]) -> Terms:
         """Return the terms of the whole batch, in its order. All ranks must call this together.

@@ -18,6 +18,7 @@ from torch import Tensor
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from alignkit.config.schema import Recipe
+from alignkit.core.devices import to_host
 from alignkit.core.errors import UserError, require
 from alignkit.core.long_work import may_take_long
 from alignkit.core.ranks import Ranks
@@ -100,7 +101,7 @@ class DistributedContext(Ranks):
             return [values] * self.size
         gathered = torch.empty(self.size * values.numel(), dtype=values.dtype, device=self.device)
         torch.distributed.all_gather(list(gathered.chunk(self.size)), values.flatten().to(self.device))
-        return list(gathered.cpu().view(self.size, *values.shape))
+        return list(to_host(gathered).view(self.size, *values.shape))
 
     def all_reduce(self, values: Tensor) -> Tensor:
         """Add up a CPU tensor over the ranks. All must have the same shape and dtype, and every rank gets the sum."""
@@ -108,7 +109,7 @@ class DistributedContext(Ranks):
             return values
         total = values.to(self.device, copy=True)  # NCCL exchanges only tensors on the GPU
         torch.distributed.all_reduce(total)
-        return total.cpu()
+        return to_host(total)
 
     def on_main(self, work: Callable[[], T]) -> T:
         """Run `work` on the main rank only. Every rank gets its result, or its `UserError` or `OSError`."""

@@ -1,8 +1,10 @@
 """The host does not wait for the device more often than it must, in the loops over micro-batches and over tokens."""
 
 import pytest
+import torch
 
 import alignkit
+from alignkit.core.devices import to_host
 from alignkit.engine.learner import Learner
 from tests.recorded import cases
 from tests.second_device.training import PRODUCTION, train, with_the_rest_slow
@@ -41,3 +43,11 @@ def test_decoding_waits_only_to_read_the_new_tokens(decoder, reads_per_token, de
     short, long = count(2), count(7)
     assert (long.reads - short.reads).total() == 5 * reads_per_token, long.reads - short.reads
     assert not long.uploads - short.uploads
+
+
+def test_the_host_waits_for_the_stream_before_it_copies(device):
+    values = torch.arange(3, device="cuda")
+    with device.counting_synchronizations() as counts:
+        copied = to_host(values)
+    assert copied.is_cpu and copied.tolist() == [0, 1, 2]
+    assert list(counts.reads.values()) == [1, 1]  # the wait, and the copy
