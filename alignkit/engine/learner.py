@@ -65,8 +65,8 @@ class Learner(ModelRunner):
     """
 
     _out_of_memory = (
-        "Lower train.micro_batch_tokens (now {budget}) or set train.activation_checkpointing=true: neither changes "
-        "the result, and the run resumes. If one row alone is too large, lower data.max_length."
+        "Lower train.micro_batch_tokens (now {budget}) or set train.activation_checkpointing=true: with either, the "
+        "run resumes. If one row alone is too large, lower data.max_length."
     )
 
     def __init__(self, strategy: Strategy, ranks: Ranks, budget: int | str, checkpointing: bool) -> None:

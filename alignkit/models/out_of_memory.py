@@ -112,10 +112,11 @@ def run_micro_batches(
             if own_failure is None:
                 return result
             raise _on_this_rank(_advice_without_retry(runner, own_failure), ranks)
+        if own_failure is not None:
+            _free_failed_pass()  # the exchange below needs memory on the device too
         if not ranks.all_reduce(torch.tensor([int(own_failure is not None)])):
             return result
 
-        _free_failed_pass()
         _halve_budget(runner, [failure for failure in ranks.gather(own_failure) if failure])
         discard()
         restore_random_state()
@@ -211,8 +212,8 @@ def _halve_budget(runner: "ModelRunner", failures: list[_Failure]) -> None:
     lowered_budgets[MICRO_BATCH_TOKENS] = min(runner.budget, lowered_budgets.get(MICRO_BATCH_TOKENS, runner.budget))
     if runner.ranks.is_main:
         logger.warning(
-            "Out of memory in a micro-batch of %d tokens. Going on with micro_batch_tokens=%d, which gives the same "
-            "result.",
+            "Out of memory in a micro-batch of %d tokens. Going on with micro_batch_tokens=%d, which changes the "
+            "result only by rounding, except with LoRA dropout or int8 on a GPU.",
             tokens,
             runner.budget,
         )
@@ -224,8 +225,7 @@ def _advice_without_retry(runner: "ModelRunner", failure: _Failure) -> str:
     budget = max(min(failure.tokens, runner.budget) // 2, 1)
     return (
         f"A micro-batch of {failure.tokens} tokens does not fit, and under ZeRO or FSDP the ranks cannot try again "
-        f"together. Run it again with train.micro_batch_tokens={budget} (now {runner.budget}): that does not change "
-        "the result, and the run resumes."
+        f"together. Run it again with train.micro_batch_tokens={budget} (now {runner.budget}), and the run resumes."
     )
 
 

@@ -13,6 +13,7 @@ import alignkit
 from alignkit import UserError
 from alignkit.core.ranks import Ranks
 from alignkit.decoding.sample import Sample
+from alignkit.distributed.context import DistributedContext
 from alignkit.methods.preference.dpo import DPO
 from alignkit.models.out_of_memory import generate_in_batches, is_out_of_memory
 from alignkit.models.policy import Policy
@@ -65,6 +66,20 @@ def test_the_failed_pass_is_freed_before_the_next(recipe, monkeypatch):
     monkeypatch.setattr(DPO, "objective", objective)
     alignkit.train(recipe, ["train.max_steps=1"])
     assert is_freed and all(is_freed)
+
+
+def test_the_failed_pass_is_freed_before_the_ranks_hear_of_it(recipe, monkeypatch):
+    events = []
+
+    def all_reduce(self, values, original=DistributedContext.all_reduce):
+        if values.tolist() == [1]:
+            events.append("failure reported")
+        return original(self, values)
+
+    monkeypatch.setattr(DistributedContext, "all_reduce", all_reduce)
+    monkeypatch.setattr("alignkit.models.out_of_memory._free_failed_pass", lambda: events.append("freed"))
+    alignkit.train(recipe | {"method": {"name": LIMITED, "limit": 150}}, ["train.max_steps=1"])
+    assert events[:2] == ["freed", "failure reported"]
 
 
 def test_generation_and_passes_without_gradients_recover(online):
