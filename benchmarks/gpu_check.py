@@ -34,6 +34,7 @@ SHARES = {"doctor": 0.35, "tests": 0.25, "build": 0.25, "run": 0.2}
 LEAST_SECONDS = 10
 #: The seconds that a part gets to end after SIGTERM.
 GRACE_SECONDS = 3
+TIME_IS_UP = "the time is up; raise --minutes, or name this part alone"
 
 
 class NoResult(Exception):
@@ -52,12 +53,16 @@ class Job:
     log: Path
     limit: float
     deadline: float
+    #: Whether it got less than its share of the time, because the time for all parts was nearly up.
+    is_cut_short: bool
 
     def wait(self) -> int:
         """Return the exit code, or raise `NoResult` at the time limit."""
         try:
             return self.process.wait(max(self.deadline - time.monotonic(), 0))
         except subprocess.TimeoutExpired:
+            if self.is_cut_short:
+                raise NoResult("skipped", TIME_IS_UP) from None
             raise NoResult("fail", f"it did not end within {self.limit:.0f} s; see {self.log.name}") from None
 
 
@@ -97,14 +102,23 @@ class GpuCheck:
                     models[name] = self._result(job)
                     self._row(f"{name} model", "pass", models[name]["description"])
 
+        # alignkit's sides come first, so that a lack of time costs comparisons and not the large model.
+        cases = [(name, method) for name in models for method in METHODS]
+        own_outcomes = {}
+        for name, method in cases:
+            outcome = own_outcomes[name, method] = self._train(name, method, "alignkit")
+            if not isinstance(outcome, NoResult):
+                figures = f"{outcome['step_seconds']:.2f} s a step, with a peak of {outcome['run_peak_mb']:,} MB"
+                self.write(f"| {name} {method}: alignkit | ran | {figures} |")
+
         if models:
             self.write(
                 "\n| Case | Status | Speed against TRL | alignkit | TRL | Share of matrix rate | Estimated MB "
                 "| Peak MB | Estimate's error | TRL's peak MB | Notes |\n" + "|---" * 11 + "|"
             )
-        for name, model in models.items():
-            for method in METHODS:
-                self._compare(name, method, model["flops"].get(method))
+        for name, method in cases:
+            outcomes = {"alignkit": own_outcomes[name, method], "trl": self._train(name, method, "trl")}
+            self._compare(name, method, outcomes, models[name]["flops"].get(method))
 
     def write(self, text: str) -> None:
         for file in (sys.stdout, self._report):
@@ -156,23 +170,34 @@ class GpuCheck:
         log = job.log.read_text(errors="replace")
         progress_lines = re.findall(r"^.*\[ *\d+%\].*$", log, re.MULTILINE)  # one for each test that has ended
         counts = Counter(re.findall(r"\b(PASSED|FAILED|ERROR|SKIPPED)\b", "\n".join(progress_lines)))
+        if counts["FAILED"] or counts["ERROR"]:  # also if the time ran out afterwards
+            status = "fail"
         if status == "pass" and not counts["PASSED"]:
             status = "skipped"
         reasons = sorted(set(re.findall(r"^SKIPPED \[\d+\] \S+ (.*)", log, re.MULTILINE)))
         text = ", ".join(f"{count} {outcome.lower()}" for outcome, count in counts.items()) or "no test ended"
         self._row("GPU tests", status, text + (f" ({'; '.join(reasons)})" if reasons else "") + note)
 
-    def _compare(self, name: str, method: str, step_flops: float | None) -> None:
+    def _train(self, name: str, method: str, side: str) -> Result | NoResult:
+        """Run one side of a comparison."""
+        try:
+            with self._side(f"{name}-{method}-{side}", "run", f"run_{side}", name=name, method=method) as job:
+                return self._result(job)
+        except NoResult as error:
+            return error
+
+    def _compare(
+        self, name: str, method: str, outcomes: dict[str, Result | NoResult], step_flops: float | None
+    ) -> None:
         results: dict[str, Result] = {}
         statuses = []
         notes = []
-        for side in ("alignkit", "trl"):
-            try:
-                with self._side(f"{name}-{method}-{side}", "run", f"run_{side}", name=name, method=method) as job:
-                    results[side] = self._result(job)
-            except NoResult as error:
-                statuses.append(error.status)
-                notes.append(f"{side}: {error}")
+        for side, outcome in outcomes.items():
+            if isinstance(outcome, NoResult):
+                statuses.append(outcome.status)
+                notes.append(f"{side}: {outcome}")
+            else:
+                results[side] = outcome
 
         ours = results.get("alignkit")
         peer = results.get("trl")
@@ -209,7 +234,7 @@ class GpuCheck:
             raise NoResult("skipped", f"not installed: {', '.join(self._missing_dependencies)}")
         remaining = self._deadline - time.monotonic()
         if remaining < LEAST_SECONDS:
-            raise NoResult("skipped", "the time is up; raise --minutes, or name this part alone")
+            raise NoResult("skipped", TIME_IS_UP)
         limit = min(SHARES[kind] * self._seconds, remaining)
         log = self._out / f"{label}.log"
         with log.open("wb") as output:
@@ -223,7 +248,7 @@ class GpuCheck:
                 start_new_session=True,
             )
         try:
-            yield Job(process, log, limit, time.monotonic() + limit)
+            yield Job(process, log, limit, time.monotonic() + limit, is_cut_short=limit == remaining)
         finally:
             process.terminate()
             with suppress(subprocess.TimeoutExpired):

@@ -1,8 +1,10 @@
 """A rehearsal of `make gpu-check` on the CPU."""
 
+import io
 import os
 import subprocess
 import sys
+import time
 import venv
 from pathlib import Path
 
@@ -52,3 +54,31 @@ def test_a_part_that_takes_too_long_is_ended():
     Path("slow/torch.py").write_text("import time\ntime.sleep(600)\n")
     code, rows = gpu_check("--parts tiny --minutes 0.4", python=Path("slow/python").absolute())
     assert code != 0 and rows == {"tiny model": ["fail", "it did not end within 6 s; see build-tiny.log"]}
+
+
+def test_alignkit_runs_first_and_what_the_deadline_cuts_short_is_skipped(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    import gpu_check as script
+
+    sides = tmp_path / "sides.py"  # in the place of gpu_check_sides.py; TRL's side never ends
+    result = {"description": "", "flops": {}, "step_seconds": 1, "run_peak_mb": 1, "estimate_mb": 1, "fallbacks": []}
+    sides.write_text(
+        "import json, pathlib, sys, time\n"
+        "time.sleep(600 * (sys.argv[2] == 'run_trl'))\n"
+        f"pathlib.Path(sys.argv[3], 'result.json').write_text(json.dumps({result}))\n"
+    )
+    monkeypatch.setattr(script, "SIDES", str(sides))
+    monkeypatch.setattr(script, "LEAST_SECONDS", 0.1)
+    report = io.StringIO()
+    check = script.GpuCheck(tmp_path, tmp_path, 600, report)
+    write = check.write
+
+    def write_and_run_out_of_time(text):
+        write(text)
+        if "Speed against TRL" in text:
+            check._deadline = time.monotonic() + 0.3
+
+    monkeypatch.setattr(check, "write", write_and_run_out_of_time)
+    check.run(["1b", "8b"])
+    assert check.statuses == ["pass"] * 2 + ["skipped"] * 4
+    assert "| 8b grpo | skipped |  | 1.00 s a step |" in report.getvalue()
