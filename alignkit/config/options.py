@@ -1,7 +1,7 @@
 """The base of every section of a recipe, and the wording of its errors."""
 
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 from pydantic_core import ErrorDetails, PydanticCustomError
@@ -23,6 +23,9 @@ class Options(BaseModel):
         use_attribute_docstrings=True,
     )
 
+    #: Keys that users know from other libraries, each with what to set here.
+    _advice_by_foreign_key: ClassVar[Mapping[str, str]] = {}
+
     @classmethod
     def parse(cls, values: Mapping[str, Any], section: str = "") -> Self:
         """Validate `values`, which stand under the key `section` of a recipe. Mistakes raise `UserError`."""
@@ -41,7 +44,7 @@ class Options(BaseModel):
             field = cls.model_fields.get(key)
             if field is None and cls.model_config["extra"] == "forbid":
                 advice = suggest(str(key), cls.model_fields) if cls.model_fields else "This section takes no options."
-                raise _key_error(key, f"unknown key. {advice}")
+                raise _key_error(key, f"unknown key. {cls._advice_by_foreign_key.get(key, advice)}")
             # YAML reads `yes` and `on` as true, which would pass for the number 1.
             if field and isinstance(value, bool) and "bool" not in str(field.annotation):
                 advice = " If the word itself is meant, put it in quotes." if "str" in str(field.annotation) else ""

@@ -1,6 +1,7 @@
 """The recipe's `train`: the optimizer, the schedule, checkpoints and logging."""
 
-from typing import Annotated, Literal, Self
+from collections.abc import Mapping
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import (
     Field,
@@ -11,8 +12,13 @@ from pydantic import (
     model_validator,
 )
 
-from alignkit.config.fields import Decay, OneOrMore, TokenBudget
+from alignkit.config.fields import Decay, OneOrMore, TokenBudget, either
 from alignkit.config.options import Options
+
+_BATCH_ADVICE = (
+    "Set train.global_batch_size, the rows of a step over all processes. Gradient accumulation is automatic, and "
+    "train.micro_batch_tokens limits the memory of a pass."
+)
 
 
 class Train(Options):
@@ -21,6 +27,14 @@ class Train(Options):
     Names and meanings are those of `TrainingArguments`. Every `*_steps` counts steps of one global batch each, however
     many optimizer steps the method makes within one.
     """
+
+    _advice_by_foreign_key: ClassVar[Mapping[str, str]] = {
+        "bf16": "Set model.dtype=bfloat16.",
+        "fp16": "Set model.dtype=float16.",
+        "gradient_checkpointing": "Set train.activation_checkpointing.",
+        "per_device_train_batch_size": _BATCH_ADVICE,
+        "gradient_accumulation_steps": _BATCH_ADVICE,
+    }
 
     learning_rate: NonNegativeFloat | None = None
     """The peak learning rate. The default depends on the method and on whether LoRA is used."""
@@ -55,7 +69,7 @@ class Train(Options):
     activation_checkpointing: bool = False
     """Gradient checkpointing (`gradient_checkpointing` in TRL): each layer is recomputed in the backward pass, which
     takes far less memory and more time."""
-    packing: Literal["auto"] | bool = "auto"
+    packing: Annotated[Literal["auto"] | bool, either("`auto`, `true` or `false`")] = "auto"
     """Whether a micro-batch is packed into one row without padding. `auto` packs if a trial before the first step
     agrees with padded batches, `true` makes a failed trial an error, and `false` always pads. Unlike TRL's `packing`,
     it changes only speed and memory: a step has the same rows either way. Encoders and diffusion models never pack."""

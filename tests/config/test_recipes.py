@@ -126,6 +126,9 @@ def test_the_environment_is_not_interpolated(monkeypatch):
     ("text", "message"),
     [
         (MINIMAL + "train: {learning_rte: 1}", r"train\.learning_rte: unknown key\. Did you mean `learning_rate`"),
+        (MINIMAL + "train: {fp16: true}", r"train\.fp16: unknown key\. Set model\.dtype=float16\.$"),
+        (MINIMAL + "train: {gradient_accumulation_steps: 4}", r"unknown key\. Set train\.global_batch_size"),
+        (MINIMAL + "train: {packing: bfd}", r"train\.packing: should be `auto`, `true` or `false`, not 'bfd'\.$"),
         (MINIMAL + "trian: {}", r"trian: unknown key\. Did you mean `train`"),
         (MINIMAL + "train:\n  seed: 1\n  seed: 2", r"r\.yaml, line 6: found duplicate key seed"),
         (MINIMAL + "train: {micro_batch_tokens: -1}", r"train\.micro_batch_tokens: should be a positive whole number"),
