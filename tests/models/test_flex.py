@@ -96,3 +96,17 @@ def test_at_the_limit_of_compilations_a_model_is_padded_and_says_so(compiled_on_
     monkeypatch.setattr(flex, "MAX_COMPILATIONS", 0)
     assert not load(llama).packed
     assert "limit of 0 compilations" in caplog.text
+
+
+def test_a_kernel_that_is_compiled_for_each_length_fails_its_trial(compiled_on_cpu, llama, monkeypatch, caplog):
+    lengths = set()
+
+    class CompiledForEachLength(attention.BranchAttention):
+        def __init__(self, tree, device):
+            super().__init__(tree, device)
+            lengths.add(tree.tokens.size)
+
+    monkeypatch.setattr(attention, "tree_attention", CompiledForEachLength)
+    monkeypatch.setattr(flex, "compilations", lambda: len(lengths))
+    assert not load(llama).packed
+    assert "compiled again for a second length" in caplog.text

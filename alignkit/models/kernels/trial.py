@@ -14,6 +14,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from peft import LoraConfig, inject_adapter_in_model
+from peft.utils import TrainableTokensWrapper
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers.pytorch_utils import Conv1D
@@ -25,11 +26,13 @@ from alignkit.models.kernels import fused
 from alignkit.models.kernels.cpu import onednn
 from alignkit.models.kernels.results import ATTENTION, HEAD, LORA, ONEDNN, RMS_NORM, SWIGLU, KernelResult
 from alignkit.models.network import Network
-from alignkit.models.packing import attention
+from alignkit.models.packing import attention, flex
 from alignkit.models.packing.layout import PrefixTree, prefix_tree
 
 #: The tokens of a trial. On a GPU they make full, partial and empty blocks of FlexAttention, and end within a block.
 LENGTHS = {"cuda": 700, "cpu": 72}
+#: FlexAttention is also tried on this many tokens, which make a different number of blocks.
+SECOND_LENGTH = 300
 #: Layers are tried at their own widths up to these. Attention always has the network's own heads.
 MAX_WIDTHS = {"cuda": 2048, "cpu": 256}
 MAX_VOCABULARIES = {"cuda": 32768, "cpu": 2500}
@@ -126,7 +129,16 @@ def _worst_error(actual: Tensor, expected: Tensor) -> Tensor:
 def _attention_cases(network: Network) -> Iterator[_Case]:
     if not network.packed:
         return
-    length = _limit(LENGTHS, network)
+    yield from _attention_cases_of_length(network, _limit(LENGTHS, network))
+    compilations = flex.compilations()
+    if not compilations:  # a CPU's attention is not compiled
+        return
+    yield from _attention_cases_of_length(network, SECOND_LENGTH)
+    if flex.compilations() > compilations:  # a run has many lengths, and would soon reach the limit
+        raise RuntimeError("FlexAttention was compiled again for a second length")
+
+
+def _attention_cases_of_length(network: Network, length: int) -> Iterator[_Case]:
     tree = _trial_tree(length)
     kernel = attention.tree_attention(tree, network.device)
     plain = attention.DenseTreeAttention(tree, network.device)
@@ -211,6 +223,10 @@ def _head_cases(network: Network) -> Iterator[_Case]:
     vocab_size = min(network.config.vocab_size, _limit(MAX_VOCABULARIES, network))
     width = min(network.config.hidden_size, _limit(MAX_WIDTHS, network) // 4)
     weight = _random(network, vocab_size, width, std=width**-0.5)
+    trained_weights = []
+    if _trains_whole_head(network):  # `Head.read` then takes its other path
+        weight = weight.float().requires_grad_()
+        trained_weights.append(weight)
     cap = getattr(network.config, "final_logit_softcapping", None)
     targets = torch.randint(vocab_size, (length, 1)).to(network.device)
     head = _HeadWithShortChunks(weight, bias=None, scale=1.0, cap=cap)
@@ -225,7 +241,13 @@ def _head_cases(network: Network) -> Iterator[_Case]:
             logits = cap * torch.tanh(logits / cap)
         return logits.log_softmax(-1).gather(1, targets)
 
-    yield _Case(chunked, plain, [_random(network, length, width)])
+    yield _Case(chunked, plain, [_random(network, length, width)], trained_weights)
+
+
+def _trains_whole_head(network: Network) -> bool:
+    """Whether all rows of the head get a gradient, and not only those of new tokens."""
+    layer = network.transformer.get_output_embeddings()
+    return bool(_trained(layer)) and not isinstance(layer, TrainableTokensWrapper)
 
 
 def _random_lora_layer(network: Network, layer: Any) -> Any:
