@@ -28,7 +28,7 @@ def launcher_is_gone() -> bool:
 
 
 def refuse_unsupported_launch() -> None:
-    """Refuse a launch config that asks for Megatron-LM, a dynamo backend, or other parallelism than over rows."""
+    """Refuse a launch config that asks for Megatron-LM, a dynamo backend, or any but data parallelism."""
     if is_set("ACCELERATE_USE_MEGATRON_LM"):
         raise UserError("alignkit does not run under Megatron-LM. Launch with a DDP, FSDP or DeepSpeed config.")
     for short_name, name in (("tp", "tensor"), ("cp", "context"), ("sp", "sequence")):
@@ -76,7 +76,7 @@ def require_one_group(size: int) -> None:
 
 
 def warn_of_other_precision(dtype: torch.dtype) -> None:
-    """Warn if the launch config asks for another mixed precision than `dtype`, which the recipe has decided."""
+    """Warn if the launch config asks for a mixed precision other than `dtype`, which the recipe has decided."""
     asked = os.environ.get("ACCELERATE_MIXED_PRECISION", "no")
     used = {torch.bfloat16: "bf16", torch.float16: "fp16"}.get(dtype, "no")
     if asked not in ("no", used):

@@ -207,7 +207,7 @@ class Network(nn.Module):
         expected = hidden[self.tensor(np.concatenate(paths))]
         require_finite_outputs(self, expected)
         if self.packing is not False:
-            self.packing_obstacle = self._obstacle() or self._try_packing(sequences, expected)
+            self.packing_obstacle = architecture_obstacle(self.transformer) or self._try_packing(sequences, expected)
 
     def stop_packing(self) -> None:
         """Use padded batches, and the model's own attention."""
@@ -254,18 +254,6 @@ class Network(nn.Module):
             inputs["inputs_embeds"] = ids
         hidden: Tensor = self.transformer.base_model(**inputs, use_cache=False).last_hidden_state
         return hidden.flatten(0, 1)
-
-    def _obstacle(self) -> str | None:
-        """Why the architecture cannot be packed, as far as its config and its class tell."""
-        layer_types = set(getattr(self.config, "layer_types", None) or ())
-        unsupported_types = layer_types - {"full_attention", "sliding_attention"}
-        if unsupported_types:
-            return f"it has {', '.join(sorted(unsupported_types))} layers"
-        if getattr(self.transformer, "_is_stateful", False):
-            return "it has recurrent layers"
-        if not self.transformer.is_backend_compatible():
-            return "its attention cannot be replaced"
-        return None
 
     def _trial_sequences(self) -> list[Tokens]:
         """Copies of `_TRIAL_SEQUENCES` with different tokens. In float32, one is enough."""
@@ -323,6 +311,19 @@ def plain_kernels(network: Network) -> Iterator[None]:
     finally:
         network.train(was_training)
         network.packed = was_packed
+
+
+def architecture_obstacle(model: Any) -> str | None:
+    """Why a transformers model cannot be packed, as far as its config and its class tell. It needs no weights."""
+    layer_types = set(getattr(model.config.get_text_config(), "layer_types", None) or ())
+    unsupported_types = layer_types - {"full_attention", "sliding_attention"}
+    if unsupported_types:
+        return f"it has {', '.join(sorted(unsupported_types))} layers"
+    if getattr(model, "_is_stateful", False):
+        return "it has recurrent layers"
+    if not model.is_backend_compatible():
+        return "its attention cannot be replaced"
+    return None
 
 
 def is_quantized_layer(module: nn.Module) -> bool:

@@ -197,3 +197,25 @@ def test_the_packing_of_trl_is_not_imported_as_ours(packing):
     recipe, changing = imported(TRL | {"packing": packing}, method="sft")
     assert "packing" not in recipe["train"]
     assert ("packing" in changing) == packing
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+def test_a_trained_head_is_tried_with_its_gradient(dtype, llama, monkeypatch):
+    policy = Loader(Model(name=llama, lora=None, dtype=dtype), CPU).trained_policy(locate(llama), [])
+    assert statuses(trial.try_layers(policy, backward=True))[HEAD] == "pass"
+
+    def logits(self, hidden, original=head.Head.logits):
+        with_double_gradient = 2 * self.weight - self.weight.detach()
+        return original(replace(self, weight=with_double_gradient), hidden)
+
+    monkeypatch.setattr(head.Head, "logits", logits)
+    assert statuses(trial.try_layers(policy, backward=True))[HEAD] == "fail"
+
+
+def test_check_refuses_to_pack_what_train_would(recipe, tmp_path, no_weights):
+    recipe["train"]["packing"] = True
+    alignkit.check(recipe)
+    recipe["model"]["name"] = tiny.save_model(tmp_path / "bloom", "bloom")
+    with pytest.raises(UserError, match=r"train.packing is true.*its attention cannot be replaced"):
+        alignkit.check(recipe)
+    alignkit.check(recipe, {"train.packing": "auto"})

@@ -219,7 +219,7 @@ def test_an_unknown_change_to_the_logits_is_refused(tmp_path, monkeypatch):
 
 
 def test_the_trial_catches_layers_that_the_config_does_not_show(tmp_path, monkeypatch):
-    monkeypatch.setattr("alignkit.models.network.Network._obstacle", lambda self: None)
+    monkeypatch.setattr("alignkit.models.network.architecture_obstacle", lambda model: None)
     monkeypatch.setattr(
         "transformers.models.lfm2.modeling_lfm2.apply_mask_to_padding_states", lambda states, *args, **kwargs: states
     )

@@ -44,10 +44,12 @@ def doctor(
     """
     names = _selected([checks] if isinstance(checks, str) else checks)
     if not timeout > 0:
-        raise UserError(f"timeout: {timeout} is no positive number of seconds.")
+        raise UserError(f"timeout: {timeout} is not a positive number of seconds.")
     folder = Path(folder).expanduser().absolute()
     if not folder.is_dir():
-        raise UserError(f"folder: {folder} is no folder. Name one that exists, such as the one that holds your runs.")
+        raise UserError(
+            f"folder: {folder} is not a folder. Name one that exists, such as the one that holds your runs."
+        )
 
     started = time.monotonic()
     results = []

@@ -4,9 +4,11 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 
+import torch
 from accelerate import Accelerator
 from torch.distributed.device_mesh import init_device_mesh
 
+from alignkit.api.train.memory_advice import advice_for_loading
 from alignkit.api.train.precision import model_options
 from alignkit.api.train.resolved_recipe import ResolvedRecipe
 from alignkit.config.model import Model
@@ -50,9 +52,9 @@ def assemble(
     fsdp = FSDPConfig.of_launch() if backend == "fsdp" else None
     checkpointing = options.activation_checkpointing or (fsdp is not None and fsdp.activation_checkpointing)
     load = partial(_load_network, resolved, model_options(resolved.recipe, ranks), rows, new_tokens, ranks, backend)
-    with _explaining_memory():
+    with _explaining_memory(resolved.recipe.model, backend):
         if fsdp:
-            network = _load_for_fsdp(load, fsdp, ranks)
+            network = _load_for_fsdp(load, resolved.recipe.model, fsdp, ranks)
         else:
             with sharded_loading(accelerator, _can_shard_while_loading(resolved, new_tokens, ranks)):
                 network = load()
@@ -71,7 +73,7 @@ def assemble(
         run.generator = CompletionGenerator(sampler, resolved.decoder.max_new_tokens, max_length)
 
     resources = Resources(accelerator, ranks, runners, new_tokens)
-    with _explaining_memory():
+    with _explaining_memory(resolved.recipe.model, backend):
         for component in resolved.components:
             component.connect(run, resources)
     return run
@@ -97,16 +99,20 @@ def _load_network(
     return network
 
 
-def _load_for_fsdp(load: Callable[[], Network], fsdp: FSDPConfig, ranks: DistributedContext) -> Network:
-    """Load the network into the host's memory, and keep only this rank's shards of it, on the device."""
+def _load_for_fsdp(load: Callable[[], Network], model: Model, fsdp: FSDPConfig, ranks: DistributedContext) -> Network:
+    """Load the whole network, and keep only this rank's shards of it, on the device."""
     mesh = init_device_mesh(ranks.device.type, (ranks.size,))
 
     def load_and_shard() -> Network:
         network = load()
         shard(network, mesh, fsdp)
+        torch.cuda.empty_cache()  # NCCL cannot use what the allocator has kept of the whole weights
         return network
 
-    return ranks.in_turns(load_and_shard) if fsdp.cpu_ram_efficient_loading else load_and_shard()
+    is_loaded_on_host = model.quantization is None  # quantised weights go straight to the device
+    if is_loaded_on_host and fsdp.cpu_ram_efficient_loading:
+        return ranks.in_turns(load_and_shard)
+    return load_and_shard()
 
 
 def _strategy_class(backend: str) -> type[Strategy]:
@@ -154,12 +160,10 @@ def _reference_cache_key(resolved: ResolvedRecipe, network: Network, ranks: Dist
 
 
 @contextmanager
-def _explaining_memory() -> Iterator[None]:
+def _explaining_memory(model: Model, backend: str) -> Iterator[None]:
     try:
         yield
     except (MemoryError, RuntimeError) as error:
         if not is_out_of_memory(error):
             raise
-        raise UserError(
-            "The weights do not fit in memory. Set model.quantization=nf4, or use FSDP or ZeRO-3."
-        ) from None
+        raise UserError(f"The weights do not fit in memory. {advice_for_loading(model, backend)}") from None

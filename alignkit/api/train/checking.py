@@ -11,12 +11,14 @@ from peft.utils import ModulesToSaveWrapper
 from transformers import PreTrainedTokenizerBase
 
 from alignkit.api.publish.publishing import check_push
-from alignkit.api.train.memory_estimate import MemoryEstimate, estimate_memory
+from alignkit.api.train.memory_advice import WHOLE_4_BIT_MODEL, advice_for_host, advice_for_training
+from alignkit.api.train.memory_estimate import LOADING_PART, MemoryEstimate, estimate_memory
 from alignkit.api.train.resolved_recipe import ResolvedRecipe
 from alignkit.api.train.source_shares import SourceShare, share_lines, source_share
 from alignkit.api.train.streams import is_streamed, read_stream, rows_needed, tokens_of_later_rows
 from alignkit.api.train.training_rows import empty_source_warnings, overlap_warnings
 from alignkit.config.hardware import Hardware
+from alignkit.config.schema import Recipe
 from alignkit.core.errors import UserError
 from alignkit.core.groups import Group
 from alignkit.data.formats.parsing import parse_row
@@ -26,6 +28,8 @@ from alignkit.data.streamed_rows import StreamedRows
 from alignkit.data.tally import Tally
 from alignkit.data.tokenised import column_warnings, items, left_out, select
 from alignkit.engine.schedule import total_steps
+from alignkit.models.kernels.choice import packing_refusal
+from alignkit.models.network import architecture_obstacle
 
 #: Of more rows than this, all are read and parsed, but only an evenly spaced sample is tokenised.
 SAMPLE_ROWS = 2000
@@ -114,6 +118,7 @@ def check_training(resolved: ResolvedRecipe, hardware: Hardware) -> CheckReport:
     plan = _plan(resolved, _epoch_rows(reports["train"]), new_tokens)
     check_push(resolved, claim=False)
     model = resolved.meta_model(new_tokens)
+    _check_packing(resolved, model)
     memory = estimate_memory(resolved, model, train_groups, hardware)
 
     warnings = list(_setup_warnings(resolved, model, new_tokens, memory, hardware))
@@ -126,6 +131,15 @@ def check_training(resolved: ResolvedRecipe, hardware: Hardware) -> CheckReport:
     if "eval" in samples:
         warnings += overlap_warnings(train_groups, samples["eval"])
     return CheckReport(plan, reports, _marked(train_groups[0], resolved.context.tokenizer), memory, warnings)
+
+
+def _check_packing(resolved: ResolvedRecipe, model: Any) -> None:
+    """Refuse `train.packing=true` for an architecture whose config or class rules it out."""
+    kind = resolved.kind
+    # Encoders and diffusion models never pack, whatever the recipe says.
+    is_causal = (kind.gives_log_probabilities or kind.gives_scores) and not resolved.source.is_encoder
+    if resolved.recipe.train.packing is True and is_causal and (obstacle := architecture_obstacle(model)):
+        raise packing_refusal(resolved.recipe.model.name, obstacle)
 
 
 def _epoch_rows(report: RowsReport) -> int:
@@ -151,22 +165,35 @@ def _setup_warnings(
     resolved: ResolvedRecipe, model: Any, new_tokens: list[int], memory: MemoryEstimate, hardware: Hardware
 ) -> Iterator[str]:
     recipe = resolved.recipe
-    if memory.capacity_mb and memory.total_mb > TIGHT_MEMORY * memory.capacity_mb:
+    yield from _memory_warnings(recipe, memory, hardware)
+    if hardware.name == "fsdp" and hardware.num_processes == 1:
+        yield "FSDP shards nothing in one process, so this estimate does not apply. Give --num-processes."
+    if hardware.num_machines and hardware.num_processes % hardware.num_machines:
         yield (
-            "this may not fit. Set train.activation_checkpointing=true or model.quantization=nf4, lower "
-            "data.max_length, or use ZeRO-3 or FSDP on more devices."
-        )
-    host = memory.host
-    if host.capacity_mb and host.total_mb > TIGHT_MEMORY * host.capacity_mb:
-        yield (
-            f"a node needs about {host.total_mb:,} MB of host memory and has {host.capacity_mb:,} MB. Ask for more, "
-            "start fewer processes on each node, or train fewer weights with model.lora."
+            f"{hardware.num_processes} processes cannot be divided evenly among {hardware.num_machines} machines, as "
+            "the launcher needs. --num-processes counts those of all machines."
         )
     if recipe.train.global_batch_size * resolved.num_generations < hardware.num_processes:
         yield "a step has fewer rows than there are processes, so some idle. Raise train.global_batch_size."
     may_be_served_as_adapter = recipe.model.lora and not resolved.kind.gives_scores and not recipe.hub.merged
     if may_be_served_as_adapter and (new_tokens or _adapter_holds_embeddings(resolved, model)):
         yield "the adapter will hold trained embeddings, which vLLM does not serve. Serve `alignkit merge`'s model."
+
+
+def _memory_warnings(recipe: Recipe, memory: MemoryEstimate, hardware: Hardware) -> Iterator[str]:
+    if memory.capacity_mb and memory.total_mb > TIGHT_MEMORY * memory.capacity_mb:
+        if hardware.name == "fsdp":
+            fails_while_loading = bool(memory.parts_mb.get(LOADING_PART))
+        else:
+            fails_while_loading = memory.parts_mb["weights"] > TIGHT_MEMORY * memory.capacity_mb
+        if fails_while_loading and recipe.model.quantization == "nf4":
+            yield f"this may not fit. {WHOLE_4_BIT_MODEL}"
+        else:
+            yield f"this may not fit. {advice_for_training(recipe, hardware.name)}"
+    host = memory.host
+    if host.capacity_mb and host.total_mb > TIGHT_MEMORY * host.capacity_mb:
+        advice = advice_for_host(recipe.model, host.num_processes)
+        yield f"a node needs about {host.total_mb:,} MB of host memory and has {host.capacity_mb:,} MB. {advice}"
 
 
 def _adapter_holds_embeddings(resolved: ResolvedRecipe, model: Any) -> bool:

@@ -39,16 +39,14 @@ def host_of_cpu_run(hardware: Hardware, process_bytes: float) -> HostEstimate:
     return _in_megabytes(hardware, {"processes": hardware.processes_per_node * process_bytes})
 
 
-def host_of_gpu_run(hardware: Hardware, largest_weight: float, all_weights: float, saved: float) -> HostEstimate:
+def host_of_gpu_run(hardware: Hardware, loading: float, saved: float) -> HostEstimate:
     """Estimate a run on GPUs. Files that are mapped into memory do not count, since the system can drop them.
 
     Args:
-        largest_weight: The bytes of the largest single weight. Each process casts it on its way to the device.
-        all_weights: The bytes of all networks, unsharded. Under FSDP, one process of a node holds them at a time.
+        loading: The bytes that a node's processes hold while the weights load.
         saved: The bytes that the first process holds while it writes a checkpoint or the final model.
     """
     num_processes = hardware.processes_per_node
-    loading = all_weights if hardware.name == "fsdp" else num_processes * largest_weight
     parts: dict[str, float] = {"Python and libraries": num_processes * (PROCESS_BYTES + CUDA_PROCESS_BYTES)}
     if loading > saved:  # they never happen at once
         parts["weights as they load"] = loading

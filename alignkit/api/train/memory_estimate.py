@@ -18,6 +18,7 @@ from alignkit.core.groups import Group
 from alignkit.decoding.sampler import CACHE_TOKENS_PER_BUDGET, cache_budget
 from alignkit.distributed import adamw_8bit
 from alignkit.distributed.strategies.fsdp_config import refuse_int8
+from alignkit.distributed.strategies.fsdp_sizes import autocast_head_bytes
 from alignkit.distributed.strategies.zero_config import refuse_quantised
 from alignkit.models.cache_size import GenerationMemory
 from alignkit.models.head import CHUNK_LOGITS
@@ -34,6 +35,7 @@ FLOAT32_BYTES = 4
 #: Copies of a chunk of logits that are alive at once.
 LOGIT_COPIES = 4
 AUTOCAST_PART = "trained weights in 16 bits"
+LOADING_PART = "more while the weights load"
 
 
 @dataclass(frozen=True)
@@ -120,7 +122,7 @@ class _Estimator:
         parts["Python and libraries"] = 0 if self.capacity else PROCESS_BYTES
         if self.hardware.name == "fsdp" and self.recipe.model.quantization:
             # Quantised weights are whole on each device before they are sharded.
-            parts["more while the weights load"] = max(self.frozen - sum(parts.values()), 0)
+            parts[LOADING_PART] = max(self.frozen - sum(parts.values()), 0)
 
         device = f"{self.capacity / GIB:g} GiB GPU" if self.capacity else "CPU"
         setting = (
@@ -166,8 +168,11 @@ class _Estimator:
         export = FLOAT32_BYTES * self.trained_in_policy
         if self.recipe.model.lora is None and self.dtype != torch.float32:
             export += self.dtype.itemsize * self.trained_in_policy
-        largest_weight = FLOAT32_BYTES * self.largest_weight
-        return host_of_gpu_run(self.hardware, largest_weight, self.frozen + trained, saved=max(checkpoint, export))
+        if self.hardware.name == "fsdp" and not self.recipe.model.quantization:
+            loading = self.frozen + trained  # one process of a node at a time holds all networks
+        else:  # each process casts one weight at a time on its way to the device
+            loading = self.hardware.processes_per_node * FLOAT32_BYTES * self.largest_weight
+        return host_of_gpu_run(self.hardware, loading, saved=max(checkpoint, export))
 
     def _weights_and_optimizer(self) -> tuple[float, float]:
         """The weights; and the gradients with the optimizer's state."""
@@ -270,14 +275,27 @@ class _Estimator:
         num_layers = self.config.num_hidden_layers
         lists = [module for module in self.model.modules() if isinstance(module, nn.ModuleList)]
         in_layers = {weight for layers in lists if len(layers) == num_layers for weight in layers.parameters()}
-        total = 0.0
+        total: float = autocast_head_bytes(self.model, self.dtype) + self._auxiliary_outer_bytes()
         for parameter in self.model.parameters():
-            gradient_bytes = FLOAT32_BYTES if parameter.requires_grad else 0
             if parameter in in_layers:
+                gradient_bytes = FLOAT32_BYTES if parameter.requires_grad else 0
                 total += parameter.numel() * (2 * self.dtype.itemsize + gradient_bytes) / num_layers
             else:
-                total += parameter.numel() * (self.dtype.itemsize + gradient_bytes)
+                total += parameter.numel() * self._outer_weight_bytes(parameter.requires_grad)
         return total
+
+    def _auxiliary_outer_bytes(self) -> int:
+        """What the other networks have outside their layers: an embedding each, and the reference model's head."""
+        embedding_size = _embedding_size(self.resolved.source)
+        total = (self.num_networks - 1) * embedding_size * self._outer_weight_bytes(self.recipe.model.lora is None)
+        total += self.dtype.itemsize * sum(_embedding_size(source) for need in self.needs for source in need.models)
+        if self.resolved.needs_reference_copy:  # its embedding stays in float32
+            total += embedding_size * (FLOAT32_BYTES + self.dtype.itemsize)
+        return total
+
+    def _outer_weight_bytes(self, is_trained: bool) -> int:
+        """The bytes of one gathered weight outside the layers. A trained one is in float32, and has a gradient."""
+        return 2 * FLOAT32_BYTES if is_trained else self.dtype.itemsize
 
     def _generation(self) -> dict[str, float]:
         """What sampling a step's completions holds."""
@@ -316,6 +334,10 @@ class _Estimator:
 
 def _share_base_weights(first: ModelSource, second: ModelSource) -> bool:
     return (first.base, first.commit, first.added_tokens) == (second.base, second.commit, second.added_tokens)
+
+
+def _embedding_size(source: ModelSource) -> int:
+    return source.vocab_size * int(source.config.get_text_config().hidden_size)
 
 
 def _own_gpu_bytes() -> int | None:

@@ -7,13 +7,14 @@ from functools import cached_property
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule
+from torch import Tensor
 from torch.optim import Optimizer
 
 from alignkit.distributed.adamw_8bit import Fragment
 from alignkit.distributed.strategies.fsdp_config import FSDPConfig
-from alignkit.distributed.strategies.sharded_generation import announcing, fits_on_every_rank, transformer_layers
+from alignkit.distributed.strategies.fsdp_sizes import autocast_head_bytes, unit_sizes
+from alignkit.distributed.strategies.fsdp_units import is_gathered_rounded, layer_units
+from alignkit.distributed.strategies.sharded_generation import announcing, fits_on_every_rank
 from alignkit.distributed.strategies.strategy import Strategy
 from alignkit.models.network import Network
 
@@ -42,11 +43,19 @@ class FSDPStrategy(Strategy):
         """The memory that training will allocate on this device, for gradients, moments and gathered weights."""
         num_local = sum(shard.numel() for shard in self._optimized.values())
         state_bytes = 4 * (1 + len(self._lazy_moment_kinds)) * num_local
-        layer_bytes = [_gathered_bytes(layer, with_gradients=True) for layer in _layer_units(self.network)]
-        outer_bytes = _gathered_bytes(self.network.model, with_gradients=True) - sum(layer_bytes)
-        # While one layer computes, the next one arrives.
-        layers_at_once = 2 if FSDPConfig.of_launch().reshard_after_forward else len(layer_bytes)
-        return state_bytes + outer_bytes + layers_at_once * max(layer_bytes, default=0)
+        auxiliary_networks = [module for module in self.network.auxiliary.values() if isinstance(module, Network)]
+        outer_bytes = 0
+        layer_bytes = []
+        for network in (self.network, *auxiliary_networks):
+            sizes = unit_sizes(network, is_gathered_rounded(self.network), with_gradients=True)
+            outer_bytes += sizes.outer
+            layer_bytes += sizes.layers
+        if FSDPConfig.of_launch().reshard_after_forward:
+            gathered_layer_bytes = 2 * max(layer_bytes, default=0)  # while one layer computes, the next one arrives
+        else:
+            gathered_layer_bytes = sum(layer_bytes)
+        head_bytes = autocast_head_bytes(self.network.transformer, self.network.dtype)
+        return state_bytes + outer_bytes + head_bytes + gathered_layer_bytes
 
     def accumulating(self, last: bool) -> AbstractContextManager[Any]:
         """Exchange gradients in every micro-batch. Until they are exchanged, they are whole on every rank."""
@@ -78,8 +87,9 @@ class FSDPStrategy(Strategy):
         time.
         """
         device = self._accelerator.device
-        layers = _layer_units(network)
-        fits = fits_on_every_rank(_gathered_bytes(network.model, with_gradients=False), device)
+        layers = layer_units(network)
+        sizes = unit_sizes(network, is_gathered_rounded(self.network), with_gradients=False)
+        fits = fits_on_every_rank(sizes.outer + sum(sizes.layers), device)
         self._has_gathered_all = fits
         try:
             self.network.unshard()
@@ -134,19 +144,6 @@ class FSDPStrategy(Strategy):
             if shard.numel() > 0:
                 fragments.append(Fragment(name, num_rows * row_size, start, start + shard.numel(), shard, offset=0))
         return fragments
-
-
-def _layer_units(network: Network) -> list[Any]:
-    return [layer for layer in transformer_layers(network) if isinstance(layer, FSDPModule)]
-
-
-def _gathered_bytes(module: nn.Module, with_gradients: bool) -> int:
-    """The most bytes that a module's weights take while they are gathered."""
-    total = 0
-    for parameter in module.parameters():
-        num_copies = 2 if with_gradients and parameter.requires_grad else 1
-        total += num_copies * parameter.numel() * parameter.element_size()
-    return total
 
 
 def _lend(layer: Any) -> None:

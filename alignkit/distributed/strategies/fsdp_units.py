@@ -61,6 +61,11 @@ def is_gathered_rounded(network: Network) -> bool:
     return isinstance(network, FSDPModule) and _trains_all_weights_in_half_precision(network)
 
 
+def layer_units(network: Network) -> list[Any]:
+    """The transformer layers of a sharded network that are units of their own."""
+    return [layer for layer in transformer_layers(network) if isinstance(layer, FSDPModule)]
+
+
 def _trains_all_weights_in_half_precision(network: Network) -> bool:
     return network.dtype != torch.float32 and not isinstance(network.model, PeftModel)
 

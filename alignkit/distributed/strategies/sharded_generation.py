@@ -1,7 +1,9 @@
 """What generation needs under FSDP and ZeRO-3, where ranks make different numbers of passes over sharded weights."""
 
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import cache
 
 import torch
 import torch.distributed as dist
@@ -9,6 +11,8 @@ from torch import nn
 
 from alignkit.models.cache_size import free_memory
 from alignkit.models.network import Network
+
+logger = logging.getLogger(__name__)
 
 #: The share of the free memory that gathered weights may take. The KV cache needs the rest.
 WEIGHTS_SHARE = 0.5
@@ -40,6 +44,8 @@ def announcing(layers: Sequence[nn.Module], lend: Callable[[nn.Module], None], d
     def announce(layer: nn.Module, _: object) -> None:
         _max_over_ranks(layers.index(layer), device)
 
+    if layers and dist.get_rank() == 0:
+        _warn_once_of_slow_generation()
     with ExitStack() as hooks:
         for layer in layers:
             hooks.enter_context(layer.register_forward_pre_hook(announce, prepend=True))
@@ -49,6 +55,14 @@ def announcing(layers: Sequence[nn.Module], lend: Callable[[nn.Module], None], d
         if needed < 0:
             break
         lend(layers[needed])
+
+
+@cache
+def _warn_once_of_slow_generation() -> None:
+    logger.warning(
+        "The whole model does not fit in half of each device's free memory, so generation gathers every layer again "
+        "for each token. That is very slow. Use more devices or larger ones, or a smaller model."
+    )
 
 
 def _max_over_ranks(value: int, device: torch.device) -> int:

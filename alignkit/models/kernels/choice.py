@@ -64,6 +64,14 @@ def kernel_summary(networks: Iterable[Network]) -> dict[str, Any]:
     return {key: value for key, value in entries.items() if value}
 
 
+def packing_refusal(model_name: str, reason: str) -> UserError:
+    """The error for a recipe that insists on packing a model which cannot be packed."""
+    return UserError(
+        f"train.packing is true, but {model_name} cannot be packed ({reason}). "
+        "Set train.packing=auto to use padded batches."
+    )
+
+
 def _attention_result(network: Network) -> KernelResult:
     if network.packing is False:
         return KernelResult(ATTENTION, "skipped", "train.packing is false")
@@ -97,9 +105,6 @@ def _give_up_layers(network: Network, kernel: str) -> None:
 
 def _give_up_packing(network: Network, reason: str) -> None:
     if network.packing is True:
-        raise UserError(
-            f"train.packing is true, but {network.name} cannot be packed ({reason}). "
-            "Set train.packing=auto to use padded batches."
-        )
+        raise packing_refusal(network.name, reason)
     logger.warning("%s cannot be packed (%s): using padded batches, sorted by length.", network.name, reason)
     network.stop_packing()

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 
 from alignkit.core.groups import Group, Tokens, common_prefix_length
+from alignkit.models.cache_size import free_memory
 from alignkit.models.network import Network
 
 #: Enough tokens for a CPU's matrix products to reach their full rate. More would only take memory.
@@ -106,9 +107,8 @@ def automatic_budget(network: Network, checkpointing: bool, reserved: int = 0) -
     trained_networks = max(_count_trained_networks(network), 1)
     if network.device.type != "cuda":
         return CPU_BUDGET // trained_networks
-    free_bytes, _ = torch.cuda.mem_get_info(network.device)
     token_bytes = trained_networks * activation_bytes(network.config, network.dtype, checkpointing)
-    return gpu_budget(free_bytes - reserved, token_bytes)
+    return gpu_budget(free_memory(network.device) - reserved, token_bytes)
 
 
 def gpu_budget(free: int, token_bytes: int) -> int:

@@ -87,7 +87,7 @@ def test_a_rank_checks_its_own_gpu_alone_and_then_joins_the_launch(plant, monkey
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
-    [(["bf16"], "Did you mean `bfloat16`?"), (["--folder", "gone"], "is no folder"), (["--timeout", "0"], "positive")],
+    [(["bf16"], "Did you mean `bfloat16`?"), (["--folder", "gone"], "not a folder"), (["--timeout", "0"], "positive")],
 )
 def test_bad_arguments_are_refused(arguments, message, cli):
     code, _, stderr = cli("doctor", *arguments)

@@ -7,6 +7,8 @@ import transformers
 
 import alignkit
 from alignkit import UserError
+from alignkit.api.train.memory_advice import advice_for_loading
+from alignkit.config.model import Model
 from tests.support import runs, tiny
 
 #: Llama 2 7B: its weights, those in its layers' matrices, and a rank-16 adapter on them.
@@ -77,9 +79,22 @@ def test_fsdp_shards_everything_and_gathers_the_embeddings_and_two_layers(parts)
     sharded = parts("model.lora=null", backend="fsdp", num_processes=8)
     assert sharded["weights"] == megabytes(4 * WEIGHTS / 8)
     assert sharded["gradients and optimizer"] == megabytes(12 * WEIGHTS / 8)
-    assert sharded["gathered weights"] == megabytes((2 + 4) * (WEIGHTS - MATRICES) + (2 * 2 + 4) * MATRICES / 32)
+    embedding = 32000 * 4096
+    gathered = (4 + 4) * (WEIGHTS - MATRICES) + 2 * embedding + (2 * 2 + 4) * MATRICES / 32  # with the head's copy
+    assert sharded["gathered weights"] == megabytes(gathered)
     loading = parts("model.quantization=nf4", "train.micro_batch_tokens=8", backend="fsdp", num_processes=64)
     assert sum(loading.values()) == megabytes(MATRICES * (0.5 + 1 / 64) + 2 * (WEIGHTS - MATRICES))
+
+
+def test_fsdp_also_gathers_the_embeddings_of_the_other_networks(parts, online):
+    def gathered(method):
+        overrides = {"model.name": "7b", "model.lora": None}
+        recipe = online | {"method": method, "decoder": {"max_new_tokens": 1}}
+        memory = alignkit.check(recipe, overrides, gpu_memory=24, backend="fsdp", num_processes=8).memory
+        return memory.parts_mb["gathered weights"]
+
+    reference_bytes = (4 + 2) * 32000 * 4096  # its embedding and its head
+    assert gathered({"name": "grpo", "beta": 0.1}) - gathered({"name": "grpo", "beta": 0}) == megabytes(reference_bytes)
 
 
 def test_float16_takes_what_bfloat16_takes_and_autocast_copies_the_trained_weights(parts):
@@ -112,6 +127,8 @@ def test_host_memory_is_estimated_for_a_node_and_warned_of(parts, recipe, cli):
     assert ddp.parts_mb["weights as they are saved"] == megabytes((4 + 2) * WEIGHTS)  # once, not for each rank
     fsdp = alignkit.check(recipe, gpu_memory=80, backend="fsdp", num_processes=8).memory.host
     assert fsdp.parts_mb["weights as they load"] == megabytes(2 * WEIGHTS + 4 * ADAPTER)
+    nf4 = alignkit.check(recipe, ["model.quantization=nf4"], gpu_memory=80, backend="fsdp", num_processes=2).memory.host
+    assert nf4.parts_mb["weights as they load"] == megabytes(2 * 4 * 32000 * 4096)  # one weight in each process
 
     runs.write_recipe("recipe.yaml", recipe)
     command = "check recipe.yaml model.lora=null --backend fsdp --num-processes 16 --num-machines 2 --gpu-memory 80"
@@ -125,3 +142,35 @@ def test_host_memory_is_estimated_for_a_node_and_warned_of(parts, recipe, cli):
 def test_check_refuses_int8_under_fsdp(recipe):
     with pytest.raises(UserError, match="FSDP cannot shard int8"):
         alignkit.check(recipe, {"model.quantization": "int8"}, backend="fsdp", num_processes=2)
+
+
+@pytest.mark.parametrize(
+    ("options", "backend", "advice"),
+    [
+        ({}, "ddp", "Set model.quantization=nf4, or shard the weights over several devices with FSDP or ZeRO-3."),
+        ({}, "zero3", "Use more devices."),
+        ({"lora": None}, "fsdp", "Train fewer weights with model.lora, or use more devices."),
+        (
+            {"lora": None, "from_config": {}, "dtype": "float16"},
+            "ddp",
+            "Shard the weights over several devices with FSDP.",
+        ),
+        ({"quantization": "int8"}, "single", "Set model.quantization=nf4."),
+    ],
+)
+def test_advice_names_nothing_that_is_set_or_refused(options, backend, advice):
+    assert advice_for_loading(Model.parse({"name": "-"} | options), backend) == advice
+
+
+def test_check_says_when_the_4_bit_model_itself_is_too_large(parts, recipe):
+    overrides = ["model.quantization=nf4", "train.activation_checkpointing=true"]
+    for launch in ({}, {"backend": "fsdp", "num_processes": 64}):
+        warning = alignkit.check(recipe, overrides, gpu_memory=3, **launch).warnings[0]
+        assert "whole 4-bit model must fit one GPU" in warning
+    (warning,) = alignkit.check(recipe, overrides, gpu_memory=4.5).warnings
+    assert warning.endswith("fit. Lower data.max_length, or shard the weights over several devices with FSDP.")
+
+
+def test_check_warns_of_a_launch_that_is_not_what_it_seems(recipe):
+    assert "shards nothing in one process" in alignkit.check(recipe, backend="fsdp").warnings[0]
+    assert "divided evenly among 2 machines" in str(alignkit.check(recipe, num_processes=3, num_machines=2))
