@@ -65,7 +65,8 @@ def test_runs_overlay_with_their_answers_dropped_rows_and_recipes(browser, recip
         "length (n=9)",
     ):
         assert expected in text
-    assert page.locator(".completions").first.locator("h4").all_inner_texts() == ["run", "references", "stopped"]
+    columns = page.locator(".completions").first.locator("h4").all_inner_texts()
+    assert columns == ["run, before", "run", "references", "stopped"]
     assert page.locator("img").evaluate("image => image.naturalWidth") > 0
     drawing = base64.b64decode(page.locator("img").get_attribute("src").partition(",")[2]).decode()
     assert [colour in drawing for colour in COLOURS[:3]] == [True, True, False]

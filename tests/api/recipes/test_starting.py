@@ -336,6 +336,7 @@ def test_a_config_that_says_nothing_gets_the_installed_trls_defaults(method):
 
     # These have other defaults, but no bearing on the result: `seed` draws other numbers in any case.
     ignored = {"save_steps", "save_total_limit", "report_to", "seed", "max_steps", "optim"}
+    ignored |= {"ddp_timeout", "packing"}  # here, neither changes which rows a step has
     compared = [key for key in ours.keys() & theirs.keys() - ignored if theirs[key] is not None]
     assert len(compared) > 10
     assert {key: ours[key] for key in compared} == {key: theirs[key] for key in compared}
