@@ -43,6 +43,7 @@ def reporting() -> Iterator[None]:
     logger.setLevel(logging.INFO if is_main_process() else logging.ERROR)
     logging.getLogger("bitsandbytes").setLevel(logging.ERROR)  # it warns on import of optional kernels
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated")  # DeepSpeed's calls, in every step
+    warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")  # Accelerate passes it to DDP
     if not (is_main_process() and sys.stderr.isatty()):
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:

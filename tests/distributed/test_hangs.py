@@ -29,7 +29,7 @@ def count(completions, trainer_state):
         time.sleep(4)
     return [c[0]["content"].count("e") for c in completions]
 
-def restore(self, original=Checkpoints._newest):
+def list_slowly(self, original=Checkpoints._saved):
     time.sleep(4 * SLOW)
     return original(self)
 
@@ -42,7 +42,7 @@ def stuck(self, *arguments, original=Learner.learn):
     return original(self, *arguments)
 
 if RANK:
-    Learner.learn, Checkpoints._newest = stuck, restore
+    Learner.learn, Checkpoints._saved = stuck, list_slowly
 """
 
 
@@ -69,7 +69,7 @@ def assert_resumes_after_step_two():
 @pytest.mark.distributed
 def test_slow_ranks_are_waited_for_and_a_missing_one_is_named(online):
     log = hung_job(online, CONFIGS / "ddp.yaml", "time.sleep(3600)", slow=True)
-    assert "Rank 1 has spent" in log and "on the reward function `count`, in count (" in log
+    assert "Rank 1 has spent" in log and "on the reward function `count`, in count (" in log, log
     assert log.count("error: The job hangs: no rank has made progress for 2 seconds") == 1, log
     (missing,) = [line for line in log.splitlines() if line.startswith("  rank 1 on ")]
     assert "in stuck (" in missing and "rewards.py, line 22" in missing
