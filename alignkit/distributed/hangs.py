@@ -198,6 +198,8 @@ class _Watchdog:
             outcome = self._save(silent_ranks)
             if is_reporter:
                 print(f"{visible(outcome)} Run it again to resume.", file=sys.stderr, flush=True)
+            else:  # the launcher ends all ranks once one has left, and the reporter may still be pruning
+                time.sleep(REPORT_SECONDS)
         finally:
             os._exit(1)
 
