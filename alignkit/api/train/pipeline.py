@@ -82,7 +82,7 @@ class Pipeline:
             for stage in self._stages:
                 with _blamed_on(stage):
                     work = self._prepare(stage, outputs)
-                    report.states[stage.name] = _state(work, self._extend)
+                    report.states[stage.name] = _state(work, self._extends(work))
                     if report.states[stage.name] == "finished":
                         outputs[stage.name] = str(self.path / stage.name)
                         continue
@@ -118,16 +118,20 @@ class Pipeline:
         self, stage: Stage, outputs: Mapping[str, str], ranks: DistributedContext, callbacks: Sequence[Callback]
     ) -> dict[str, Any]:
         work = self._prepare(stage, outputs)
-        if ranks.on_main(lambda: _state(work, self._extend)) == "to redo":
+        if ranks.on_main(lambda: _state(work, self._extends(work))) == "to redo":
             ranks.on_main(lambda: _set_aside(self.path / stage.name))
             work = self._prepare(stage, outputs)  # the first one may name the old folder's copies of checkpoints
         if isinstance(work, ResolvedRecipe):
-            summary = run_training(work, self._extend, callbacks)
+            summary = run_training(work, self._extends(work), callbacks)
         else:
             summary = ranks.on_main(work.run)
         if summary.get("pending"):
             raise UserError(f"{summary['pending']} comparisons still lack a vote. Run the recipe again to go on.")
         return {key: value for key, value in summary.items() if key != "output_dir"}
+
+    def _extends(self, work: StageWork) -> bool:
+        """Whether this stage is one that the user extends. Another stage that has stopped early stays as it is."""
+        return self._extend and isinstance(work, ResolvedRecipe) and bool(RunFolder(work).length_changes())
 
     def _prepare(self, stage: Stage, outputs: Mapping[str, str]) -> StageWork:
         """Parse and check a stage, given the output folders of the earlier ones."""

@@ -104,12 +104,18 @@ class RunFolder:
             self._require_same_run(run_record(self.path))
         return None if self.new_extension() else self._read_summary()
 
+    def length_changes(self) -> dict[str, list[Any]]:
+        """The recorded and the current value of each key that changes the length of the run, if it has begun."""
+        record = run_record(self.path)
+        if not record:
+            return {}
+        return {key: list(change) for key, change in self._changes(record).items() if key in LENGTH_KEYS}
+
     def new_extension(self) -> Extension | None:
         """How the run is to be extended, if that was asked for, and its length changes or it has stopped early."""
-        record = run_record(self.path)
-        if not self._extend or not record:
+        if not self._extend:
             return None
-        changes = {key: list(change) for key, change in self._changes(record).items() if key in LENGTH_KEYS}
+        changes = self.length_changes()
         summary = self._read_summary()
         has_stopped_early = summary is not None and "stop_reason" in summary
         if not changes and not has_stopped_early:

@@ -254,6 +254,10 @@ def test_a_pipeline_extends_the_stage_that_has_grown_and_redoes_the_next(steady)
     assert summary["stages"]["sft"]["extensions"][0]["step"] == 3
     assert [path.name for path in Path("run").glob("*.replaced-*")] == ["dpo.replaced-1"]
 
+    alignkit.train(pipeline, {"output_dir": "stopped"}, callbacks=lambda step, metrics: True)
+    summary = alignkit.train(pipeline, {"output_dir": "stopped", "stages.dpo.train.max_steps": 4}, extend=True)
+    assert [stage["steps"] for stage in summary["stages"].values()] == [1, 4]
+
 
 def test_what_cannot_be_extended_is_refused_and_the_run_stays_as_it_was(steady, request):
     alignkit.train(steady)
