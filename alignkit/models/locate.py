@@ -8,27 +8,25 @@ anything large is loaded.
 import json
 import os
 import re
-import shlex
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from glob import escape
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import hf_hub_download, snapshot_download
-from huggingface_hub.errors import EntryNotFoundError
+from huggingface_hub import snapshot_download
 from safetensors import SafetensorError, safe_open
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_MASKED_LM_MAPPING, AutoConfig, PreTrainedConfig
 
-from alignkit.core.connection import HUB
 from alignkit.core.errors import UserError, first_line, suggest
-from alignkit.core.files import EARLIER_FOLDER, PASSED_FOLDER, read_versioned
+from alignkit.core.files import EARLIER_FOLDER, PASSED_FOLDER
 from alignkit.core.hashing import file_fingerprint, fingerprint
 from alignkit.models.added_tokens import AddedTokens, embedding_size, tokens_of_adapter
 from alignkit.models.checkpoint_models import CheckpointModel, find_checkpoint
-from alignkit.models.exports import require_loadable
+from alignkit.models.config_folders import ADAPTER_CONFIG as ADAPTER_CONFIG
+from alignkit.models.config_folders import ADAPTER_WEIGHTS as ADAPTER_WEIGHTS
+from alignkit.models.config_folders import config_folder
 from alignkit.models.run_records import PIPELINE_FORMAT as PIPELINE_FORMAT
 from alignkit.models.run_records import PIPELINE_RECORD as PIPELINE_RECORD
 from alignkit.models.run_records import RUN_FORMAT as RUN_FORMAT
@@ -36,8 +34,6 @@ from alignkit.models.run_records import RUN_RECORD as RUN_RECORD
 from alignkit.models.run_records import run_record as run_record
 from alignkit.models.saved_kinds import ADDED_FILES, SAVED_KINDS, SavedKind
 
-ADAPTER_CONFIG = "adapter_config.json"
-ADAPTER_WEIGHTS = "adapter_model.safetensors"
 #: Matches the names of a classification head's weights.
 HEAD_WEIGHT = re.compile(r"\.(score|classifier|classifier\.out_proj)\.weight$")
 
@@ -206,7 +202,7 @@ def locate(name: str, revision: str | None = None, trust_remote_code: bool = Fal
     checkpoint = find_checkpoint(name, trust_remote_code)
     if checkpoint:
         name = str(checkpoint.export)
-    folder = _config_folder(name, revision)
+    folder = config_folder(name, revision)
     added = {file: folder / file for file in ADDED_FILES if (folder / file).is_file()}
     adapter = None
     if (folder / ADAPTER_CONFIG).is_file():
@@ -267,7 +263,7 @@ def _locate_base(adapter: Path, checkpoint: CheckpointModel | None) -> tuple[str
     try:
         settings = _read_adapter_config(adapter)
         name = _current_base_name(adapter, settings["base_model_name_or_path"] or "", checkpoint)
-        return name, _config_folder(name, settings.get("revision"))
+        return name, config_folder(name, settings.get("revision"))
     except (ValueError, KeyError, UserError) as error:
         described = checkpoint.folder if checkpoint else adapter / ADAPTER_CONFIG
         raise UserError(f"{described} does not lead to its base model: {error}") from None
@@ -304,76 +300,6 @@ def _current_base_name(adapter: Path, saved_name: str, checkpoint: CheckpointMod
 def _base_fingerprint(folder: Path) -> str:
     paths = [folder / "config.json", *_weight_files(folder)]
     return fingerprint([file_fingerprint(path) for path in paths])
-
-
-def _config_folder(name: str, revision: str | None) -> Path:
-    """The folder with the model's or the adapter's config. For a Hub id, that is its snapshot in the cache."""
-    path = Path(name)
-    for folder in _candidate_folders(path):
-        require_loadable(folder)
-    if name and path.is_dir():
-        return _local_config_folder(name, revision)
-    looks_like_path = path.is_absolute() or path.exists() or name.startswith(".") or name.count("/") > 1
-    if looks_like_path:
-        raise UserError(f"{name}: no such model folder. Check the path; a Hub id has the form owner/name.")
-    return _hub_config_folder(name, revision)
-
-
-def _candidate_folders(path: Path) -> list[Path]:
-    """The folder itself, and the folders into which a run exports its policy."""
-    return [path, path / "adapter", path / "model"]
-
-
-def _local_config_folder(name: str, revision: str | None) -> Path:
-    path = Path(name)
-    if (path / PIPELINE_RECORD).is_file():
-        # A finished pipeline stands for the last stage that it trains.
-        last_stage = read_versioned(path / PIPELINE_RECORD, PIPELINE_FORMAT, output=str | None)["output"]
-        if last_stage and (path / "summary.json").is_file():
-            return _config_folder(str(path / last_stage), revision)
-    for folder in _candidate_folders(path):
-        if (folder / ADAPTER_CONFIG).is_file() or (folder / "config.json").is_file():
-            return folder.resolve()
-    if (path / "recipe.yaml").is_file():
-        lacks = "its last stage has" if (path / PIPELINE_RECORD).is_file() else "has"
-        raise UserError(
-            f"{name}: this run has not finished, and {lacks} no checkpoint yet. Wait for one (train.save_steps says "
-            f"how often they are saved), or if the run is stopped, continue it with: alignkit train {shlex.quote(name)}"
-        )
-    if (path / "sweep.json").is_file():
-        raise UserError(f"{name} holds a sweep. Name one of its runs, which its report.html ranks.")
-    raise UserError(f"{name}: this folder has no config.json or {ADAPTER_CONFIG}. Name a model, a run or a checkpoint.")
-
-
-def _hub_config_folder(name: str, revision: str | None) -> Path:
-    HUB.probe_once()
-    try:
-        folder = _download_configs(name, revision)
-        for saved_kind in SAVED_KINDS:
-            with suppress(EntryNotFoundError):
-                for file in saved_kind.files:
-                    hf_hub_download(name, file, revision=folder.name)
-        return folder
-    except Exception as error:  # the client raises unrelated types for a bad id, a refusal and a dead network
-        raise UserError(
-            f"{name}: no such local folder, and the Hub did not give it ({first_line(error)}). Check the id, "
-            "model.revision and the network; for a gated or private model, run `hf auth login`. For a node without "
-            "a network, run `alignkit prefetch` first."
-        ) from None
-
-
-def _download_configs(name: str, revision: str | None) -> Path:
-    """Download a model's config, or else a whole adapter with its tokenizer. Returns the snapshot's folder."""
-    with suppress(EntryNotFoundError):
-        return Path(hf_hub_download(name, "config.json", revision=revision)).parent
-
-    folder = Path(hf_hub_download(name, ADAPTER_CONFIG, revision=revision)).parent
-    commit = folder.name
-    hf_hub_download(name, ADAPTER_WEIGHTS, revision=commit)
-    for optional_file in ("tokenizer_config.json", "tokenizer.json", "chat_template.jinja"):
-        with suppress(EntryNotFoundError):
-            hf_hub_download(name, optional_file, revision=commit)
-    return folder
 
 
 def _weight_files(folder: Path) -> list[Path]:
